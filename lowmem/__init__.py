@@ -1,0 +1,38 @@
+"""The same PyTorch training in a fraction of the memory."""
+
+from lowmem.core.errors import ConfigError, ConflictError, LowmemError, LowmemWarning
+from lowmem.core.runner import Runner
+from lowmem.core.session import apply
+from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.measuring.meter import measure
+from lowmem.strategies.autocast import Autocast
+from lowmem.strategies.checkpoint_blocks import CheckpointBlocks
+from lowmem.strategies.checkpoint_sequential import CheckpointSequential
+from lowmem.strategies.gradient_accumulation import GradientAccumulation
+from lowmem.strategies.half import Half
+from lowmem.strategies.no_grad import NoGrad
+from lowmem.training.history import History
+from lowmem.training.trainer import Trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Autocast",
+    "CheckpointBlocks",
+    "CheckpointSequential",
+    "ConfigError",
+    "ConflictError",
+    "Context",
+    "GradientAccumulation",
+    "Half",
+    "History",
+    "Hooks",
+    "LowmemError",
+    "LowmemWarning",
+    "NoGrad",
+    "Runner",
+    "Strategy",
+    "Trainer",
+    "apply",
+    "measure",
+]

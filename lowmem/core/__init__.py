@@ -1,0 +1,1 @@
+"""Strategies' contract, the training step, and what both stand on."""

@@ -1,0 +1,102 @@
+"""Walks tensors nested in tuples, lists, namedtuples, dataclasses and mappings."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+
+def children(node: Any) -> list[Any] | None:
+    """What a container holds, or None for anything else."""
+    if isinstance(node, Tensor | torch.Size):
+        return None
+    if isinstance(node, tuple | list):
+        return list(node)
+    if isinstance(node, Mapping):
+        return list(node.values())
+    if dataclasses.is_dataclass(node) and not isinstance(node, type | nn.Module):
+        return [getattr(node, field.name, None) for field in dataclasses.fields(node)]
+    return None
+
+
+def rebuild(node: Any, values: list[Any]) -> Any:
+    """A new container of `node`'s type, which holds `values` in place of its children."""
+    kind: Any = type(node)
+    if isinstance(node, tuple):
+        return kind._make(values) if hasattr(node, "_make") else kind(values)
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return kind(dict(zip(node, values, strict=True)))
+    if isinstance(node, MutableMapping):
+        rebuilt = _copy_mapping(node)
+        for key, value in zip(list(node), values, strict=True):
+            rebuilt[key] = value
+        return rebuilt
+    other = copy.copy(node)
+    if isinstance(node, list):
+        other[:] = values
+    else:
+        for field, value in zip(dataclasses.fields(node), values, strict=True):
+            object.__setattr__(other, field.name, value)  # Also when it is frozen.
+    return other
+
+
+def _copy_mapping(mapping: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
+    other = copy.copy(mapping)
+    if not isinstance(mapping, dict):
+        # A shallow copy would share the dict that the mapping keeps its items in.
+        for name, value in getattr(other, "__dict__", {}).items():
+            if isinstance(value, dict):
+                vars(other)[name] = copy.copy(value)
+    return other
+
+
+def map_leaves(convert: Callable[[Any], Any], node: Any) -> Any:
+    """Convert whatever is not a container. A container with no change inside is returned itself."""
+    # A PackedSequence is a namedtuple whose fields must not be converted one by one.
+    before = None if isinstance(node, PackedSequence) else children(node)
+    if before is None:
+        return convert(node)
+    after = [map_leaves(convert, child) for child in before]
+    return node if all(a is b for a, b in zip(before, after, strict=True)) else rebuild(node, after)
+
+
+def map_tensors(convert: Callable[[Tensor], Any], node: Any) -> Any:
+    def convert_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):
+            return leaf._replace(data=convert(leaf.data))
+        return convert(leaf) if isinstance(leaf, Tensor) else leaf
+
+    return map_leaves(convert_leaf, node)
+
+
+def tensors_in(node: Any) -> Iterator[Tensor]:
+    if isinstance(node, Tensor):
+        yield node
+    for child in children(node) or ():
+        yield from tensors_in(child)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            # Only a copy from the host to a CUDA device is safe to leave unawaited.
+            return leaf.to(device, non_blocking=device.type == "cuda")
+        movable = callable(getattr(leaf, "to", None)) and not isinstance(leaf, type | nn.Module)
+        return leaf.to(device) if movable else leaf
+
+    return map_leaves(move, batch)
+
+
+def describe(value: Any) -> str:
+    """A few words on what a batch or an output is, for error messages."""
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"a {type(value).__name__} with the keys {list(value)}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "None" if value is None else f"a {type(value).__name__}"

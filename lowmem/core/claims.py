@@ -1,0 +1,124 @@
+"""Collects every strategy's parts, and refuses conflicts, before the model is touched."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from lowmem.core.errors import ConfigError, ConflictError, require_instance
+from lowmem.core.strategy import Context, Hooks, Stateful, Strategy, Target, Wrapper
+
+_SINGLE_PARTS = {
+    "autocast": "set the precision of the forward pass",
+    "cast_weights": "convert the weights",
+    "split": "decide how a batch is split",
+    "batches_per_update": "decide how many batches make an update",
+    "weight_fn": "give the loss's denominator",
+    "loss_scale": "scale the loss",
+    "update": "update the weights",
+}
+_PARTS_OF_A_STEP = ("split", "batches_per_update", "loss_scale", "update")
+
+
+def as_strategies(strategies: Any) -> list[Strategy]:
+    """Check the user's list. A single strategy is a list of one."""
+    if isinstance(strategies, Strategy | type | str) or not isinstance(strategies, Iterable):
+        strategies = [] if strategies is None else [strategies]
+    listed = list(strategies)
+    for strategy in listed:
+        require_instance("A strategy", strategy)
+        if not isinstance(strategy, Strategy):
+            raise ConfigError(
+                f"{strategy!r} is not a strategy. Pass Strategy objects, "
+                "as in strategies=[CheckpointSequential(), Autocast()]."
+            )
+    return listed
+
+
+class Claims:
+    """The parts of several strategies, merged in an order that does not depend on the user's list."""
+
+    def __init__(self, strategies: Iterable[Strategy], context: Context) -> None:
+        ordered = sorted(strategies, key=repr)
+        self._all = [(strategy, _hooks_of(strategy, context)) for strategy in ordered]
+        self._check_exclusions()
+        self._check_recomputed(context.model)
+        self.parts = Hooks(**{part: self._single(part) for part in _SINGLE_PARTS})
+
+    def claimant(self, *parts: str) -> Strategy | None:
+        """A strategy that gives any of these parts."""
+        return next((strategy for part in parts for strategy, _ in self._giving(part)), None)
+
+    @property
+    def needing_step(self) -> Strategy | None:
+        return self.claimant(*_PARTS_OF_A_STEP)
+
+    @property
+    def around_forward(self) -> list[Wrapper]:
+        return [wrapper for _, wrapper in self._giving("around_forward")]
+
+    @property
+    def states(self) -> dict[str, Stateful]:
+        return {type(strategy).__name__: state for strategy, state in self._giving("state")}
+
+    def wrappers(self) -> dict[tuple[nn.Module, str], list[Wrapper]]:
+        """Each target's wrappers, outermost first."""
+        found: dict[tuple[nn.Module, str], list[Wrapper]] = {}
+        for part in ("recompute", "wrap"):
+            for _, wrappers in self._giving(part):
+                for target, wrapper in wrappers.items():
+                    found.setdefault(_method(target), []).append(wrapper)
+        return found
+
+    def _giving(self, part: str) -> Iterator[tuple[Strategy, Any]]:
+        for strategy, hooks in self._all:
+            value = getattr(hooks, part)
+            if value is not None and value != {}:
+                yield strategy, value
+
+    def _single(self, part: str) -> Any:
+        given = list(self._giving(part))
+        if len(given) > 1:
+            raise ConflictError(
+                f"{given[0][0]!r} and {given[1][0]!r} both {_SINGLE_PARTS[part]}, "
+                "and only one strategy can. Keep one of them."
+            )
+        return given[0][1] if given else None
+
+    def _check_exclusions(self) -> None:
+        parts = [field.name for field in dataclasses.fields(Hooks)]
+        for strategy, hooks in self._all:
+            for part, reason in hooks.excludes.items():
+                if part not in parts:
+                    raise ConfigError(
+                        f"{strategy!r} excludes {part!r}, which is not a part. Name one of {parts}."
+                    )
+                for other, _ in self._giving(part):
+                    if other is not strategy:
+                        raise ConflictError(
+                            f"{strategy!r} cannot be used with {other!r}: {reason}. Keep one of them."
+                        )
+
+    def _check_recomputed(self, model: nn.Module) -> None:
+        owners: dict[tuple[nn.Module, str], Strategy] = {}
+        for strategy, wrappers in self._giving("recompute"):
+            for target in map(_method, wrappers):
+                if target in owners:
+                    name = next((n for n, module in model.named_modules() if module is target[0]), "")
+                    raise ConflictError(
+                        f"{owners[target]!r} and {strategy!r} both recompute {name or 'the model'!r}. "
+                        "Keep one of them, or point them at different parts of the model."
+                    )
+                owners[target] = strategy
+
+
+def _method(target: Target) -> tuple[nn.Module, str]:
+    return target if isinstance(target, tuple) else (target, "forward")
+
+
+def _hooks_of(strategy: Strategy, context: Context) -> Hooks:
+    hooks = strategy.hooks(context)
+    if not isinstance(hooks, Hooks):
+        raise ConfigError(f"{strategy!r}.hooks() returned {hooks!r}. Return a lowmem.Hooks(...).")
+    return hooks

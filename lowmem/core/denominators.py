@@ -1,0 +1,161 @@
+"""Reads what a loss was divided by, so that pieces of a batch add up to the whole batch's loss.
+
+A loss is read as a sum of terms with constant factors. Each term is a sum over some items (samples,
+tokens, pixels) and has a denominator: their count, their class weights' total, or none at all.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowmem.core import graph
+from lowmem.core.batches import tensors_in
+from lowmem.core.graph import Node
+
+_LINEAR = {
+    *("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias", "Copy", "Stack", "Cat"),
+    *("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "NanToNum"),
+}
+_MEAN_REDUCTION = 1
+
+
+@dataclass(frozen=True)
+class Term:
+    """One term of a loss.
+
+    Attributes:
+        node: The operation that reduces it to a scalar.
+        denominator: What it was divided by.
+        counted: Whether the denominator is known to grow with the batch. If not, it is a constant
+            unless it is seen to change from one piece to the next.
+        items: How many numbers a plain sum added up.
+        understood: False for an operation that is not a mean or a sum, such as a square root.
+    """
+
+    node: Node
+    denominator: float = 1.0
+    counted: bool = False
+    items: int = 0
+    understood: bool = True
+
+
+def read_terms(loss: Tensor, piece: Any, samples: int) -> list[Term]:
+    """The terms that depend on the data. A penalty on the weights has no denominator to find."""
+    reader = _Reader(piece, samples)
+    terms = reader.terms(loss.grad_fn) if loss.grad_fn else []
+    if len(terms) > 1:
+        terms = [term for term in terms if graph.from_data(term.node)] or terms
+    return terms or [reader.unknown(None)]
+
+
+class _Reader:
+    def __init__(self, piece: Any, samples: int) -> None:
+        self.samples = samples
+        self.shared_scalars = [tensor for tensor in tensors_in(piece) if tensor.ndim == 0]
+
+    def unknown(self, node: Node) -> Term:
+        return Term(node, self.samples, counted=True, understood=False)
+
+    def terms(self, node: Node) -> list[Term]:
+        # Not recursive: a loss summed in a loop over time steps is thousands of additions deep.
+        reductions = [each for each in graph.upstream(node, stop=_reduces) if _reduces(each)]
+        return [term for each in reductions for term in self._reduction(each)]
+
+    def _reduction(self, node: Node) -> list[Term]:
+        kind, operands = graph.kind(node), graph.inputs(node)
+        if kind == "AccumulateGrad" or (len(operands) == 1 and graph.kind(operands[0]) == "AccumulateGrad"):
+            return [] if not hasattr(node, "_saved_reduction") else [self._builtin_loss(node)]
+        if kind in ("Mul", "Div"):
+            return self._scaled(node, kind)
+        if kind == "Mean":
+            return [Term(node, math.prod(graph.shape(operands[0])), counted=True)]
+        if kind in ("Sum", "Nansum"):
+            return [self._sum(node, operands[0])]
+        if hasattr(node, "_saved_reduction"):
+            return [self._builtin_loss(node)]
+        return [self.unknown(node)]
+
+    def _builtin_loss(self, node: Node) -> Term:
+        if node._saved_reduction != _MEAN_REDUCTION:
+            return Term(node)
+        if hasattr(node, "_saved_total_weight"):
+            return Term(node, float(node._saved_total_weight), counted=True)
+        shape = graph.shape(graph.inputs(node)[0])
+        per_sample = "margin" in graph.kind(node).lower() and len(shape) > 1
+        return Term(node, shape[0] if per_sample else math.prod(shape), counted=True)
+
+    def _sum(self, node: Node, operand: Node) -> Term:
+        for earlier in graph.upstream(operand, stop=lambda each: len(graph.inputs(each)) != 1):
+            if graph.is_layer(earlier):
+                break
+            if graph.kind(earlier) == "Mean" and 0 in (getattr(earlier, "_saved_dim", None) or ()):
+                return Term(earlier, earlier._saved_self_sym_sizes[0], counted=True)  # x.mean(0).sum()
+        return Term(node, items=math.prod(graph.shape(operand)))
+
+    def _scaled(self, node: Node, kind: str) -> list[Term]:
+        edges = [parent for parent, _ in node.next_functions]
+        from_data = [edge for edge in edges if edge is not None]
+        if len(from_data) > 1:  # A learned weight on a term is a constant factor too.
+            from_data = [edge for edge in from_data if graph.from_data(edge)]
+            if not from_data:
+                return []
+        if len(from_data) > 1 or (kind == "Div" and from_data[0] is not edges[0]):
+            return [self.unknown(node)]
+        terms = self.terms(from_data[0])
+        if len(graph.inputs(node)) > 1:
+            return terms
+        factor = node._saved_other if from_data[0] is edges[0] else node._saved_self
+        return [self._divided(term, factor, kind) for term in terms]
+
+    def _divided(self, term: Term, factor: Tensor | float, kind: str) -> Term:
+        if term.counted or any(_same_tensor(factor, scalar) for scalar in self.shared_scalars):
+            return term
+        value = float(factor)
+        if kind == "Div" and not _is_python_number(factor):
+            # An epsilon or a clamp that guards an empty mask leaves next to no weight, as it should.
+            return replace(term, denominator=value, counted=True)
+        divisor = value if kind == "Div" else 1 / value if value else 0.5
+        count = round(divisor) if math.isfinite(divisor) else 0
+        if count < 1 or abs(divisor - count) > 1e-4 * count:
+            return term
+        denominator = round(term.denominator * count)
+        # `.sum() / len(x)` and `.sum() / x.numel()` are means, written with a Python number.
+        from_shape = denominator % self.samples == 0 and term.items % denominator == 0
+        return replace(term, denominator=denominator, counted=from_shape and (kind == "Div" or count > 2))
+
+
+def _reduces(node: Node) -> bool:
+    """False for an operation that only adds up or rearranges scalars."""
+    kind = graph.kind(node)
+    if kind in ("Mean", "Sum"):
+        operand = graph.inputs(node)[0]
+        of_scalars = graph.kind(operand) in ("Stack", "Cat") and all(
+            math.prod(graph.shape(part)) == 1 and _holds_reduction(part) for part in graph.inputs(operand)
+        )
+        return not (graph.shape(operand) == () or of_scalars)
+    return kind not in _LINEAR
+
+
+def _holds_reduction(node: Node) -> bool:
+    """Whether a stacked scalar is a loss over the batch, and not one sample's."""
+    return all(
+        not any(
+            graph.kind(each) in ("Select", "Unbind") for each in graph.upstream(part, stop=graph.is_layer)
+        )
+        for part in graph.inputs(node)
+    )
+
+
+def _is_python_number(value: Tensor | float) -> bool:
+    if not isinstance(value, Tensor):
+        return True
+    # Autograd saves a Python number as a tensor that, unlike a real one, yields in type promotion.
+    narrow = torch.float16 if value.is_floating_point() else torch.int8
+    return value.dtype != narrow and torch.result_type(value, torch.empty((), dtype=narrow)) == narrow
+
+
+def _same_tensor(factor: Tensor | float, scalar: Tensor) -> bool:
+    return isinstance(factor, Tensor) and factor.untyped_storage() is scalar.untyped_storage()

@@ -1,0 +1,53 @@
+"""Everything that differs between kinds of device, apart from the memory meter."""
+
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from lowmem.core.errors import ConfigError
+
+CPU = torch.device("cpu")
+Device = torch.device | str | int | None
+
+
+def choose_device(requested: Device) -> torch.device:
+    """The requested device, checked; otherwise the best one available."""
+    if requested is None:
+        # Unlike Accelerator, PartialState holds no settings that could leak between Trainers.
+        from accelerate import PartialState
+
+        requested = PartialState().device
+    try:
+        return torch.empty(0, device=requested).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise ConfigError(
+            f"The device {requested!r} cannot be used: {str(error).splitlines()[0]} "
+            "Name another, such as 'cpu', or leave `device` out to get the best one available."
+        ) from error
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), CPU)
+
+
+def fast_low_precision(device: torch.device) -> torch.dtype:
+    """bf16, which needs no loss scaling, unless the device would only emulate it."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float16
+    return torch.float16 if device.type == "mps" else torch.bfloat16
+
+
+def get_rng_state(device: torch.device) -> Tensor:
+    if device.type in ("cpu", "meta"):
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def set_rng_state(device: torch.device, state: Tensor) -> None:
+    if device.type in ("cpu", "meta"):
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)

@@ -1,0 +1,70 @@
+"""Errors and warnings. Each message says what happened, why, and what to do."""
+
+import sys
+import warnings
+from numbers import Integral
+from pathlib import Path
+
+import torch
+
+
+class LowmemError(Exception):
+    """Base of every error that lowmem raises."""
+
+
+class ConfigError(LowmemError):
+    """An argument, batch or loss that lowmem cannot work with."""
+
+
+class ConflictError(LowmemError):
+    """Two strategies or settings that cannot be used together."""
+
+
+class LowmemWarning(UserWarning):
+    """Training goes on, but saves nothing or differs from the plain loop."""
+
+
+_LIBRARY_FOLDERS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep inside lowmem the cause was seen."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, LowmemWarning, stacklevel=level)
+
+
+class WarnOnce:
+    """Gives each topic's warning a single time."""
+
+    def __init__(self) -> None:
+        self.given: set[str] = set()
+
+    def __call__(self, topic: str, message: str) -> None:
+        if topic not in self.given:
+            self.given.add(topic)
+            warn(message)
+
+
+def require_count(name: str, value: object) -> None:
+    """Accept None or a whole number from 1 up."""
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1):
+        raise ConfigError(
+            f"{name} is {value!r}, but it is a count. Give a whole number from 1 up, or leave it out."
+        )
+
+
+def require_function(name: str, value: object) -> None:
+    """Accept None or something to call."""
+    require_instance(name, value)
+    if value is not None and not callable(value):
+        raise ConfigError(f"{name} is {value!r}, which cannot be called. Pass a function or a module.")
+
+
+def require_instance(name: str, value: object) -> None:
+    if isinstance(value, type):
+        raise ConfigError(
+            f"{name} is the class {value.__name__}, where an instance belongs. "
+            f"Build one by calling it: {value.__name__}(...)."
+        )

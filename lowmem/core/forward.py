@@ -1,0 +1,77 @@
+"""The outermost forward: a call of the whole model, or of a function that is handed the model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowmem.core import activity, graph
+from lowmem.core.batches import map_tensors, tensors_in
+from lowmem.core.claims import Claims
+from lowmem.core.errors import ConfigError, warn
+from lowmem.core.gradients import HALF_DTYPES
+from lowmem.core.objective import find_loss
+from lowmem.core.patching import chain
+
+_BCE_ADVICE = (
+    "BCELoss takes a sigmoid's output, which half precision rounds to exactly 0 or 1, where the gradient "
+    "vanishes. Remove the sigmoid and use BCEWithLogitsLoss."
+)
+
+
+class Forward:
+    def __init__(self, claims: Claims, device: torch.device) -> None:
+        self._wrappers = claims.around_forward
+        self._dtype = claims.parts.autocast
+        self._needing_step = claims.needing_step
+        self._device = device
+        self._running = False
+        self._loss_checked = self._dtype is None
+
+    @property
+    def wraps_model(self) -> bool:
+        return bool(self._wrappers or self._dtype or self._needing_step)
+
+    def __call__(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._running:
+            return call(*args, **kwargs)
+        self._running = True
+        try:
+            wrappers = [*self._wrappers, self._autocast] if self._dtype else self._wrappers
+            output = chain(wrappers, call)(*args, **kwargs)
+        finally:
+            self._running = False
+        if self._needing_step is not None and not activity.in_step():
+            for tensor in tensors_in(output):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(self.refuse_outside_step)
+        return output
+
+    def refuse_outside_step(self, *_: Any) -> None:
+        """A hook for backward and for the optimizer."""
+        if not activity.in_step():
+            raise ConfigError(
+                f"{self._needing_step!r} works through Runner.step, but this loop calls backward() or "
+                "optimizer.step() itself, which goes around it. Replace those lines with "
+                "`loss = runner.step(batch)`, or remove the strategy."
+            )
+
+    def check_loss(self, loss: Tensor) -> None:
+        if not self._loss_checked:
+            self._loss_checked = True
+            if graph.uses(loss, "BinaryCrossEntropy"):
+                warn(_BCE_ADVICE)
+
+    def _autocast(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # The cache would hold a cast copy of every weight, and serve it stale after an update.
+        with torch.autocast(self._device.type, self._dtype, cache_enabled=False):
+            try:
+                output = call(*args, **kwargs)
+            except RuntimeError as error:
+                if "unsafe to autocast" in str(error):
+                    raise ConfigError(_BCE_ADVICE) from error
+                raise
+        if not isinstance(output, Tensor) and find_loss(output) is not None:
+            return output  # Its loss is done, and an fp32 copy of the logits would only cost memory.
+        return map_tensors(lambda tensor: tensor.float() if tensor.dtype in HALF_DTYPES else tensor, output)

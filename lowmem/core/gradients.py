@@ -1,0 +1,53 @@
+"""Arithmetic on gradients of any dtype or layout."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+_NORM_PIECE = 2**20
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def multiply(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
+    if isinstance(factor, Tensor) or factor != 1:
+        for gradient in gradients_of(parameters):
+            gradient.detach().mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
+
+
+def total_norm(parameters: Iterable[Tensor]) -> Tensor:
+    """The 2-norm of all gradients, in at least fp32, where fp16's range would overflow."""
+    gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients_of(parameters)]
+    full = [gradient for gradient in gradients if gradient.dtype not in HALF_DTYPES]
+    norms = [torch.nn.utils.get_total_norm(full)] if full or not gradients else []
+    for gradient in gradients:
+        if gradient.dtype in HALF_DTYPES:
+            norms += [torch.linalg.vector_norm(piece, dtype=torch.float32) for piece in _pieces(gradient)]
+    return norms[0] if len(norms) == 1 else torch.nn.utils.get_total_norm(norms)
+
+
+def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
+    """What `clip_grad_norm_` multiplies by."""
+    return torch.clamp(max_norm / (norm + 1e-6), max=1.0)
+
+
+def row_slices(tensor: Tensor, elements: int) -> list[slice]:
+    """Runs of whole rows that hold about `elements` numbers each."""
+    rows = max(1, elements * len(tensor) // max(1, tensor.numel()))
+    return [slice(start, start + rows) for start in range(0, len(tensor), rows)]
+
+
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    # A CPU makes an fp32 copy of whatever it takes the norm of.
+    if tensor.device.type == "cpu" and tensor.numel() > _NORM_PIECE:
+        yield from (tensor[rows] for rows in row_slices(tensor, _NORM_PIECE))
+    else:
+        yield tensor

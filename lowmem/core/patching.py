@@ -1,0 +1,84 @@
+"""Wraps a module's method on the instance, so its class, children and names stay as they are."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from lowmem.core.strategy import Wrapper
+
+
+def chain(wrappers: Sequence[Wrapper], call: Callable[..., Any]) -> Callable[..., Any]:
+    """`call` inside `wrappers`, the first of them outermost."""
+    for wrapper in reversed(wrappers):
+        call = partial(wrapper, call)
+    return call
+
+
+class _Patch:
+    def __init__(self, module: nn.Module, name: str, wrappers: Sequence[Wrapper]) -> None:
+        self.module, self.name = module, name
+        self.shadowed = vars(module).get(name)
+        # Libraries read the signature of `forward`, which inspect finds through __wrapped__.
+        self.__wrapped__ = getattr(module, name)
+        self.__name__ = name
+        self.call = chain(wrappers, self.__wrapped__)
+        self.active = True
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self.call if self.active else self.__wrapped__)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # For modules that copy their __dict__ without asking __getstate__: give the copy its own method.
+        original = _beneath(self)
+        return (getattr, (self.module, self.name)) if original is None else (partial, (original,))
+
+
+class _StateWithoutPatches:
+    """Stands in for `__getstate__`, so that a deep copy or a pickle is of the plain module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self) -> Any:
+        state = type(self.module).__getstate__(self.module)
+        if not isinstance(state, dict):
+            return state
+        state = {name: value for name, value in state.items() if name != "__getstate__"}
+        for name, value in list(state.items()):
+            if isinstance(value, _Patch):
+                _put(state, name, _beneath(value))
+        return state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.module, "__getstate__")
+
+
+def _beneath(method: Any, *, keep_active: bool = False) -> Any:
+    while isinstance(method, _Patch) and not (keep_active and method.active):
+        method = method.shadowed
+    return method
+
+
+def _put(attributes: dict[str, Any], name: str, method: Any) -> None:
+    if method is None:
+        attributes.pop(name, None)
+    else:
+        attributes[name] = method
+
+
+@contextmanager
+def patched(module: nn.Module, name: str, wrappers: Sequence[Wrapper]) -> Iterator[None]:
+    patch = vars(module)[name] = _Patch(module, name, wrappers)
+    vars(module)["__getstate__"] = _StateWithoutPatches(module)
+    try:
+        yield
+    finally:
+        # If someone has wrapped the patch since, it stays where it is and passes calls through.
+        patch.active = False
+        attributes = vars(module)
+        _put(attributes, name, _beneath(attributes.get(name), keep_active=True))
+        if not any(isinstance(value, _Patch) for value in attributes.values()):
+            attributes.pop("__getstate__", None)

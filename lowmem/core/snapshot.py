@@ -1,0 +1,208 @@
+"""A module's state at one moment, for running its forward again without leaving a trace."""
+
+import enum
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowmem.core.batches import children, rebuild
+from lowmem.core.randomness import generator_types
+from lowmem.core.tensors import size_in_bytes, version
+
+_SMALL_BYTES = 2**16
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_DEEPEST_OBJECT = 4
+_NOT_DATA = (enum.Enum, types.ModuleType, nn.Module)
+
+
+class _TensorState:
+    """A buffer or tensor attribute as it was."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.requires_grad = tensor.requires_grad
+        self.is_parameter = isinstance(tensor, nn.Parameter)
+        self.live: Tensor | None = tensor.detach() if tensor.grad_fn else tensor
+        self.version = version(tensor)
+        # Always a copy, since BatchNorm's kernel and writes to `.data` do not show in the version.
+        self.copy = None if tensor.requires_grad else tensor.detach().clone()
+
+    def drop_needless_copy(self) -> None:
+        live, copy = self.live, self.copy
+        if live is None or copy is None:
+            return
+        # Comparing waits for the device, so it is only worth it for a large table or mask.
+        comparable = type(copy) is Tensor and copy.layout == torch.strided and not copy.is_meta
+        large = size_in_bytes(copy) > _SMALL_BYTES
+        if large and version(live) == self.version and (not comparable or torch.equal(live, copy)):
+            self.copy = None
+        else:
+            self.live = None
+
+    @property
+    def outdated(self) -> bool:
+        return self.copy is None and self.live is not None and version(self.live) != self.version
+
+    def working_copy(self) -> Tensor:
+        if self.copy is not None:
+            return nn.Parameter(self.copy.clone(), False) if self.is_parameter else self.copy.clone()
+        assert self.live is not None
+        return (
+            self.live
+            if self.live.requires_grad == self.requires_grad
+            else self.live.detach().requires_grad_()
+        )
+
+
+class Snapshot:
+    """The attributes, buffers, modes and hooks of some modules and all beneath them."""
+
+    def __init__(self, *roots: nn.Module) -> None:
+        self.generators: list[Any] = []
+        self._generator_types = generator_types()
+        self._tensors: dict[int, _TensorState] = {}
+        modules = dict.fromkeys(module for root in roots for module in root.modules())
+        self._attributes = {module: self._capture(module) for module in modules}
+        self._weights = [
+            parameter
+            for attributes in self._attributes.values()
+            for parameter in attributes["_parameters"].values()
+            if isinstance(parameter, Tensor)
+        ]
+        self._weight_versions: list[int] = []
+
+    def after_forward(self) -> None:
+        """Let go of what that forward turned out not to change."""
+        for state in self._tensors.values():
+            state.drop_needless_copy()
+        self._weight_versions = [version(weight) for weight in self._weights]
+
+    @property
+    def outdated(self) -> bool:
+        """Whether a weight or a constant has been changed in place since the forward."""
+        pairs = zip(self._weights, self._weight_versions, strict=False)
+        return any(version(weight) != before for weight, before in pairs) or any(
+            state.outdated for state in self._tensors.values()
+        )
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Inside, the modules are as they were. Whatever they write is thrown away."""
+        present = {module: vars(module) for module in self._attributes}
+        copies = {state: state.working_copy() for state in self._tensors.values()}
+
+        def fill(value: Any) -> Any:
+            return copies[value] if isinstance(value, _TensorState) else value
+
+        try:
+            for module, attributes in self._attributes.items():
+                object.__setattr__(module, "__dict__", _copy_attributes(attributes, fill))
+            yield
+        finally:
+            for module, attributes in present.items():
+                object.__setattr__(module, "__dict__", attributes)
+
+    def _capture(self, module: nn.Module) -> dict[str, Any]:
+        self.generators += [value for value in _in_reach(module) if isinstance(value, self._generator_types)]
+        # An RNN's weights must stay in the one flat block that cuDNN reads.
+        frozen_may_change = not isinstance(module, nn.RNNBase)
+
+        def capture(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if isinstance(value, nn.Parameter):
+                # Some layers keep their running state in small frozen parameters.
+                plain = type(value) is nn.Parameter and not value.requires_grad
+                if not (plain and frozen_may_change and size_in_bytes(value) <= _SMALL_BYTES):
+                    return value
+            if id(value) not in self._tensors:
+                self._tensors[id(value)] = _TensorState(value)
+            return self._tensors[id(value)]
+
+        return _copy_attributes(vars(module), capture)
+
+
+def _copy_attributes(attributes: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    copied = dict(attributes)
+    for name, value in attributes.items():
+        if name in ("_parameters", "_buffers"):
+            copied[name] = {key: convert(tensor) for key, tensor in value.items()}
+        elif isinstance(value, Tensor | _TensorState):
+            copied[name] = convert(value)
+        elif (
+            hasattr(value, "__len__") and (name not in _BOOKKEEPING or value) and _is_plain_collection(value)
+        ):
+            copied[name] = value.copy()
+    return copied
+
+
+def _is_plain_collection(value: Any) -> bool:
+    return type(value).__module__ in ("builtins", "collections") and hasattr(value, "copy")
+
+
+def _in_reach(module: nn.Module) -> Iterator[Any]:
+    """A module's attributes, and the globals and closure variables that its own forward names."""
+    yield from vars(module).values()
+    forward = type(module).forward
+    if isinstance(forward, types.FunctionType) and not forward.__module__.startswith("torch."):
+        yield from map(forward.__globals__.get, forward.__code__.co_names)
+        for cell in forward.__closure__ or ():
+            try:
+                yield cell.cell_contents
+            except ValueError:  # The variable is not assigned yet.
+                continue
+
+
+def copy_structure(node: Any, convert: Callable[[Any, bool], Any]) -> Any:
+    """Copy containers and plain objects, such as a key-value cache, down to their leaves.
+
+    Each leaf becomes `convert(leaf, whether it lies inside a plain object)`.
+    """
+    copies: dict[int, Any] = {}
+
+    def visit(value: Any, depth: int) -> Any:
+        if id(value) in copies:
+            return copies[id(value)]
+        if isinstance(value, tuple | list | Mapping):
+            parts = children(value)
+            if parts is not None:
+                copies[id(value)] = value  # What a container that holds itself is left with.
+                copies[id(value)] = rebuild(value, [visit(part, depth) for part in parts])
+                return copies[id(value)]
+        elif depth < _DEEPEST_OBJECT and (blank := _blank_like(value)) is not None:
+            copies[id(value)] = blank
+            vars(blank).update({name: visit(part, depth + 1) for name, part in vars(value).items()})
+            return blank
+        elif depth < _DEEPEST_OBJECT and (parts := children(value)):  # A dataclass with slots.
+            return rebuild(value, [visit(part, depth + 1) for part in parts])
+        return convert(value, depth > 0)
+
+    try:
+        return visit(node, 0)
+    finally:
+        del visit  # It refers to itself, and would keep tensors alive until a garbage collection.
+
+
+def _blank_like(value: Any) -> Any:
+    if isinstance(value, Tensor) or not getattr(value, "__dict__", None):
+        return None
+    kind = type(value)
+    if callable(value) or isinstance(value, (*_NOT_DATA, *generator_types())) or hasattr(kind, "__del__"):
+        return None
+    if any(getattr(base, "__slots__", ()) for base in kind.__mro__):
+        return None
+    try:
+        return object.__new__(kind)
+    except TypeError:  # It extends a built-in type, so its __dict__ is not all of it.
+        return None
+
+
+def has_lazy_parameters(module: nn.Module) -> bool:
+    """Such a module builds itself in its first forward, which therefore cannot be repeated."""
+    return any(
+        isinstance(each, nn.modules.lazy.LazyModuleMixin) and each.has_uninitialized_params()  # type: ignore[misc]
+        for each in module.modules()
+    )

@@ -1,0 +1,103 @@
+"""What a strategy is: a description of parts, which the core puts in order and applies."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from lowmem.core import activity
+
+# Called as wrapper(call, *args, **kwargs), in place of call(*args, **kwargs).
+Wrapper = Callable[..., Any]
+# A module, which stands for its `forward`, or a module and the name of another method.
+Target = nn.Module | tuple[nn.Module, str]
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """The training set-up that a strategy is asked to describe its parts for."""
+
+    model: nn.Module
+    device: torch.device
+    optimizer: torch.optim.Optimizer | None = None
+    forward_fn: Callable[[Any, Any], Any] | None = None
+
+    @property
+    def in_step(self) -> bool:
+        """Whether a `Runner.step` is running now."""
+        return activity.in_step()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hooks:
+    """The parts of a step that a strategy takes over. All are optional.
+
+    Any number of strategies may give `around_forward` and `wrap`. Every other part, and each target
+    of `recompute`, belongs to one strategy.
+
+    Attributes:
+        cast_weights: Converts the weights, before they move to the device. It is never undone.
+        autocast: The dtype that forward runs in. The loss is computed from fp32 outputs.
+        around_forward: Wraps the outermost forward: a call of the model, or of `forward_fn`.
+        recompute: Wrappers that may run their target again. They go outside those of `wrap`.
+        wrap: Wrappers that run their target once.
+        split: Cuts a batch into pieces, which run one after another.
+        batches_per_update: How many batches make one update.
+        weight_fn: Gives the denominator of a piece's loss.
+        loss_scale: Turns on dynamic loss scaling, starting from this value.
+        update: Replaces `optimizer.step()`. The true gradients are `.grad` times its argument.
+        state: Is saved and loaded with the runner's state.
+        excludes: Names of parts that no other strategy may give, each with the reason.
+    """
+
+    cast_weights: Callable[[], None] | None = None
+    autocast: torch.dtype | None = None
+    around_forward: Wrapper | None = None
+    recompute: Mapping[Any, Wrapper] = field(default_factory=dict)
+    wrap: Mapping[Any, Wrapper] = field(default_factory=dict)
+    split: Callable[[Any], Iterable[Any]] | None = None
+    batches_per_update: int | None = None
+    weight_fn: Callable[[Any], float | Tensor] | None = None
+    loss_scale: float | None = None
+    update: Callable[[float | Tensor], None] | None = None
+    state: Stateful | None = None
+    excludes: Mapping[str, str] = field(default_factory=dict)
+
+
+class Strategy(ABC):
+    """A way to save memory. Subclass it as a frozen dataclass and write `hooks`."""
+
+    @property
+    def exact(self) -> bool:
+        """Whether it keeps the plain loop's gradients, updates and buffers."""
+        return True
+
+    @abstractmethod
+    def hooks(self, context: Context) -> Hooks:
+        """Describe this strategy's parts. This must change nothing."""
+
+    def __repr__(self) -> str:
+        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        given = [
+            f"{each.name}={as_code(getattr(self, each.name))}"
+            for each in fields
+            if getattr(self, each.name) != each.default
+        ]
+        return f"{type(self).__name__}({', '.join(given)})"
+
+
+def as_code(value: object) -> str:
+    """How a strategy's argument is written in Python. A module has no such spelling."""
+    if isinstance(value, nn.Module):
+        return f"<{type(value).__name__}>"
+    return getattr(value, "__name__", None) or repr(value)

@@ -1,0 +1,90 @@
+"""Turns a window's gradients into an update: unscale, clip once, step, then schedule."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowmem.core import gradients
+from lowmem.core.errors import ConfigError, LowmemError
+from lowmem.core.scaling import LossScaler
+from lowmem.core.setup import Setup
+from lowmem.core.strategy import Hooks
+
+_MOST_SKIPS_IN_A_ROW = 25
+
+
+class Updater:
+    def __init__(self, setup: Setup, parts: Hooks, device: torch.device) -> None:
+        self._setup, self._replacement = setup, parts.update
+        self.scaler = LossScaler(device, parts.loss_scale) if parts.loss_scale else None
+        self.updates = 0
+        self._skips = 0
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        if self._setup.optimizer is None:
+            raise ConfigError("Runner.step has no optimizer to update with. Pass optimizer=... to apply.")
+        return self._setup.optimizer
+
+    def parameters(self) -> list[Tensor]:
+        return gradients.parameters_of(self.optimizer)
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def update(self, factor: float, loss: Tensor) -> bool:
+        """Update with the gradients times `factor`. Returns False if the scaler skipped it."""
+        norm = None
+        if self.scaler is not None:
+            norm = self._norm()
+            unscale = self.scaler.settle(norm, loss)
+            if unscale is None:
+                self.skip("the loss or its gradients were not finite in fp16. Use bf16, or check the data")
+                return False
+            factor *= unscale
+        if self._replacement is None:
+            self.finish_gradients(factor)
+            self.optimizer.step()
+        elif self._setup.max_grad_norm is None:
+            self._replacement(factor)
+        else:
+            true_norm = (self._norm() if norm is None else norm) * factor
+            self._replacement(factor * gradients.clip_factor(true_norm, self._setup.max_grad_norm))
+        self._count_update()
+        return True
+
+    def update_with(self, closure: Callable[[], Any]) -> None:
+        self.optimizer.step(closure)
+        self._count_update()
+
+    def finish_gradients(self, factor: float) -> None:
+        parameters = self.parameters()
+        gradients.multiply(parameters, factor)
+        if self._setup.max_grad_norm is not None:
+            gradients.multiply(parameters, gradients.clip_factor(self._norm(), self._setup.max_grad_norm))
+
+    def skip(self, cause_and_fix: str) -> None:
+        self._skips += 1
+        if self._skips >= _MOST_SKIPS_IN_A_ROW:
+            self._skips = 0
+            raise LowmemError(
+                f"{_MOST_SKIPS_IN_A_ROW} updates in a row were skipped, most recently because "
+                f"{cause_and_fix}. The weights are those of the last good update."
+            )
+
+    def _count_update(self) -> None:
+        self.updates += 1
+        self._skips = 0
+        if self._setup.scheduler is not None:
+            self._setup.scheduler.step()
+
+    def _norm(self) -> Tensor:
+        parameters = self.parameters()
+        if len(self.optimizer.param_groups) > 1:
+            # The model's order, so that the sum rounds as clip_grad_norm_(model.parameters()) does.
+            order = {p: index for index, p in enumerate(self._setup.model.parameters())}
+            parameters.sort(key=lambda parameter: order.get(parameter, len(order)))  # type: ignore[call-overload]
+        return gradients.total_norm(parameters)

@@ -1,0 +1,1 @@
+"""The memory meter and the trace of a model's modules."""

@@ -1,0 +1,119 @@
+"""Rehearses a forward pass to learn which modules run, and what each keeps for backward."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowmem.core.batches import tensors_in
+from lowmem.core.patching import patched
+from lowmem.core.randomness import RandomState
+from lowmem.core.snapshot import Snapshot, copy_structure
+from lowmem.core.tensors import active_pack_hook, storage_of, version
+
+
+@dataclass(eq=False)
+class Activation:
+    """One block of memory. An in-place change makes it a new activation."""
+
+    size: int
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a module. `body` has, in order, what its own code saved and the calls it made."""
+
+    module: nn.Module
+    inputs: list[Activation] = field(default_factory=list)
+    outputs: list[Activation] = field(default_factory=list)
+    body: list["Activation | Call"] = field(default_factory=list)
+    divisible: bool = True  # False if part of it runs under someone else's checkpoint.
+
+    @property
+    def children(self) -> list["Call"]:
+        return [event for event in self.body if isinstance(event, Call)]
+
+    def saved(self) -> Iterator[Activation]:
+        for event in self.body:
+            if isinstance(event, Call):
+                yield from event.saved()
+            else:
+                yield event
+
+
+class NeedsBackward(Exception):
+    """The forward differentiates through itself, which a rehearsal that keeps nothing cannot serve."""
+
+
+def trace(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+    """Run `forward` once, in no more memory than inference, and undo all that it changed."""
+    snapshot = Snapshot(module)
+    generators, copies = list(snapshot.generators), []
+
+    def copy(leaf: Any, _: bool) -> Any:
+        if isinstance(leaf, torch.Generator):
+            generators.append(leaf)
+        if not isinstance(leaf, Tensor):
+            return leaf
+        # The model may change its inputs in place.
+        copies.append(leaf.detach().requires_grad_(leaf.requires_grad).clone())
+        return copies[-1]
+
+    args, kwargs = copy_structure((args, kwargs), copy)
+    devices = {tensor.device for tensor in chain(copies, module.parameters())}
+    with ExitStack() as stack:
+        stack.enter_context(RandomState(devices, generators).rewound())
+        stack.enter_context(snapshot.restored())
+        tracer = _Tracer(module, resident=[*copies, *module.parameters(), *module.buffers()])
+        for inner in module.modules():
+            if inner is not module:
+                stack.enter_context(patched(inner, "forward", [partial(tracer.call, inner)]))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(tracer.pack, _refuse))
+        tracer.root.outputs = tracer.activations(forward(*args, **kwargs))
+    return tracer.root
+
+
+def _refuse(_: Any) -> Tensor:
+    raise NeedsBackward
+
+
+class _Tracer:
+    def __init__(self, module: nn.Module, resident: list[Tensor]) -> None:
+        self.root = Call(module)
+        self._open = [self.root]
+        self._resident = weakref.WeakSet(s for s in map(storage_of, resident) if s is not None)
+        self._known: weakref.WeakKeyDictionary[Any, dict[int, Activation]] = weakref.WeakKeyDictionary()
+
+    def activations(self, value: Any) -> list[Activation]:
+        found = []
+        for tensor in tensors_in(value):
+            storage = storage_of(tensor)
+            if storage is not None and storage not in self._resident:
+                versions = self._known.setdefault(storage, {})
+                found.append(versions.setdefault(version(tensor), Activation(storage.nbytes())))
+        return list(dict.fromkeys(found))
+
+    def pack(self, tensor: Tensor) -> None:
+        self._open[-1].body += self.activations(tensor)
+
+    def call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        if active_pack_hook() != self.pack:
+            self._open[-1].divisible = False
+            return forward(*args, **kwargs)
+        call = Call(module, inputs=self.activations((args, kwargs)))
+        self._open[-1].body.append(call)
+        self._open.append(call)
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self._open.pop()
+        call.outputs = self.activations(output)
+        return output

@@ -1,0 +1,143 @@
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from lowmem.core.batches import map_tensors
+from lowmem.core.errors import ConfigError
+from lowmem.core.strategy import Context, Hooks, Strategy, Wrapper
+from lowmem.strategies.autocast import require_half_dtype
+from lowmem.strategies.updating.piecewise import PiecewiseUpdate, narrow_state
+
+# Below GradScaler's default, since here the weight gradients must fit in fp16 too.
+_INITIAL_SCALE = 2.0**10
+_TARGET_NAMES = ("label", "labels", "target", "targets", "y")
+_CAST_BY_AUTOCAST = (nn.Linear, _ConvNd, nn.Embedding)
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+
+@dataclass(frozen=True, repr=False)
+class Half(Strategy):
+    """Keeps weights, gradients, optimizer state and activations in 16 bits, with no fp32 copy. Lossy.
+
+    Each update is computed in fp32, piece by piece, and rounded back stochastically. Buffers, and the
+    weights of layers that keep running statistics, stay as they are. The cast is not undone on exit.
+
+    Args:
+        dtype: torch.float16, which brings a GradScaler, or torch.bfloat16.
+    """
+
+    dtype: torch.dtype = torch.float16
+
+    def __post_init__(self) -> None:
+        require_half_dtype(self.dtype)
+
+    @property
+    def exact(self) -> bool:
+        return False
+
+    def hooks(self, context: Context) -> Hooks:
+        model, optimizer = context.model, context.optimizer
+        if optimizer is not None and any(
+            isinstance(v, torch.optim.Optimizer) for v in vars(optimizer).values()
+        ):
+            raise ConfigError(
+                f"{self!r} cannot update through {type(optimizer).__name__}, which wraps another optimizer "
+                "and hides its weights. Pass the inner optimizer, or use Autocast()."
+            )
+        weights = _weights_to_cast(model)
+        self._check_range(weights)
+        update = PiecewiseUpdate(optimizer) if optimizer is not None else None
+        return Hooks(
+            cast_weights=partial(self._cast_weights, list(weights.values()), optimizer),
+            # Reconciles the fp32 tensors that a model makes for itself, such as rotary embeddings.
+            autocast=self.dtype,
+            wrap={**self._layer_casts(context, set(weights.values())), model: self._input_cast(model)},
+            loss_scale=_INITIAL_SCALE if self.dtype == torch.float16 else None,
+            # Without an optimizer nothing calls this, but it still tells a loop that it needs Runner.step.
+            update=update or (lambda _: None),
+            state=update.rounder if update else None,
+        )
+
+    def _check_range(self, weights: dict[str, nn.Parameter]) -> None:
+        largest = torch.finfo(self.dtype).max
+        for name, weight in weights.items():
+            if self.dtype != torch.float16 or weight.dtype == self.dtype:
+                continue
+            if type(weight) is nn.Parameter and weight.numel() and not weight.is_meta:
+                low, high = weight.detach().aminmax()
+                if largest < max(-low, high) < torch.inf:
+                    raise ConfigError(
+                        f"The weight {name!r} has values beyond ±{largest:g}, which fp16 would turn into "
+                        "infinity. Use Half(torch.bfloat16)."
+                    )
+
+    def _cast_weights(self, weights: list[nn.Parameter], optimizer: torch.optim.Optimizer | None) -> None:
+        for weight in weights:
+            gradient, weight.grad = weight.grad, None
+            weight.data = weight.data.to(self.dtype)
+            if gradient is not None:
+                weight.grad = gradient.to(self.dtype)
+            if optimizer is not None:
+                narrow_state(optimizer, weight)
+
+    def _cast(self, value: Any) -> Any:
+        return map_tensors(
+            lambda tensor: tensor.to(self.dtype) if tensor.is_floating_point() else tensor, value
+        )
+
+    def _input_cast(self, model: nn.Module) -> Wrapper:
+        """Targets that pass through the model on their way to its loss keep their precision."""
+        names = list(inspect.signature(model.forward).parameters)
+        skipped = {index for index, name in enumerate(names) if index and name in _TARGET_NAMES}
+
+        def cast_inputs(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return call(
+                *(value if index in skipped else self._cast(value) for index, value in enumerate(args)),
+                **{
+                    name: value if name in _TARGET_NAMES else self._cast(value)
+                    for name, value in kwargs.items()
+                },
+            )
+
+        return cast_inputs
+
+    def _layer_casts(self, context: Context, weights: set[nn.Parameter]) -> dict[nn.Module, Wrapper]:
+        """Autocast leaves some layers with mismatched dtypes, and runs norms in fp32 on a GPU."""
+
+        def cast(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return call(*self._cast(args), **self._cast(kwargs))
+
+        def cast_norm(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+            with torch.autocast(context.device.type, self.dtype, enabled=False):
+                return cast(call, *args, **kwargs)
+
+        return {
+            module: cast_norm if type(module) in _NORMS else cast
+            for module in context.model.modules()
+            if not isinstance(module, _CAST_BY_AUTOCAST)
+            and next(module.children(), None) is None
+            and not weights.isdisjoint(module.parameters())
+        }
+
+
+def _weights_to_cast(model: nn.Module) -> dict[str, nn.Parameter]:
+    beside_statistics = {
+        weight for module in model.modules() if _keeps_statistics(module) for weight in module.parameters()
+    }
+    return {
+        name: weight
+        for name, weight in model.named_parameters()
+        if weight.dtype.is_floating_point and weight.dtype.itemsize >= 2 and weight not in beside_statistics
+    }
+
+
+def _keeps_statistics(module: nn.Module) -> bool:
+    """BatchNorm and spectral norm need their weights in the dtype of their fp32 buffers."""
+    buffers = module.named_buffers(recurse=isinstance(module, nn.utils.parametrize.ParametrizationList))
+    return any(name == "running_mean" or name.endswith("_u") for name, _ in buffers)

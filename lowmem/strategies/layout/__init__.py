@@ -1,0 +1,1 @@
+"""Finds blocks and chains in a model, and chooses where to cut them."""

@@ -1,0 +1,83 @@
+"""Flattens a traced forward into a chain of layers, between any two of which a cut can be made."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import nn
+
+from lowmem.core.tensors import size_in_bytes
+from lowmem.measuring.trace import Activation, Call
+
+# A module, and how many times it was called before at the level of the chain.
+CallKey = tuple[nn.Module, int]
+
+
+@dataclass(eq=False)
+class Layer:
+    """A module's call, together with the plain operations that follow it."""
+
+    key: CallKey
+    inputs: list[Activation]
+    outputs: list[Activation]
+    saved: list[Activation]
+    gradient_bytes: int = 0
+    eligible: bool = True  # Whether the strategy may recompute it.
+
+
+def flatten(root: Call, blocks: set[nn.Module], eligible: Callable[[nn.Module], bool]) -> list[Layer]:
+    """The chain of `root`. Modules that are not eligible are opened, to reach those that are."""
+    layers: list[Layer] = []
+    calls: Counter[nn.Module] = Counter()
+    counted: set[nn.Parameter] = set()
+    total = _bytes_saved(root)
+
+    def add(call: Call) -> None:
+        weights = [w for w in call.module.parameters() if w.requires_grad and w not in counted]
+        counted.update(weights)
+        key, gradients = (call.module, calls[call.module]), sum(map(size_in_bytes, weights))
+        saved = list(dict.fromkeys(call.saved()))
+        layers.append(Layer(key, call.inputs, call.outputs, saved, gradients, eligible(call.module)))
+
+    def should_open(call: Call) -> bool:
+        if not (call.divisible and call.children):
+            return False
+        inner = [module for module in call.module.modules() if module is not call.module]
+        if not eligible(call.module):
+            return any(map(eligible, inner))
+        return _is_series(call) or not blocks.isdisjoint(inner) or 2 * _bytes_saved(call) > total
+
+    pending = [iter(root.body if root.divisible else ())]
+    while pending:
+        event = next(pending[-1], None)
+        if event is None:
+            pending.pop()
+        elif isinstance(event, Call):
+            if should_open(event):
+                pending.append(iter(event.body))
+            else:
+                add(event)
+            calls[event.module] += 1
+        elif layers:
+            layers[-1].saved.append(event)
+    if layers:
+        # The loss usually saves a tensor as large as the output, as log-softmax does.
+        if max((a.size for a in root.outputs), default=0) > max(
+            (a.size for a in layers[-1].saved), default=0
+        ):
+            layers[-1].saved.append(Activation(max(a.size for a in root.outputs)))
+    return layers
+
+
+def _bytes_saved(call: Call) -> int:
+    return sum(activation.size for activation in set(call.saved()))
+
+
+def _is_series(call: Call) -> bool:
+    """Whether each child takes only what the one before it gave, with no other work between."""
+    flowing = set(call.inputs)
+    for event in call.body:
+        if not isinstance(event, Call) or not flowing.issuperset(event.inputs):
+            return False
+        flowing = set(event.outputs)
+    return flowing.issuperset(call.outputs)

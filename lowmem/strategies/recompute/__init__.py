@@ -1,0 +1,1 @@
+"""Activation checkpointing: drop what backward needs, and recompute it on demand."""

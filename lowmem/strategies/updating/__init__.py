@@ -1,0 +1,1 @@
+"""Steps the user's optimizer on a few weights at a time."""

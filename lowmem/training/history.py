@@ -1,0 +1,78 @@
+"""What a run has logged."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowmem.core.runner import Update
+
+_MOST_UNREAD = 512
+
+
+class History:
+    """The losses of a run, over all calls of `fit`.
+
+    Values stay on the device until they are asked for, so that logging never makes a step wait.
+    """
+
+    def __init__(self) -> None:
+        self._losses: list[float] = []
+        self._epochs: list[dict[str, float]] = []
+        self._unread: list[Update | dict[str, float]] = []  # A dict marks the end of an epoch.
+        self._sums: defaultdict[str, list[float]] = defaultdict(_zero_sum_and_count)
+
+    @property
+    def losses(self) -> list[float]:
+        """One loss for each update."""
+        self._read()
+        return self._losses
+
+    @property
+    def epochs(self) -> list[dict[str, float]]:
+        """For each finished epoch: "loss", the loss's other scalars, any "val_..." and "seconds"."""
+        self._read()
+        return self._epochs
+
+    def __repr__(self) -> str:
+        last = f", last loss {self.losses[-1]:.4g}" if self.losses else ""
+        return f"<History of {len(self.losses)} updates in {len(self.epochs)} epochs{last}>"
+
+    def _add(self, entry: Update | dict[str, float]) -> None:
+        self._unread.append(entry)
+        if len(self._unread) >= _MOST_UNREAD:
+            self._read()
+
+    def _read(self) -> None:
+        updates = [entry for entry in self._unread if isinstance(entry, Update)]
+        values = iter(as_floats([v for update in updates for v in (update.loss, *update.scalars.values())]))
+        for entry in self._unread:
+            if isinstance(entry, Update):
+                logged = {name: next(values) for name in ("loss", *entry.scalars)}
+                self._losses.append(logged["loss"])
+                for name, value in logged.items():
+                    self._sums[name][0] += value * entry.samples
+                    self._sums[name][1] += entry.samples
+            else:
+                means = {name: total / samples for name, (total, samples) in self._sums.items()}
+                self._epochs.append({"loss": float("nan"), **means, **entry})
+                self._sums.clear()
+        self._unread.clear()
+
+
+def _zero_sum_and_count() -> list[float]:
+    return [0.0, 0.0]
+
+
+def as_floats(values: list[Any]) -> list[float]:
+    """Read scalars with one transfer for each device and dtype."""
+    groups: defaultdict[Any, list[int]] = defaultdict(list)
+    for index, value in enumerate(values):
+        if isinstance(value, Tensor):
+            groups[value.device, value.dtype].append(index)
+    numbers = list(values)
+    for indices in groups.values():
+        for index, number in zip(indices, torch.stack([values[i] for i in indices]).tolist(), strict=True):
+            numbers[index] = number
+    return [float(number) for number in numbers]

@@ -1,0 +1,85 @@
+"""The progress bar."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lowmem.training.history import History
+
+_SECONDS_BETWEEN_READS = 0.5
+
+
+class Bar:
+    """Shows nothing. It stands in when progress is off."""
+
+    def start_epoch(self, epoch: int, done: int, total: int | None) -> None:
+        pass
+
+    def advance(self, history: History) -> None:
+        pass
+
+    def end_epoch(self, epoch: int, history: History) -> None:
+        pass
+
+
+class _RichBar(Bar):
+    def __init__(self, display: Any) -> None:
+        self._display = display
+        self._task: Any = None
+        self._read_at = self._printed_at = -float("inf")
+        self._unprinted: tuple[int, History] | None = None
+
+    def start_epoch(self, epoch: int, done: int, total: int | None) -> None:
+        description = f"epoch {epoch + 1}"
+        if self._task is None:
+            self._task = self._display.add_task(description, total=total, completed=done, loss="")
+        else:
+            self._display.update(self._task, description=description, total=total, completed=done)
+
+    def advance(self, history: History) -> None:
+        self._display.advance(self._task)
+        # Reading a loss waits for the device, so it is done by the clock and not for each step.
+        if time.monotonic() - self._read_at > _SECONDS_BETWEEN_READS and history.losses:
+            self._display.update(self._task, loss=f"loss {history.losses[-1]:.4g}")
+            self._read_at = time.monotonic()
+
+    def end_epoch(self, epoch: int, history: History) -> None:
+        self._unprinted = epoch, history
+        if time.monotonic() - self._printed_at > _SECONDS_BETWEEN_READS:
+            self.print_epoch()
+
+    def print_epoch(self) -> None:
+        if self._unprinted is not None:
+            epoch, history = self._unprinted
+            figures = "  ".join(f"{name} {value:.4g}" for name, value in history.epochs[-1].items())
+            self._display.console.print(
+                f"epoch {epoch}  {figures}", markup=False, highlight=False, emoji=False
+            )
+            self._unprinted, self._printed_at = None, time.monotonic()
+
+
+@contextmanager
+def progress_bar(wanted: bool | None) -> Iterator[Bar]:
+    """By default there is a bar only on a terminal or in a notebook."""
+    interactive = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
+    if not (interactive if wanted is None else wanted):
+        yield Bar()
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.fields[loss]}"),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),
+    ) as display:
+        bar = _RichBar(display)
+        yield bar
+        bar.print_epoch()

@@ -24,10 +24,10 @@ def _pairs_samples(node: Node, samples: int) -> bool:
         return True
     if len(operands) != 2 or graph.shape(node)[:2] not in ((samples,) * 2, (2 * samples,) * 2):
         return False
-    if graph.kind(node) not in ("Mm", "Cdist", "EuclideanDist"):
-        # An outer operation written by broadcasting, as in z[:, None] * z[None].
-        if samples == 1 or not all(map(_is_spread, operands)):
-            return False
+    # The second form is an outer operation written by broadcasting, as in z[:, None] * z[None].
+    is_product = graph.kind(node) in ("Mm", "Cdist", "EuclideanDist")
+    if not (is_product or (samples > 1 and all(map(_is_spread, operands)))):
+        return False
     return all(map(graph.from_data, operands))
 
 

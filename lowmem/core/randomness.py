@@ -49,7 +49,7 @@ class RandomState:
 
 
 def _restorer(source: Any) -> "partial[Any]":
-    if hasattr(source, "bit_generator"):
+    if hasattr(type(source), "bit_generator"):
         return partial(setattr, source.bit_generator, "state", source.bit_generator.state)
     if hasattr(source, "getstate"):
         return partial(source.setstate, source.getstate())

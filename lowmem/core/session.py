@@ -68,7 +68,9 @@ class Session:
 
 
 def _move(setup: Setup, device: torch.device) -> None:
-    before = {parameter: parameter.device for parameter in setup.model.parameters()}
+    before: dict[Tensor, torch.device] = {
+        parameter: parameter.device for parameter in setup.model.parameters()
+    }
     for module in setup.modules:
         module.to(device)
     states = setup.optimizer.state.items() if setup.optimizer is not None else ()

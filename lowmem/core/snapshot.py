@@ -161,29 +161,24 @@ def copy_structure(node: Any, convert: Callable[[Any, bool], Any]) -> Any:
 
     Each leaf becomes `convert(leaf, whether it lies inside a plain object)`.
     """
-    copies: dict[int, Any] = {}
+    return _copy(node, convert, copies={}, depth=0)
 
-    def visit(value: Any, depth: int) -> Any:
-        if id(value) in copies:
-            return copies[id(value)]
-        if isinstance(value, tuple | list | Mapping):
-            parts = children(value)
-            if parts is not None:
-                copies[id(value)] = value  # What a container that holds itself is left with.
-                copies[id(value)] = rebuild(value, [visit(part, depth) for part in parts])
-                return copies[id(value)]
-        elif depth < _DEEPEST_OBJECT and (blank := _blank_like(value)) is not None:
-            copies[id(value)] = blank
-            vars(blank).update({name: visit(part, depth + 1) for name, part in vars(value).items()})
-            return blank
-        elif depth < _DEEPEST_OBJECT and (parts := children(value)):  # A dataclass with slots.
-            return rebuild(value, [visit(part, depth + 1) for part in parts])
+
+def _copy(value: Any, convert: Callable[[Any, bool], Any], copies: dict[int, Any], depth: int) -> Any:
+    if id(value) in copies:
+        return copies[id(value)]
+    is_collection = isinstance(value, tuple | list | Mapping)
+    if not is_collection and depth < _DEEPEST_OBJECT and (blank := _blank_like(value)) is not None:
+        copies[id(value)] = blank
+        vars(blank).update(
+            {name: _copy(part, convert, copies, depth + 1) for name, part in vars(value).items()}
+        )
+        return blank
+    if (parts := children(value)) is None:
         return convert(value, depth > 0)
-
-    try:
-        return visit(node, 0)
-    finally:
-        del visit  # It refers to itself, and would keep tensors alive until a garbage collection.
+    copies[id(value)] = value  # What a container that holds itself is left with.
+    copies[id(value)] = rebuild(value, [_copy(part, convert, copies, depth) for part in parts])
+    return copies[id(value)]
 
 
 def _blank_like(value: Any) -> Any:
@@ -203,6 +198,6 @@ def _blank_like(value: Any) -> Any:
 def has_lazy_parameters(module: nn.Module) -> bool:
     """Such a module builds itself in its first forward, which therefore cannot be repeated."""
     return any(
-        isinstance(each, nn.modules.lazy.LazyModuleMixin) and each.has_uninitialized_params()  # type: ignore[misc]
+        isinstance(each, nn.modules.lazy.LazyModuleMixin) and each.has_uninitialized_params()
         for each in module.modules()
     )

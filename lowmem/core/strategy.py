@@ -87,7 +87,7 @@ class Strategy(ABC):
         """Describe this strategy's parts. This must change nothing."""
 
     def __repr__(self) -> str:
-        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        fields: Any = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
         given = [
             f"{each.name}={as_code(getattr(self, each.name))}"
             for each in fields

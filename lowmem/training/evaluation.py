@@ -101,15 +101,16 @@ class Evaluator:
             raise ConfigError(
                 f"eval_fn returned {describe(result)}. Return (output, target), or a mapping of scalars."
             )
+        output, target = result
         if self._objective.loss_fn is None:
             if not (self._functions or self._objects):
                 raise ConfigError(
                     "eval_fn returned (output, target), but there is no loss_fn or metric to score them "
                     "with. Pass metrics={...}, or return a mapping of scalars."
                 )
-            return {}, *result
-        outcome = read_loss(self._objective.loss_fn(*result), "loss_fn")
-        return {"loss": outcome.loss, **outcome.scalars}, *result
+            return {}, output, target
+        outcome = read_loss(self._objective.loss_fn(output, target), "loss_fn")
+        return {"loss": outcome.loss, **outcome.scalars}, output, target
 
 
 def _number(name: str, value: Any) -> float:

@@ -60,12 +60,10 @@ def flatten(root: Call, blocks: set[nn.Module], eligible: Callable[[nn.Module], 
             calls[event.module] += 1
         elif layers:
             layers[-1].saved.append(event)
-    if layers:
-        # The loss usually saves a tensor as large as the output, as log-softmax does.
-        if max((a.size for a in root.outputs), default=0) > max(
-            (a.size for a in layers[-1].saved), default=0
-        ):
-            layers[-1].saved.append(Activation(max(a.size for a in root.outputs)))
+    output_bytes = max((activation.size for activation in root.outputs), default=0)
+    # The loss usually saves a tensor as large as the output, as log-softmax does.
+    if layers and all(activation.size < output_bytes for activation in layers[-1].saved):
+        layers[-1].saved.append(Activation(output_bytes))
     return layers
 
 

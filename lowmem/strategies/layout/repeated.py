@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 
 from torch import nn
@@ -19,7 +19,7 @@ def repeated_blocks(model: nn.Module) -> list[Block]:
     return blocks or [run for module in model.modules() for run in _flat_runs(module)]
 
 
-def _kind(module: nn.Module) -> Hashable:
+def _kind(module: nn.Module) -> object:
     """A plain Sequential is known by what it holds."""
     return tuple(map(type, module)) if type(module) is nn.Sequential else type(module)
 
@@ -28,7 +28,7 @@ def _parts(module: nn.Module) -> list[nn.Module]:
     return [child for name, child in module.named_children() if name != "parametrizations"]
 
 
-def _search(parent: nn.Module, counts: Counter[Hashable]) -> Iterator[nn.Module]:
+def _search(parent: nn.Module, counts: Counter[object]) -> Iterator[nn.Module]:
     for module in _parts(parent):
         if _parts(module):
             repeated = counts[_kind(module)] > 1 or isinstance(parent, nn.ModuleList)

@@ -1,6 +1,7 @@
 """The inputs that a checkpoint keeps, so that it can run again."""
 
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,8 +47,7 @@ class Kept:
         self._saved = None
         if through_hooks and active_pack_hook() is not None:
             self._saved = _Save.apply(torch.empty(0, requires_grad=True), self._tensor)
-        this = weakref.ref(self)
-        self._on_death: Any = weakref.ref(tensor, lambda _: (kept := this()) and kept.settle())
+        self._on_death: Any = weakref.ref(tensor, partial(_settle, weakref.ref(self)))
 
     @property
     def held_directly(self) -> bool:
@@ -81,6 +81,11 @@ class Kept:
         """A tensor that a second run may treat as the first run did."""
         tensor = self.value().detach().requires_grad_(self.requires_grad)
         return tensor.clone() if self._changed else tensor
+
+
+def _settle(reference: "weakref.ref[Kept]", _: object) -> None:
+    if (kept := reference()) is not None:
+        kept.settle()
 
 
 def _writable(tensor: Tensor) -> bool:

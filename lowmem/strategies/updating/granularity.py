@@ -74,7 +74,7 @@ def _trial(optimizer: optim.Optimizer, cut: Granularity) -> Tensor:
         trial.param_groups.append({**settings, "lr": settings.get("lr") or 1e-3})
         for rank in sorted({min(2, max(1, weight.ndim)) for weight in group["params"]}) * 2:
             whole = draw(_TRIAL_SHAPES[rank])
-            parts = whole.chunk(2 if cut is Granularity.ROWS else 1)
+            parts = list(whole.chunk(2 if cut is Granularity.ROWS else 1))
             weights.append(
                 (trial.param_groups[-1], whole, [part.detach().requires_grad_() for part in parts])
             )

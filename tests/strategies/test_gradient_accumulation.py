@@ -1,0 +1,260 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import lowmem
+from lowmem import GradientAccumulation
+from tests import architectures
+from tests.support import (
+    assert_same_state,
+    assert_trains_as_plain,
+    labelled,
+    mlp,
+    seed,
+    sgd,
+    train,
+    train_plainly,
+)
+
+CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 3.0, 10.0], dtype=torch.float64)
+
+
+def one_hot(target):
+    return F.one_hot(target.clamp(min=0), 4).double()
+
+
+def each(output, target):
+    return F.cross_entropy(output, target, reduction="none")
+
+
+def penalty(model):
+    return 1e-2 * sum(weight.square().sum() for weight in model.parameters())
+
+
+LOSSES = {
+    "masked": lambda m, o, t: F.cross_entropy(o, t),
+    "ignore_index": lambda m, o, t: F.cross_entropy(o, t.clamp(min=0), ignore_index=0),
+    "class weights": lambda m, o, t: F.cross_entropy(o, t, weight=CLASS_WEIGHTS),
+    "label smoothing": lambda m, o, t: F.cross_entropy(o, t, weight=CLASS_WEIGHTS, label_smoothing=0.1),
+    "pixels": lambda m, o, t: F.cross_entropy(o[..., None, None], t[:, None, None]),
+    "summed": lambda m, o, t: F.cross_entropy(o, t, reduction="sum"),
+    "soft targets": lambda m, o, t: F.cross_entropy(o, one_hot(t)),
+    "mse": lambda m, o, t: F.mse_loss(o, one_hot(t)),
+    "summed l1": lambda m, o, t: F.l1_loss(o, one_hot(t), reduction="sum"),
+    "bce": lambda m, o, t: F.binary_cross_entropy_with_logits(o, one_hot(t)),
+    "kl batchmean": lambda m, o, t: F.kl_div(o.log_softmax(1), one_hot(t), reduction="batchmean"),
+    "margin": lambda m, o, t: F.multi_margin_loss(o, t.clamp(min=0)),
+    "mean by hand": lambda m, o, t: each(o, t).mean(),
+    "selected mean": lambda m, o, t: each(o, t)[t >= 0].mean(),
+    "masked mean": lambda m, o, t: each(o, t).sum() / (t >= 0).sum(),
+    "sum over len": lambda m, o, t: each(o, t).sum() / len(t),
+    "half a sum": lambda m, o, t: 0.5 * each(o, t).sum(),
+    "mean then sum": lambda m, o, t: o.square().mean(0).sum(),
+    "scaled and averaged again": lambda m, o, t: (3 * F.cross_entropy(o, t) / 2).mean(),
+    "two means": lambda m, o, t: each(o, t).mean() + 0.1 * o.abs().mean(),
+    "two sums": lambda m, o, t: each(o, t).sum() - 0.5 * o.sin().sum(),
+    "stacked heads": lambda m, o, t: torch.stack([F.cross_entropy(o, t), F.cross_entropy(-o, t)]).mean(),
+    "stacked samples": lambda m, o, t: torch.stack([row.square().sum() for row in o]).mean(),
+    "weight penalty": lambda m, o, t: F.cross_entropy(o, t) + penalty(m),
+}
+
+
+def masked_batch(labels):
+    return torch.randn(len(labels), 8, dtype=torch.float64), torch.tensor(labels)
+
+
+def as_forward(loss):
+    return lambda model, batch: loss(model, model(batch[0]), batch[1])
+
+
+UNEVEN = [1, 2, 3, 3, -100, -100, -100, -100, 0, -100, 2]
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_micro_batches_equal_the_whole_batch(loss, size):
+    strategy, batches = GradientAccumulation(micro_batch_size=size), [masked_batch(UNEVEN)] * 2
+    assert_trains_as_plain(mlp().double(), [strategy], batches, as_forward(LOSSES[loss]), 1e-10)
+
+
+def joined(batches):
+    return tuple(map(torch.cat, zip(*batches, strict=True)))
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([-100, 1, 2, 3]), min_size=1, max_size=5), min_size=1, max_size=7),
+    st.integers(2, 4),
+    st.sampled_from([None, 2]),
+    st.sampled_from(list(LOSSES)),
+)
+def test_steps_equal_the_joined_batches_with_a_ragged_last_window(labels, steps, size, loss):
+    seed()
+    for window_start in labels[::steps]:
+        window_start[-1] = 1
+    model, batches, forward_fn = mlp(2).double(), list(map(masked_batch, labels)), as_forward(LOSSES[loss])
+    reference = copy.deepcopy(model)
+    windows = [joined(batches[start : start + steps]) for start in range(0, len(batches), steps)]
+    expected = train_plainly(reference, windows, forward_fn)
+    strategy = GradientAccumulation(steps=steps, micro_batch_size=size)
+    trainer = lowmem.Trainer(model, [strategy], forward_fn=forward_fn, optimizer=sgd(model), device="cpu")
+    assert trainer.fit(batches).losses == pytest.approx(expected)
+    assert_same_state(model, reference, 1e-9)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert", "t5"])
+def test_language_models_with_a_fully_masked_piece(name):
+    model, batch, forward_fn = architectures.build(name)
+    batch["labels"][1] = -100
+    batch["labels"][2, 0] = -100  # A causal model never predicts the first label.
+    assert_trains_as_plain(model, [GradientAccumulation(micro_batch_size=1)], [batch], forward_fn, 1e-5)
+
+
+def test_a_count_taken_as_a_python_number_is_seen_to_vary():
+    forward_fn = as_forward(lambda m, o, t: each(o, t).sum() / int((t >= 0).sum()))
+    batch = masked_batch([1, 2, 3, -100, 0, 1, -100, -100, 2, -100, -100, -100])
+    assert_trains_as_plain(
+        mlp().double(), [GradientAccumulation(micro_batch_size=4)], [batch], forward_fn, 1e-10
+    )
+
+
+def test_a_denominator_that_comes_with_the_batch_is_not_applied_twice():
+    model, batch, forward_fn = architectures.build("llama")
+    batch["num_items_in_batch"] = (batch["labels"][:, 1:] >= 0).sum()
+    assert_trains_as_plain(model, [GradientAccumulation(micro_batch_size=2)], [batch], forward_fn, 1e-5)
+
+
+class OpaqueLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, output, target):
+        ctx.slope = (target >= 0)[:, None].expand_as(output).to(output) / (target >= 0).sum()
+        return (output * ctx.slope).sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.slope, None
+
+
+def test_weight_fn_serves_a_loss_that_cannot_be_read():
+    forward_fn, batch = as_forward(lambda m, o, t: OpaqueLoss.apply(o, t)), masked_batch(UNEVEN)
+    with pytest.warns(lowmem.LowmemWarning, match="weight_fn"):
+        train(mlp().double(), [GradientAccumulation(micro_batch_size=4)], [batch], forward_fn)
+    strategy = GradientAccumulation(micro_batch_size=4, weight_fn=lambda piece: (piece[1] >= 0).sum())
+    assert_trains_as_plain(mlp().double(), [strategy], [batch], forward_fn, 1e-10)
+
+
+def test_split_fn_serves_a_time_first_batch():
+    def forward_fn(model, batch):
+        return F.cross_entropy(model(batch[0]).mean(0), batch[1])
+
+    def split_fn(batch, size):
+        return zip(batch[0].split(size, dim=1), batch[1].split(size), strict=True)
+
+    model, batch = mlp(), (torch.randn(5, 9, 8), torch.randint(4, (9,)))
+    before = copy.deepcopy(model)
+    with pytest.raises(lowmem.ConfigError, match="split_fn"):
+        train(model, [GradientAccumulation(micro_batch_size=4)], [batch], forward_fn)
+    assert_same_state(model, before)
+    strategy = GradientAccumulation(micro_batch_size=4, split_fn=split_fn)
+    assert_trains_as_plain(model, [strategy], [batch], forward_fn, 1e-6)
+
+
+def test_clips_and_schedules_once_for_each_update():
+    model, batches = mlp().double(), [masked_batch(UNEVEN) for _ in range(4)]
+    reference = copy.deepcopy(model)
+    optimizers = sgd(reference), sgd(model)
+    schedulers = [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5) for optimizer in optimizers]
+    for inputs, target in (joined(batches[:2]), joined(batches[2:])):
+        optimizers[0].zero_grad()
+        F.cross_entropy(reference(inputs), target).backward()
+        nn.utils.clip_grad_norm_(reference.parameters(), 0.05)
+        optimizers[0].step()
+        schedulers[0].step()
+    options = {"optimizer": optimizers[1], "scheduler": schedulers[1], "max_grad_norm": 0.05}
+    train(model, [GradientAccumulation(steps=2)], batches, **options)
+    assert_same_state(model, reference, 1e-10)
+
+
+def dice(output, target):
+    probabilities, truth = output.sigmoid(), one_hot(target)
+    return 1 - 2 * (probabilities * truth).sum(0) / (probabilities.sum(0) + truth.sum(0))
+
+
+COUPLED = {
+    "contrastive": lambda m, o, t: F.cross_entropy(o @ o.sin().T / 0.1, torch.arange(len(o))),
+    "broadcast contrastive": lambda m, o, t: F.cross_entropy(
+        F.cosine_similarity(o[:, None], o.sin()[None], dim=2), torch.arange(len(o))
+    ),
+    "distances": lambda m, o, t: torch.cdist(o, o.sin()).mean(),
+    "dice by class": lambda m, o, t: dice(o, t).mean(),
+    "dice": lambda m, o, t: 1 - (o.sigmoid() * one_hot(t)).sum() / o.sigmoid().sum(),
+    "root mean square": lambda m, o, t: o.square().mean().sqrt(),
+    "mean and sum": lambda m, o, t: each(o, t).mean() + o.square().sum(),
+    "tokens and samples": lambda m, o, t: F.cross_entropy(o, t) + o.square().mean(),
+}
+
+
+@pytest.mark.parametrize("loss", COUPLED)
+def test_a_loss_that_pieces_cannot_match_warns_once_and_names_the_alternative(loss):
+    batches = [masked_batch([1, 2, 3, 3, -100, 1, 0, -100])] * 3
+    with pytest.warns(lowmem.LowmemWarning, match="CheckpointSequential") as caught:
+        train(mlp().double(), [GradientAccumulation(micro_batch_size=4)], batches, as_forward(COUPLED[loss]))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("samples", "size", "expected"), [(9, 8, [5, 4]), (5, 2, [3, 2]), (10, 4, [4, 3, 3])]
+)
+def test_batch_norm_warns_and_never_gets_a_single_sample(samples, size, expected):
+    model, sizes = nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4)), []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    with pytest.warns(lowmem.LowmemWarning, match=r"BatchNorm \('1'\).*CheckpointSequential") as caught:
+        train(model, [GradientAccumulation(micro_batch_size=size)], [labelled(samples)] * 2)
+    assert len(caught) == 1
+    assert sizes == expected * 2
+
+
+def test_a_fully_masked_batch_makes_no_update():
+    model = mlp().double()
+    before = copy.deepcopy(model)
+    with pytest.warns(lowmem.LowmemWarning, match="every label was masked"):
+        train(model, [GradientAccumulation(micro_batch_size=2)], [masked_batch([-100] * 4)])
+    assert_same_state(model, before)
+
+
+def test_warns_when_the_batch_fits_in_one_piece():
+    with pytest.warns(lowmem.LowmemWarning, match="saves nothing"):
+        train(mlp(), [GradientAccumulation(micro_batch_size=64)], [labelled(12)])
+    train(mlp(), [GradientAccumulation(micro_batch_size=8)], [labelled(12), labelled(3)])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"steps": 0},
+        {"micro_batch_size": 2.0},
+        {"steps": 2, "split_fn": len},
+        {"steps": 2, "weight_fn": 3},
+    ],
+)
+def test_bad_arguments(arguments):
+    with pytest.raises(lowmem.ConfigError):
+        GradientAccumulation(**arguments)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"weight_fn": lambda piece: -1},
+        {"weight_fn": lambda piece: piece[1]},
+        {"split_fn": lambda batch, size: []},
+    ],
+)
+def test_bad_functions(arguments):
+    with pytest.raises(lowmem.ConfigError, match=next(iter(arguments))):
+        train(mlp(), [GradientAccumulation(micro_batch_size=4, **arguments)], [labelled()])

@@ -42,4 +42,6 @@ def _pools_samples(node: Node, samples: int) -> bool:
     operand = graph.inputs(node)[0]
     shape, dims = graph.shape(operand), getattr(node, "_saved_dim", None)
     over_first = not dims or 0 in dims
-    return bool(shape) and shape[0] % samples == 0 and over_first and graph.from_data(operand)
+    if not (shape and shape[0] % samples == 0 and over_first):
+        return False
+    return graph.from_data(operand) and not graph.from_one_sample(operand)

@@ -133,20 +133,11 @@ def _reduces(node: Node) -> bool:
     if kind in ("Mean", "Sum"):
         operand = graph.inputs(node)[0]
         of_scalars = graph.kind(operand) in ("Stack", "Cat") and all(
-            math.prod(graph.shape(part)) == 1 and _holds_reduction(part) for part in graph.inputs(operand)
+            math.prod(graph.shape(part)) == 1 and not graph.from_one_sample(part)
+            for part in graph.inputs(operand)
         )
         return not (graph.shape(operand) == () or of_scalars)
     return kind not in _LINEAR
-
-
-def _holds_reduction(node: Node) -> bool:
-    """Whether a stacked scalar is a loss over the batch, and not one sample's."""
-    return all(
-        not any(
-            graph.kind(each) in ("Select", "Unbind") for each in graph.upstream(part, stop=graph.is_layer)
-        )
-        for part in graph.inputs(node)
-    )
 
 
 def _is_python_number(value: Tensor | float) -> bool:

@@ -2,6 +2,9 @@
 
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral
 from pathlib import Path
 
@@ -25,10 +28,25 @@ class LowmemWarning(UserWarning):
 
 
 _LIBRARY_FOLDERS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
+_given: ContextVar[set[str] | None] = ContextVar("given", default=None)
+
+
+@contextmanager
+def without_repeating(given: set[str]) -> Iterator[None]:
+    """Inside, a warning that is already in `given` is dropped, and a new one is added to it."""
+    token = _given.set(given)
+    try:
+        yield
+    finally:
+        _given.reset(token)
 
 
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep inside lowmem the cause was seen."""
+    if (given := _given.get()) is not None:
+        if message in given:
+            return
+        given.add(message)
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame, level = frame.f_back, level + 1

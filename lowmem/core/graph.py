@@ -47,6 +47,12 @@ def from_data(node: Node) -> bool:
     return any(map(is_layer, upstream(node)))
 
 
+def from_one_sample(node: Node) -> bool:
+    """Whether this was picked out of a layer's output by its first dimension, as a loop over samples does."""
+    nodes = upstream(node, stop=is_layer)
+    return any(kind(each) in ("Select", "Unbind") and each._saved_dim == 0 for each in nodes)
+
+
 def uses(loss: Tensor, operation: str) -> bool:
     """Whether the loss, after the model's last layers, runs this operation."""
     nodes = upstream(loss.grad_fn, stop=is_layer) if loss.grad_fn else ()

@@ -32,7 +32,7 @@ class _Patch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # For modules that copy their __dict__ without asking __getstate__: give the copy its own method.
-        original = _beneath(self)
+        original = beneath(self)
         return (getattr, (self.module, self.name)) if original is None else (partial, (original,))
 
 
@@ -49,14 +49,15 @@ class _StateWithoutPatches:
         state = {name: value for name, value in state.items() if name != "__getstate__"}
         for name, value in list(state.items()):
             if isinstance(value, _Patch):
-                _put(state, name, _beneath(value))
+                _put(state, name, beneath(value))
         return state
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.module, "__getstate__")
 
 
-def _beneath(method: Any, *, keep_active: bool = False) -> Any:
+def beneath(method: Any, *, keep_active: bool = False) -> Any:
+    """What the instance had under this name before it was patched, usually None."""
     while isinstance(method, _Patch) and not (keep_active and method.active):
         method = method.shadowed
     return method
@@ -79,6 +80,6 @@ def patched(module: nn.Module, name: str, wrappers: Sequence[Wrapper]) -> Iterat
         # If someone has wrapped the patch since, it stays where it is and passes calls through.
         patch.active = False
         attributes = vars(module)
-        _put(attributes, name, _beneath(attributes.get(name), keep_active=True))
+        _put(attributes, name, beneath(attributes.get(name), keep_active=True))
         if not any(isinstance(value, _Patch) for value in attributes.values()):
             attributes.pop("__getstate__", None)

@@ -18,19 +18,21 @@ def generator_types() -> tuple[type, ...]:
     return (torch.Generator, random.Random, *from_numpy)
 
 
-class RandomState:
-    """The state, now, of torch's, Python's and NumPy's global generators and of any others given."""
+def global_generators() -> list[Any]:
+    """Python's and NumPy's, which are modules with a generator's methods."""
+    return [source for source in (random, sys.modules.get("numpy.random")) if source is not None]
 
-    def __init__(self, on: Iterable[torch.device], generators: Iterable[Any] = ()) -> None:
+
+class RandomState:
+    """The state, now, of torch's generators on some devices and of any other generators given."""
+
+    def __init__(self, on: Iterable[torch.device], generators: Iterable[Any]) -> None:
         self._devices, self._generators = {devices.CPU, *on}, list(generators)
         self._restorers = [
             partial(devices.set_rng_state, device, devices.get_rng_state(device)) for device in self._devices
         ]
-        sources = [random, sys.modules.get("numpy.random"), *self._generators]
         self._restorers += [
-            _restorer(source)
-            for source in sources
-            if source is not None and not isinstance(source, random.SystemRandom)
+            _restorer(each) for each in self._generators if not isinstance(each, random.SystemRandom)
         ]
 
     def restore(self) -> None:

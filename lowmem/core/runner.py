@@ -69,8 +69,8 @@ class Runner:
                 "This runner's `with lowmem.apply(...)` block has ended, so its strategies are off. "
                 "Call step inside the block."
             )
-        pieces = self._pieces(batch)
         with activity.stepping(), _other_windows_set_aside(self):
+            pieces = self._pieces(batch)
             if self._needs_closure:
                 return self._step_with_closure(pieces)
             loss = self._gather(pieces)

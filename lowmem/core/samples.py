@@ -54,6 +54,11 @@ def _length(leaf: Any) -> int | None:
 def _may_list_samples(node: Any, outermost: bool) -> bool:
     if outermost or not isinstance(node, tuple | list) or hasattr(node, "_fields"):
         return False
+    if (
+        len({type(item) for item in node if item is not None}) > 1
+        and next(tensors_in(node), None) is not None
+    ):
+        return False  # Samples are all of one kind.
     # A tuple of numbers is a setting, such as an image size.
     return isinstance(node, list) or not all(isinstance(item, int | float) for item in node)
 

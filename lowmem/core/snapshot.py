@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from lowmem.core.batches import children, rebuild
-from lowmem.core.randomness import generator_types
+from lowmem.core.patching import beneath
+from lowmem.core.randomness import generator_types, global_generators
 from lowmem.core.tensors import size_in_bytes, version
 
 _SMALL_BYTES = 2**16
@@ -66,6 +67,9 @@ class Snapshot:
         self._tensors: dict[int, _TensorState] = {}
         modules = dict.fromkeys(module for root in roots for module in root.modules())
         self._attributes = {module: self._capture(module) for module in modules}
+        # Saving these is slow, and torch's own layers never draw from them.
+        if not all(map(_is_stock, modules)):
+            self.generators += global_generators()
         self._weights = [
             parameter
             for attributes in self._attributes.values()
@@ -137,6 +141,16 @@ def _copy_attributes(attributes: dict[str, Any], convert: Callable[[Any], Any]) 
         ):
             copied[name] = value.copy()
     return copied
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """Whether it runs torch's code alone. The transformer layers may be given any function."""
+    origin = type(module).__module__
+    hooked = module._forward_hooks or module._forward_pre_hooks
+    replaced = beneath(vars(module).get("forward")) is not None
+    return origin.startswith("torch.nn.modules.") and not (
+        hooked or replaced or origin.endswith("transformer")
+    )
 
 
 def _is_plain_collection(value: Any) -> bool:

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lowmem.core.batches import map_tensors, to_device
 from lowmem.core.claims import as_strategies
 from lowmem.core.devices import Device, choose_device
-from lowmem.core.errors import ConfigError, require_count, require_function, warn
+from lowmem.core.errors import ConfigError, require_count, require_function, warn, without_repeating
 from lowmem.core.objective import Objective, call_model
 from lowmem.core.runner import Runner, Update
 from lowmem.core.session import Session
@@ -87,6 +87,7 @@ class Trainer:
         self._step = self._epoch = 0
         self._epoch_seconds = 0.0
         self._stopping = False
+        self._warnings: set[str] = set()
         self._active: Session | None = None
         self._runner_state: dict[str, Any] | None = None
         self.strategies = as_strategies(strategies)
@@ -165,7 +166,7 @@ class Trainer:
         if data is None:
             raise ConfigError("evaluate has no data. Pass it some, or give Trainer val_data=...")
         check_data("The evaluation data", data)
-        with self._inference() as session:
+        with self._inference(self._active or self._session()) as session:
             return self._evaluator(self.model, session, data, self._device)
 
     def predict(
@@ -174,11 +175,12 @@ class Trainer:
         """Yield the output for each batch, on the CPU. A batch is all input, with no target."""
         check_data("The data to predict on", data)
         require_function("forward_fn", forward_fn)
-        return (self._predict(batch, forward_fn) for batch in data)
+        prepared = self._session()
+        return (self._predict(prepared, batch, forward_fn) for batch in data)
 
-    def _predict(self, batch: Any, forward_fn: Callable[[Any, Any], Any] | None) -> Any:
+    def _predict(self, prepared: Session, batch: Any, forward_fn: Callable[[Any, Any], Any] | None) -> Any:
         # Entered for each batch, so that the caller's code between batches runs as usual.
-        with self._inference() as session:
+        with self._inference(prepared) as session:
             batch = to_device(batch, self._device)
             if forward_fn is not None:
                 output = session.run(forward_fn, self.model, batch)
@@ -257,7 +259,7 @@ class Trainer:
 
     @contextmanager
     def _applied(self, session: Session) -> Iterator[Runner]:
-        with session.applied(on_update=self._record) as runner:
+        with without_repeating(self._warnings), session.applied(on_update=self._record) as runner:
             if self._runner_state is not None:
                 runner.load_state_dict(self._runner_state)
             self._active = session
@@ -269,13 +271,12 @@ class Trainer:
                 self._runner_state = runner.state_dict()
 
     @contextmanager
-    def _inference(self) -> Iterator[Session]:
+    def _inference(self, session: Session) -> Iterator[Session]:
         # Not inference_mode, whose tensors would break training if the model cached them.
         with evaluating(*self._setup.modules), torch.no_grad():
             if self._active is not None:
                 yield self._active
             else:
-                session = self._session()
                 with session.applied():
                     yield session
 

@@ -143,7 +143,7 @@ def test_keywords_nested_outputs_and_methods(blocks):
 def test_saves_as_much_as_transformers_own_checkpointing(build):
     def peak(strategies, stock=False):
         def run():
-            model, ids = build(num_hidden_layers=8), torch.randint(50, (16, 64))
+            model, ids = build(num_hidden_layers=8), torch.randint(50, (128, 64))
             if stock:
                 model.gradient_checkpointing_enable()
             batch = {"input_ids": ids, "labels": ids}

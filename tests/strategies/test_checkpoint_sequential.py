@@ -82,7 +82,7 @@ def test_measured_cuts_beat_every_equal_split():
 
 def test_given_segments_are_balanced_by_bytes():
     def build():
-        return mlp(depth=11, width=64), labelled(4096)  # 23 layers.
+        return mlp(depth=11, width=64, activation=nn.GELU), labelled(4096)  # 23 layers.
 
     assert training_peak(build, [CheckpointSequential(12)]) <= training_peak(build, [], stock(12))
     assert training_peak(uneven, [CheckpointSequential(3)]) < 0.8 * training_peak(uneven, [], stock(3))

@@ -33,7 +33,7 @@ from tests.support import (
     train_plainly,
 )
 
-pytestmark = tiny_model
+pytestmark = [tiny_model, pytest.mark.filterwarnings("ignore::FutureWarning")]
 both = pytest.mark.parametrize("strategy", [CheckpointBlocks(), CheckpointSequential(3)], ids=repr)
 
 

@@ -32,7 +32,8 @@ def _search(parent: nn.Module, counts: Counter[object]) -> Iterator[nn.Module]:
     for module in _parts(parent):
         if _parts(module):
             repeated = counts[_kind(module)] > 1 or isinstance(parent, nn.ModuleList)
-            if repeated and has_forward(module) and not _is_stage(module):
+            only_a_shell = type(module) is nn.Sequential and len(module) == 1
+            if repeated and has_forward(module) and not (only_a_shell or _is_stage(module)):
                 yield module
             else:
                 yield from _search(module, counts)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from lowmem.core.randomness import RandomState
+from lowmem.core.randomness import RandomState, global_generators
 
 _ELEMENT_WISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
@@ -36,7 +36,7 @@ def granularity(optimizer: optim.Optimizer) -> Granularity:
         return Granularity.ROWS
     if type(optimizer) is optim.SparseAdam:
         return Granularity.TENSORS
-    with RandomState(()).rewound():
+    with RandomState((), global_generators()).rewound():
         try:
             expected = _trial(optimizer, Granularity.WHOLE)
             for finer in (Granularity.ROWS, Granularity.TENSORS):

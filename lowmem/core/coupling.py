@@ -18,6 +18,15 @@ def couples_samples(term: Term, samples: int) -> bool:
     )
 
 
+def may_pair_samples(term: Term, samples: int) -> bool:
+    """Whether it has as many classes as samples, and no trained weights stand for those classes."""
+    operands = graph.inputs(term.node) if term.node is not None else []
+    if not any(graph.shape(operand) in ((samples,) * 2, (2 * samples,) * 2) for operand in operands):
+        return False
+    layers = filter(graph.is_layer, graph.upstream(term.node, stop=graph.is_layer))
+    return any(all(map(graph.from_data, graph.inputs(layer))) for layer in layers)
+
+
 def _pairs_samples(node: Node, samples: int) -> bool:
     operands = graph.inputs(node)
     if graph.kind(node) == "Pdist":

@@ -33,6 +33,8 @@ class Term:
             unless it is seen to change from one piece to the next.
         items: How many numbers a plain sum added up.
         understood: False for an operation that is not a mean or a sum, such as a square root.
+        standard: Whether it is one of torch's losses with nothing done to it, which leaves no doubt.
+        beside_penalty: Whether the loss also has a term that depends on the weights alone.
     """
 
     node: Node
@@ -40,20 +42,33 @@ class Term:
     counted: bool = False
     items: int = 0
     understood: bool = True
+    standard: bool = False
+    beside_penalty: bool = False
+
+    @property
+    def is_guess(self) -> bool:
+        """Whether a Python number that it was divided by could be either a constant or a count."""
+        return 2 < self.denominator <= self.items
 
 
 def read_terms(loss: Tensor, piece: Any, samples: int) -> list[Term]:
     """The terms that depend on the data. A penalty on the weights has no denominator to find."""
     reader = _Reader(piece, samples)
     terms = reader.terms(loss.grad_fn) if loss.grad_fn else []
-    if len(terms) > 1:
-        terms = [term for term in terms if graph.from_data(term.node)] or terms
-    return terms or [reader.unknown(None)]
+    of_data = [term for term in terms if graph.from_data(term.node)] or terms if len(terms) > 1 else terms
+    if len(of_data) < len(terms) or reader.saw_penalty:
+        of_data = [replace(term, beside_penalty=True) for term in of_data]
+    return of_data or [reader.unknown(None)]
+
+
+def lead_term(terms: list[Term]) -> Term:
+    return max(terms, key=lambda term: term.denominator)
 
 
 class _Reader:
     def __init__(self, piece: Any, samples: int) -> None:
         self.samples = samples
+        self.saw_penalty = False
         self.shared_scalars = [tensor for tensor in tensors_in(piece) if tensor.ndim == 0]
 
     def unknown(self, node: Node) -> Term:
@@ -67,7 +82,8 @@ class _Reader:
     def _reduction(self, node: Node) -> list[Term]:
         kind, operands = graph.kind(node), graph.inputs(node)
         if kind == "AccumulateGrad" or (len(operands) == 1 and graph.kind(operands[0]) == "AccumulateGrad"):
-            return [] if not hasattr(node, "_saved_reduction") else [self._builtin_loss(node)]
+            self.saw_penalty |= not hasattr(node, "_saved_reduction")
+            return [self._builtin_loss(node)] if hasattr(node, "_saved_reduction") else []
         if kind in ("Mul", "Div"):
             return self._scaled(node, kind)
         if kind == "Mean":
@@ -80,12 +96,12 @@ class _Reader:
 
     def _builtin_loss(self, node: Node) -> Term:
         if node._saved_reduction != _MEAN_REDUCTION:
-            return Term(node)
+            return Term(node, standard=True)
         if hasattr(node, "_saved_total_weight"):
-            return Term(node, float(node._saved_total_weight), counted=True)
+            return Term(node, float(node._saved_total_weight), counted=True, standard=True)
         shape = graph.shape(graph.inputs(node)[0])
         per_sample = "margin" in graph.kind(node).lower() and len(shape) > 1
-        return Term(node, shape[0] if per_sample else math.prod(shape), counted=True)
+        return Term(node, shape[0] if per_sample else math.prod(shape), counted=True, standard=True)
 
     def _sum(self, node: Node, operand: Node) -> Term:
         for earlier in graph.upstream(operand, stop=lambda each: len(graph.inputs(each)) != 1):
@@ -106,25 +122,29 @@ class _Reader:
             return [self.unknown(node)]
         terms = self.terms(from_data[0])
         if len(graph.inputs(node)) > 1:
-            return terms
+            return [replace(term, standard=False) for term in terms]
         factor = node._saved_other if from_data[0] is edges[0] else node._saved_self
-        return [self._divided(term, factor, kind) for term in terms]
+        if not isinstance(factor, Tensor):  # Only torch's own losses scale by a bare number.
+            counted = {"denominator": factor, "counted": True} if kind == "Div" else {}
+            return [replace(term, standard=True, items=0, **counted) for term in terms]
+        if any(factor.untyped_storage() is scalar.untyped_storage() for scalar in self.shared_scalars):
+            return terms  # It came with the batch, and is the same for each piece.
+        return [self._divided(replace(term, standard=False), factor, kind) for term in terms]
 
-    def _divided(self, term: Term, factor: Tensor | float, kind: str) -> Term:
-        if term.counted or any(_same_tensor(factor, scalar) for scalar in self.shared_scalars):
-            return term
+    def _divided(self, term: Term, factor: Tensor, kind: str) -> Term:
         value = float(factor)
         if kind == "Div" and not _is_python_number(factor):
             # An epsilon or a clamp that guards an empty mask leaves next to no weight, as it should.
-            return replace(term, denominator=value, counted=True)
+            return replace(term, denominator=term.denominator * abs(value), counted=True, items=0)
         divisor = value if kind == "Div" else 1 / value if value else 0.5
         count = round(divisor) if math.isfinite(divisor) else 0
-        if count < 1 or abs(divisor - count) > 1e-4 * count:
+        if term.counted or count < 1 or abs(divisor - count) > 1e-4 * count:
             return term
-        denominator = round(term.denominator * count)
-        # `.sum() / len(x)` and `.sum() / x.numel()` are means, written with a Python number.
-        from_shape = denominator % self.samples == 0 and term.items % denominator == 0
-        return replace(term, denominator=denominator, counted=from_shape and (kind == "Div" or count > 2))
+        # `.sum() / len(x)` and `.sum() / x.numel()` are most likely means.
+        denominator = term.denominator * count
+        return replace(
+            term, denominator=denominator, counted=kind == "Div" and denominator in (self.samples, term.items)
+        )
 
 
 def _reduces(node: Node) -> bool:
@@ -140,13 +160,7 @@ def _reduces(node: Node) -> bool:
     return kind not in _LINEAR
 
 
-def _is_python_number(value: Tensor | float) -> bool:
-    if not isinstance(value, Tensor):
-        return True
+def _is_python_number(value: Tensor) -> bool:
     # Autograd saves a Python number as a tensor that, unlike a real one, yields in type promotion.
     narrow = torch.float16 if value.is_floating_point() else torch.int8
     return value.dtype != narrow and torch.result_type(value, torch.empty((), dtype=narrow)) == narrow
-
-
-def _same_tensor(factor: Tensor | float, scalar: Tensor) -> bool:
-    return isinstance(factor, Tensor) and factor.untyped_storage() is scalar.untyped_storage()

@@ -40,6 +40,28 @@ def fast_low_precision(device: torch.device) -> torch.dtype:
     return torch.float16 if device.type == "mps" else torch.bfloat16
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has a type for it. A CPU and MPS raise a plain RuntimeError."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "alloc_failed")
+    by_text = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    return by_text or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type not in ("cpu", "meta"):
+        torch.accelerator.synchronize(device)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What more this process could allocate on the device."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil
+
+    return int(psutil.virtual_memory().available)
+
+
 def get_rng_state(device: torch.device) -> Tensor:
     if device.type in ("cpu", "meta"):
         return torch.get_rng_state()

@@ -27,6 +27,10 @@ class LowmemWarning(UserWarning):
     """Training goes on, but saves nothing or differs from the plain loop."""
 
 
+class InexactWarning(LowmemWarning):
+    """An exact strategy is not exact for this model or loss."""
+
+
 _LIBRARY_FOLDERS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
 _given: ContextVar[set[str] | None] = ContextVar("given", default=None)
 
@@ -41,7 +45,7 @@ def without_repeating(given: set[str]) -> Iterator[None]:
         _given.reset(token)
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[LowmemWarning] = LowmemWarning) -> None:
     """Warn at the user's own line, however deep inside lowmem the cause was seen."""
     if (given := _given.get()) is not None:
         if message in given:
@@ -50,19 +54,20 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, LowmemWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 class WarnOnce:
     """Gives each topic's warning a single time."""
 
-    def __init__(self) -> None:
+    def __init__(self, category: type[LowmemWarning] = LowmemWarning) -> None:
+        self._category = category
         self.given: set[str] = set()
 
     def __call__(self, topic: str, message: str) -> None:
         if topic not in self.given:
             self.given.add(topic)
-            warn(message)
+            warn(message, self._category)
 
 
 def require_count(name: str, value: object) -> None:

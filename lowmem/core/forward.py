@@ -9,6 +9,7 @@ from torch import Tensor
 from lowmem.core import activity, graph
 from lowmem.core.batches import map_tensors, tensors_in
 from lowmem.core.claims import Claims
+from lowmem.core.devices import device_of
 from lowmem.core.errors import ConfigError, warn
 from lowmem.core.gradients import HALF_DTYPES
 from lowmem.core.objective import find_loss
@@ -21,11 +22,11 @@ _BCE_ADVICE = (
 
 
 class Forward:
-    def __init__(self, claims: Claims, device: torch.device) -> None:
+    def __init__(self, claims: Claims, model: torch.nn.Module) -> None:
         self._wrappers = claims.around_forward
         self._dtype = claims.parts.autocast
         self._needing_step = claims.needing_step
-        self._device = device
+        self._model = model
         self._running = False
         self._loss_checked = self._dtype is None
 
@@ -65,7 +66,8 @@ class Forward:
 
     def _autocast(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # The cache would hold a cast copy of every weight, and serve it stale after an update.
-        with torch.autocast(self._device.type, self._dtype, cache_enabled=False):
+        # The device is looked up each time, since another library's loop may move the model.
+        with torch.autocast(device_of(self._model).type, self._dtype, cache_enabled=False):
             try:
                 output = call(*args, **kwargs)
             except RuntimeError as error:

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from lowmem.core.devices import device_of
 from lowmem.core.errors import ConfigError, ConflictError, WarnOnce
 from lowmem.core.forward import Forward
 from lowmem.core.objective import Outcome, own_scalar
+from lowmem.core.probe import Adding, probe
 from lowmem.core.samples import count_samples
 from lowmem.core.scaling import BufferGuard
 from lowmem.core.setup import Setup
 from lowmem.core.updater import Updater
-from lowmem.core.window import Tally, Weigher, Window
+from lowmem.core.weighing import Weigher
+from lowmem.core.window import Tally, Window
 
 _STATE_VERSION = 1
 _with_open_window: "weakref.WeakSet[Runner]" = weakref.WeakSet()
@@ -40,7 +43,7 @@ class Runner:
 
     def __init__(self, setup: Setup, claims: Claims, device: torch.device) -> None:
         self._setup, self._parts, self._states = setup, claims.parts, claims.states
-        self._forward = Forward(claims, device)
+        self._forward = Forward(claims, setup.model)
         self._updater = Updater(setup, claims.parts, device)
         self._weigher = Weigher(claims.parts.weight_fn)
         self._batches_per_update = claims.parts.batches_per_update or 1
@@ -72,8 +75,8 @@ class Runner:
         with activity.stepping(), _other_windows_set_aside(self):
             pieces = self._pieces(batch)
             if self._needs_closure:
-                return self._step_with_closure(pieces)
-            loss = self._gather(pieces)
+                return self._step_with_closure(batch, pieces)
+            loss = self._gather(batch, pieces)
         if self._window.batches >= self._batches_per_update:
             self.flush()
         else:
@@ -146,7 +149,7 @@ class Runner:
             self._setup.objective.check(piece)
         return pieces
 
-    def _gather(self, pieces: list[Any]) -> Tensor:
+    def _gather(self, batch: Any, pieces: list[Any]) -> Tensor:
         """Add one batch's gradients to the window."""
         window, batch_tally = self._window, Tally()
         if not window.batches:
@@ -160,9 +163,10 @@ class Runner:
                 piece = to_device(piece, device)
                 outcome, samples = self._loss(piece), count_samples(piece)
                 value = own_scalar(outcome.loss)
-                weight, counted = (
-                    self._weigher.weigh(outcome.loss, piece, samples, window) if expected > 1 else (1.0, True)
-                )
+                weight, counted = 1.0, True
+                if expected > 1:
+                    first, try_out = not window.tally.pieces, partial(self._probe, batch, pieces)
+                    weight, counted = self._weigher.weigh(outcome.loss, piece, samples, first, try_out)
                 if weight:  # A fully masked piece has no weight, and its loss is 0/0.
                     backward_began = True
                     self._backward(outcome.loss, weight, counted, expected)
@@ -176,6 +180,20 @@ class Runner:
             raise
         window.batches += 1
         return batch_tally.loss if batch_tally.pieces > 1 or (batch_tally.pieces and not weight) else value
+
+    def _probe(self, batch: Any, pieces: list[Any]) -> Adding | None:
+        sizes, device = list(map(count_samples, pieces)), device_of(self._setup.model)
+        if sum(sizes) != count_samples(batch):  # Only the user's split_fn knows where its samples are.
+            return None
+        # A GPU may round fp32 products to TF32.
+        tolerance = 2e-2 if self._parts.autocast else 1e-4 if device.type == "cpu" else 2e-3
+        return probe(
+            self._setup.modules,
+            lambda piece: self._loss(to_device(piece, device)).loss,
+            batch,
+            sizes[0],
+            tolerance,
+        )
 
     def _loss(self, piece: Any) -> Outcome:
         with torch.enable_grad():
@@ -202,7 +220,7 @@ class Runner:
             self._warn("masked", f"An update was skipped because {cause}.")
             self._updater.skip(cause)
             return False
-        self._weigher.check_precision(window, self._updater.parameters())
+        self._weigher.check_precision(window.tally.pieces, self._updater.parameters())
         updated = False
         try:
             updated = self._updater.update(window.gradient_factor, window.tally.loss)
@@ -211,12 +229,12 @@ class Runner:
                 self._buffers.restore()
         return updated
 
-    def _step_with_closure(self, pieces: list[Any]) -> Tensor:
+    def _step_with_closure(self, batch: Any, pieces: list[Any]) -> Tensor:
         windows: list[Window] = []
 
         def closure() -> Tensor:
             self._window = Window()
-            loss = self._gather(pieces)
+            loss = self._gather(batch, pieces)
             if self._window.tally.pieces:
                 self._updater.finish_gradients(self._window.gradient_factor)
             windows.append(self._window)

@@ -3,12 +3,15 @@
 from itertools import accumulate, pairwise
 from typing import Any
 
+from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from lowmem.core.batches import children, rebuild, tensors_in
 from lowmem.core.errors import ConfigError
 
-_SPLIT_FN = "Pass split_fn=lambda batch, size: [...] to GradientAccumulation, to say how a batch is split."
+SPLIT_FN_ADVICE = (
+    "Pass split_fn=lambda batch, size: [...] to GradientAccumulation, to say how a batch is split."
+)
 
 
 def count_samples(batch: Any) -> int:
@@ -36,14 +39,25 @@ def split_evenly(batch: Any, limit: int, *, smallest: int = 1) -> list[Any]:
             if sizes
             else "its parts do not share a first dimension"
         )
-        raise ConfigError(f"The batch cannot be split: {problem} (tensor shapes: {shapes}). {_SPLIT_FN}")
+        raise ConfigError(
+            f"The batch cannot be split: {problem} (tensor shapes: {shapes}). {SPLIT_FN_ADVICE}"
+        )
     (total,) = sizes
     count = -(-total // limit)
     if limit >= smallest:
         count = min(count, total // smallest)
     lengths = [total // count + (index < total % count) for index in range(count)]
     bounds = pairwise(accumulate(lengths, initial=0))
-    return [_take(batch, total, slice(*pair), outermost=True) for pair in bounds]
+    return [take(batch, total, slice(*pair)) for pair in bounds]
+
+
+def take(batch: Any, total: int, rows: slice) -> Any:
+    """Some of a batch's `total` samples."""
+    return _take(batch, total, rows, outermost=True)
+
+
+def is_time_first(module: nn.Module) -> bool:
+    return isinstance(module, nn.RNNBase | nn.MultiheadAttention) and not module.batch_first
 
 
 def _length(leaf: Any) -> int | None:
@@ -101,7 +115,7 @@ def _take(node: Any, total: int, rows: slice, outermost: bool = False) -> Any:
     if isinstance(node, PackedSequence) or (parts is None and _hides_tensors(node)):
         raise ConfigError(
             f"The batch cannot be split: it holds a {type(node).__name__}, "
-            f"whose samples lowmem cannot tell apart. {_SPLIT_FN}"
+            f"whose samples lowmem cannot tell apart. {SPLIT_FN_ADVICE}"
         )
     if parts is None:
         return node[rows] if _length(node) == total else node
@@ -111,7 +125,7 @@ def _take(node: Any, total: int, rows: slice, outermost: bool = False) -> Any:
         if isinstance(node, list):
             raise ConfigError(
                 f"The batch cannot be split: it has {total} samples and a list of {total} items that are "
-                f"each {total} long, so the items could be samples or whole inputs. {_SPLIT_FN}"
+                f"each {total} long, so the items could be samples or whole inputs. {SPLIT_FN_ADVICE}"
             )
     return rebuild(node, [_take(part, total, rows) for part in parts])
 

@@ -23,7 +23,6 @@ class LossScaler:
 
     def __init__(self, device: torch.device, initial: float) -> None:
         self._scaler = torch.amp.GradScaler(device.type, init_scale=initial)
-        self._device = device
 
     def scale(self, loss: Tensor) -> Tensor:
         return self._scaler.scale(loss.float() if loss.element_size() < 4 else loss)
@@ -33,7 +32,7 @@ class LossScaler:
         scale, finite = self._scaler.get_scale(), bool(norm.isfinite())
         # A loss that is not finite says nothing about the scale, so the scale is left alone.
         if finite or loss.isfinite():
-            witness = torch.zeros((), dtype=torch.float32, device=self._device)
+            witness = torch.zeros((), dtype=torch.float32, device=loss.device)
             witness.grad = torch.full_like(witness, 0.0 if finite else torch.inf)
             stand_in = SimpleNamespace(param_groups=[{"params": [witness]}])
             self._scaler.unscale_(cast(torch.optim.Optimizer, stand_in))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -36,6 +37,14 @@ class Session:
     def split(self, batch: Any) -> Iterable[Any]:
         split = self._claims.parts.split
         return [batch] if split is None else split(batch)
+
+    @property
+    def batches_per_update(self) -> int:
+        return self.runner._batches_per_update
+
+    @property
+    def weight_fn(self) -> Callable[[Any], float | Tensor] | None:
+        return self._claims.parts.weight_fn
 
     def drop_unfinished_update(self) -> None:
         self.runner._drop_open_window()
@@ -72,7 +81,8 @@ def _move(setup: Setup, device: torch.device) -> None:
         parameter: parameter.device for parameter in setup.model.parameters()
     }
     for module in setup.modules:
-        module.to(device)
+        if any(tensor.device != device for tensor in chain(module.parameters(), module.buffers())):
+            module.to(device)
     states = setup.optimizer.state.items() if setup.optimizer is not None else ()
     for parameter, state in states:
         if before.get(parameter, device) != device:

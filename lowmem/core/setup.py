@@ -70,6 +70,11 @@ class Setup:
             )
 
 
+def default_optimizer(setup: Setup) -> torch.optim.Optimizer | None:
+    weights = dict.fromkeys(weight for module in setup.modules for weight in module.parameters())
+    return torch.optim.AdamW(list(weights)) if weights else None
+
+
 def check_scheduler(scheduler: Any, optimizer: torch.optim.Optimizer | None) -> None:
     if scheduler is None:
         return

@@ -13,10 +13,13 @@ from lowmem.core.batches import children, rebuild
 from lowmem.core.patching import beneath
 from lowmem.core.randomness import generator_types, global_generators
 from lowmem.core.tensors import size_in_bytes, version
+from lowmem.core.writers import may_write_weights
 
 _SMALL_BYTES = 2**16
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _DEEPEST_OBJECT = 4
+_MOST_PARTS = 32
+_PLAIN_VALUES = (int, float, str, tuple, type(None))
 _NOT_DATA = (enum.Enum, types.ModuleType, nn.Module)
 
 
@@ -29,7 +32,7 @@ class _TensorState:
         self.live: Tensor | None = tensor.detach() if tensor.grad_fn else tensor
         self.version = version(tensor)
         # Always a copy, since BatchNorm's kernel and writes to `.data` do not show in the version.
-        self.copy = None if tensor.requires_grad else tensor.detach().clone()
+        self.copy = None if tensor.requires_grad and not self.is_parameter else tensor.detach().clone()
 
     def drop_needless_copy(self) -> None:
         live, copy = self.live, self.copy
@@ -49,7 +52,11 @@ class _TensorState:
 
     def working_copy(self) -> Tensor:
         if self.copy is not None:
-            return nn.Parameter(self.copy.clone(), False) if self.is_parameter else self.copy.clone()
+            return (
+                nn.Parameter(self.copy.clone(), self.requires_grad)
+                if self.is_parameter
+                else self.copy.clone()
+            )
         assert self.live is not None
         return (
             self.live
@@ -63,10 +70,17 @@ class Snapshot:
 
     def __init__(self, *roots: nn.Module) -> None:
         self.generators: list[Any] = []
-        self._generator_types = generator_types()
         self._tensors: dict[int, _TensorState] = {}
         modules = dict.fromkeys(module for root in roots for module in root.modules())
-        self._attributes = {module: self._capture(module) for module in modules}
+        self._written = {
+            weight
+            for module in modules
+            if may_write_weights(type(module))  # type: ignore[arg-type]
+            for owner in (module, *module.children())
+            for weight in owner.parameters(recurse=False)
+        }
+        shared: dict[int, Any] = {}
+        self._attributes = {module: self._capture(module, shared) for module in modules}
         # Saving these is slow, and torch's own layers never draw from them.
         if not all(map(_is_stock, modules)):
             self.generators += global_generators()
@@ -95,52 +109,91 @@ class Snapshot:
     @contextmanager
     def restored(self) -> Iterator[None]:
         """Inside, the modules are as they were. Whatever they write is thrown away."""
-        present = {module: vars(module) for module in self._attributes}
         copies = {state: state.working_copy() for state in self._tensors.values()}
 
         def fill(value: Any) -> Any:
             return copies[value] if isinstance(value, _TensorState) else value
 
-        try:
-            for module, attributes in self._attributes.items():
-                object.__setattr__(module, "__dict__", _copy_attributes(attributes, fill))
+        shared: dict[int, Any] = {}
+        with swapped(
+            {module: copy_attributes(each, fill, shared) for module, each in self._attributes.items()}
+        ):
             yield
-        finally:
-            for module, attributes in present.items():
-                object.__setattr__(module, "__dict__", attributes)
 
-    def _capture(self, module: nn.Module) -> dict[str, Any]:
-        self.generators += [value for value in _in_reach(module) if isinstance(value, self._generator_types)]
+    def _capture(self, module: nn.Module, shared: dict[int, Any]) -> dict[str, Any]:
+        self.generators += generators_of(module)
         # An RNN's weights must stay in the one flat block that cuDNN reads.
-        frozen_may_change = not isinstance(module, nn.RNNBase)
+        replaceable = not isinstance(module, nn.RNNBase)
 
         def capture(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
             if isinstance(value, nn.Parameter):
                 # Some layers keep their running state in small frozen parameters.
-                plain = type(value) is nn.Parameter and not value.requires_grad
-                if not (plain and frozen_may_change and size_in_bytes(value) <= _SMALL_BYTES):
+                is_state = not value.requires_grad and size_in_bytes(value) <= _SMALL_BYTES
+                if not (type(value) is nn.Parameter and replaceable and (is_state or value in self._written)):
                     return value
             if id(value) not in self._tensors:
                 self._tensors[id(value)] = _TensorState(value)
             return self._tensors[id(value)]
 
-        return _copy_attributes(vars(module), capture)
+        return copy_attributes(vars(module), capture, shared)
 
 
-def _copy_attributes(attributes: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+@contextmanager
+def swapped(attributes: dict[Any, dict[str, Any]]) -> Iterator[None]:
+    """Give each object another `__dict__` for a while."""
+    present = {owner: vars(owner) for owner in attributes}
+    try:
+        for owner in present:
+            object.__setattr__(owner, "__dict__", attributes[owner])
+        yield
+    finally:
+        for owner, own in present.items():
+            object.__setattr__(owner, "__dict__", own)
+
+
+def generators_of(module: nn.Module) -> list[Any]:
+    kinds = generator_types()
+    return [value for value in _in_reach(module) if isinstance(value, kinds)]
+
+
+def copy_attributes(
+    attributes: dict[str, Any], convert: Callable[[Any], Any], copies: dict[int, Any]
+) -> dict[str, Any]:
+    """A module's `__dict__` with its own collections and small objects, and with its tensors converted.
+
+    `copies` is shared between modules, so that what they share stays shared.
+    """
     copied = dict(attributes)
     for name, value in attributes.items():
         if name in ("_parameters", "_buffers"):
             copied[name] = {key: convert(tensor) for key, tensor in value.items()}
-        elif isinstance(value, Tensor | _TensorState):
-            copied[name] = convert(value)
-        elif (
-            hasattr(value, "__len__") and (name not in _BOOKKEEPING or value) and _is_plain_collection(value)
-        ):
+        elif name not in _BOOKKEEPING:
+            copied[name] = _copy_attribute(value, convert, copies, levels=2)
+        elif value and isinstance(value, dict):
             copied[name] = value.copy()
     return copied
+
+
+def _copy_attribute(value: Any, convert: Callable[[Any], Any], copies: dict[int, Any], levels: int) -> Any:
+    """Only what is small and near is followed, since a module may also refer to a dataset or a trainer."""
+    if isinstance(value, Tensor | _TensorState):
+        return convert(value)
+    if not levels or isinstance(value, _PLAIN_VALUES):
+        return value
+    if id(value) not in copies:
+        if _is_plain_collection(value):
+            copies[id(value)] = parts = value.copy()
+        elif len(getattr(value, "__dict__", ())) <= _MOST_PARTS and (blank := _blank_like(value)) is not None:
+            copies[id(value)], parts = blank, vars(blank)
+            parts.update(vars(value))
+        else:
+            return value
+        if isinstance(parts, dict | list) and len(parts) <= _MOST_PARTS:
+            for key in list(parts) if isinstance(parts, dict) else range(len(parts)):
+                parts[key] = _copy_attribute(parts[key], convert, copies, levels - 1)
+    return copies[id(value)]
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -160,7 +213,7 @@ def _is_plain_collection(value: Any) -> bool:
 def _in_reach(module: nn.Module) -> Iterator[Any]:
     """A module's attributes, and the globals and closure variables that its own forward names."""
     yield from vars(module).values()
-    forward = type(module).forward
+    forward = getattr(type(module), "forward", None)
     if isinstance(forward, types.FunctionType) and not forward.__module__.startswith("torch."):
         yield from map(forward.__globals__.get, forward.__code__.co_names)
         for cell in forward.__closure__ or ():
@@ -204,7 +257,7 @@ def _blank_like(value: Any) -> Any:
     if any(getattr(base, "__slots__", ()) for base in kind.__mro__):
         return None
     try:
-        return object.__new__(kind)
+        return kind() if kind is types.SimpleNamespace else object.__new__(kind)
     except TypeError:  # It extends a built-in type, so its __dict__ is not all of it.
         return None
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lowmem.core.batches import tensors_in
+from lowmem.core.errors import LowmemError
 from lowmem.core.patching import patched
 from lowmem.core.randomness import RandomState
 from lowmem.core.snapshot import Snapshot, copy_structure
@@ -47,12 +48,22 @@ class Call:
                 yield event
 
 
-class NeedsBackward(Exception):
+class NeedsBackward(LowmemError):
     """The forward differentiates through itself, which a rehearsal that keeps nothing cannot serve."""
 
 
 def trace(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Call:
-    """Run `forward` once, in no more memory than inference, and undo all that it changed."""
+    """Run `forward` once, in no more memory than inference, and undo all that it changed.
+
+    Forward hooks are left out, since they often collect features, unless the forward needs them.
+    """
+    if any(each._forward_hooks for each in module.modules()):
+        with suppress(Exception):
+            return _trace(module, forward, args, kwargs, with_hooks=False)
+    return _trace(module, forward, args, kwargs, with_hooks=True)
+
+
+def _trace(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, with_hooks: bool) -> Call:
     snapshot = Snapshot(module)
     generators, copies = list(snapshot.generators), []
 
@@ -72,6 +83,8 @@ def trace(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
         stack.enter_context(snapshot.restored())
         tracer = _Tracer(module, resident=[*copies, *module.parameters(), *module.buffers()])
         for inner in module.modules():
+            if not with_hooks:
+                inner._forward_hooks = {}
             if inner is not module:
                 stack.enter_context(patched(inner, "forward", [partial(tracer.call, inner)]))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(tracer.pack, _refuse))
@@ -80,7 +93,10 @@ def trace(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
 
 
 def _refuse(_: Any) -> Tensor:
-    raise NeedsBackward
+    raise NeedsBackward(
+        "The loss uses a tensor from the forward that CheckpointSequential rehearsed, which a hook or a "
+        "global variable must have kept. Keep only the latest call's tensors, or use CheckpointBlocks()."
+    )
 
 
 class _Tracer:

@@ -6,6 +6,7 @@ from lowmem.core.devices import fast_low_precision
 from lowmem.core.errors import ConfigError
 from lowmem.core.gradients import HALF_DTYPES
 from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.strategies.worth import judged_once
 
 _INITIAL_SCALE = 2.0**16  # GradScaler's default.
 
@@ -42,7 +43,13 @@ class Autocast(Strategy):
                 f"{self!r} needs fp32 weights to update, but this model's are fp16, which optimizers turn "
                 "into NaN. Call model.float() first, or use Half(), which trains fp16 weights safely."
             )
-        return Hooks(autocast=dtype, loss_scale=_INITIAL_SCALE if dtype == torch.float16 else None)
+        # Each 16-bit activation frees its own size, and each weight's cast copy is new.
+        judge = judged_once(self, context, lambda activations, cast_weights: activations - cast_weights)
+        return Hooks(
+            autocast=dtype,
+            around_forward=judge,
+            loss_scale=_INITIAL_SCALE if dtype == torch.float16 else None,
+        )
 
 
 def require_half_dtype(dtype: object) -> None:

@@ -17,7 +17,7 @@ from lowmem.strategies.layout.chain import CallKey, Layer, flatten
 from lowmem.strategies.layout.cuts import choose_cuts
 from lowmem.strategies.layout.names import find_module, has_forward
 from lowmem.strategies.layout.repeated import repeated_blocks
-from lowmem.strategies.recompute.checkpointer import Checkpointer
+from lowmem.strategies.recompute.checkpointer import Checkpointer, never_compiled
 from lowmem.strategies.recompute.scope import Scope, Segment, current_scope, entered, without_glue
 
 
@@ -97,6 +97,7 @@ class _Chain:
         self._running: _Plan | None = None
         self._calls: Counter[nn.Module] = Counter()
 
+    @never_compiled
     def call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         scope = current_scope()
         if not torch.is_grad_enabled() or (scope and (scope.in_frame or scope.rehearsal)):

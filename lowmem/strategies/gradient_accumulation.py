@@ -5,10 +5,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lowmem.core.errors import ConfigError, WarnOnce, require_count, require_function
-from lowmem.core.samples import split_evenly
+from lowmem.core.errors import ConfigError, InexactWarning, WarnOnce, require_count, require_function
+from lowmem.core.samples import SPLIT_FN_ADVICE, count_samples, is_time_first, split_evenly
 from lowmem.core.strategy import Context, Hooks, Strategy
-from lowmem.core.window import EXACT_ALTERNATIVE
+from lowmem.core.weighing import EXACT_ALTERNATIVE
+from lowmem.strategies.worth import judged_once
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -41,14 +42,23 @@ class GradientAccumulation(Strategy):
     def hooks(self, context: Context) -> Hooks:
         splitter = _Splitter(self, context)
         steps = self.steps if self.steps != 1 else None
-        return Hooks(split=splitter.split, batches_per_update=steps, weight_fn=self.weight_fn)
+        guessing = self.micro_batch_size is not None and self.split_fn is None
+        time_first = filter(is_time_first, context.model.modules()) if guessing else ()
+        return Hooks(
+            split=splitter.split,
+            batches_per_update=steps,
+            weight_fn=self.weight_fn,
+            around_forward=judged_once(self, context, splitter.freed),
+            wrap=dict.fromkeys(time_first, splitter.refuse_split_sequences),
+        )
 
 
 class _Splitter:
     def __init__(self, strategy: GradientAccumulation, context: Context) -> None:
         self._strategy, self._context = strategy, context
         self._norms = {name: m for name, m in context.model.named_modules() if isinstance(m, _BatchNorm)}
-        self._warn = WarnOnce()
+        self._warn, self._warn_inexact = WarnOnce(), WarnOnce(InexactWarning)
+        self._sizes: list[int] = []  # Of the latest batch's pieces.
         self._has_accumulated = (strategy.steps or 1) > 1
 
     def split(self, batch: Any) -> list[Any]:
@@ -61,10 +71,25 @@ class _Splitter:
         else:
             # BatchNorm cannot take the statistics of a single sample.
             pieces = split_evenly(batch, size, smallest=1 if coupled is None else 2)
-        if self._context.in_step:
+        self._sizes = [count_samples(piece) for piece in pieces]
+        if pieces and self._context.in_step:
             self._has_accumulated |= len(pieces) > 1
             self._check(coupled)
         return pieces
+
+    def freed(self, activations: int, _: int) -> int | None:
+        return activations * (len(self._sizes) - 1) if len(self._sizes) > 1 else None
+
+    def refuse_split_sequences(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Wraps a layer that reads (time, batch, features), to see which of the two was cut."""
+        shape: Any = getattr(args[0], "shape", ()) if args else ()
+        was_cut = len(self._sizes) > 1 and len(shape) == 3 and shape[0] in self._sizes
+        if was_cut and all(shape[1] % size for size in self._sizes):
+            raise ConfigError(
+                "The batch cannot be split along its first dimension: the model passes that to a layer with "
+                f"batch_first=False, so it is time and not samples. {SPLIT_FN_ADVICE}"
+            )
+        return call(*args, **kwargs)
 
     def _check(self, coupled: str | None) -> None:
         if not self._has_accumulated:
@@ -74,7 +99,7 @@ class _Splitter:
                 "Set micro_batch_size below the batch size, or steps above 1.",
             )
         elif coupled is not None:
-            self._warn(
+            self._warn_inexact(
                 "BatchNorm",
                 f"{self._strategy!r} changes what this model learns: BatchNorm ({coupled!r}) takes its "
                 f"statistics from each piece, not from the whole batch. {EXACT_ALTERNATIVE}",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from lowmem.core.batches import map_tensors
+from lowmem.core.batches import map_tensors, tensors_in
 from lowmem.core.errors import ConfigError
 from lowmem.core.strategy import Context, Hooks, Strategy, Wrapper
 from lowmem.strategies.autocast import require_half_dtype
@@ -114,7 +114,7 @@ class Half(Strategy):
             return call(*self._cast(args), **self._cast(kwargs))
 
         def cast_norm(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
-            with torch.autocast(context.device.type, self.dtype, enabled=False):
+            with torch.autocast(next(tensors_in((args, kwargs))).device.type, self.dtype, enabled=False):
                 return cast(call, *args, **kwargs)
 
         return {

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -15,15 +16,15 @@ from lowmem.core.batches import map_tensors, to_device
 from lowmem.core.claims import as_strategies
 from lowmem.core.devices import Device, choose_device
 from lowmem.core.errors import ConfigError, require_count, require_function, warn, without_repeating
+from lowmem.core.modes import evaluating, start_training
 from lowmem.core.objective import Objective, call_model
 from lowmem.core.runner import Runner, Update
 from lowmem.core.session import Session
-from lowmem.core.setup import Setup, check_scheduler
+from lowmem.core.setup import Setup, check_scheduler, default_optimizer
 from lowmem.core.strategy import Strategy
 from lowmem.training.evaluation import Evaluator
 from lowmem.training.feed import END, Feed, check_data, no_batches
 from lowmem.training.history import History
-from lowmem.training.modes import evaluating, start_training
 from lowmem.training.progress import Bar, progress_bar
 
 
@@ -72,10 +73,9 @@ class Trainer:
         setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, max_grad_norm=max_grad_norm)
         check_scheduler(scheduler, optimizer)
         _check_interval(scheduler, scheduler_interval)
-        weights = dict.fromkeys(weight for module in setup.modules for weight in module.parameters())
         self._setup = dataclasses.replace(
             setup,
-            optimizer=optimizer or (torch.optim.AdamW(list(weights)) if weights else None),
+            optimizer=optimizer or default_optimizer(setup),
             scheduler=scheduler if scheduler_interval == "update" else None,
         )
         self._epoch_scheduler = None if scheduler_interval == "update" else scheduler
@@ -166,8 +166,14 @@ class Trainer:
         if data is None:
             raise ConfigError("evaluate has no data. Pass it some, or give Trainer val_data=...")
         check_data("The evaluation data", data)
+        batches = iter(data)
+        if (first := next(batches, END)) is END:
+            raise no_batches("The evaluation data")
+        # A list's iterator lets go of the first batch once it has moved on.
+        batches = chain(iter([first]), batches)
+        del first
         with self._inference(self._active or self._session()) as session:
-            return self._evaluator(self.model, session, data, self._device)
+            return self._evaluator(self.model, session, batches, self._device)
 
     def predict(
         self, data: Iterable[Any], *, forward_fn: Callable[[Any, Any], Any] | None = None

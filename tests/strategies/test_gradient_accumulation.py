@@ -54,6 +54,11 @@ LOSSES = {
     "masked mean": lambda m, o, t: each(o, t).sum() / (t >= 0).sum(),
     "sum over len": lambda m, o, t: each(o, t).sum() / len(t),
     "half a sum": lambda m, o, t: 0.5 * each(o, t).sum(),
+    "a quarter of a sum": lambda m, o, t: 0.25 * o.square().sum(),
+    "sum over a constant": lambda m, o, t: o.square().sum() / 4,
+    "divided before the sum": lambda m, o, t: (o.square() / len(t)).sum(),
+    "mean times len": lambda m, o, t: F.mse_loss(o, one_hot(t)) * len(t),
+    "mean over the mask's mean": lambda m, o, t: each(o, t).mean() / (t >= 0).double().mean(),
     "mean then sum": lambda m, o, t: o.square().mean(0).sum(),
     "scaled and averaged again": lambda m, o, t: (3 * F.cross_entropy(o, t) / 2).mean(),
     "two means": lambda m, o, t: each(o, t).mean() + 0.1 * o.abs().mean(),
@@ -163,6 +168,45 @@ def test_split_fn_serves_a_time_first_batch():
     assert_trains_as_plain(model, [strategy], [batch], forward_fn, 1e-6)
 
 
+def test_sequences_are_not_cut_along_time():
+    model, batch = nn.TransformerEncoderLayer(8, 2, 8, 0.0), (torch.randn(6, 5, 8), torch.randn(6, 5, 8))
+    strategies = [GradientAccumulation(micro_batch_size=3)]
+    with pytest.raises(lowmem.ConfigError, match=r"batch_first=False.*split_fn"):
+        train(model, strategies, [batch], None, loss_fn=F.mse_loss)
+
+    def transposing(model, batch):
+        return F.mse_loss(model(batch[0].transpose(0, 1)).transpose(0, 1), batch[1])
+
+    assert_trains_as_plain(model, strategies, [batch], transposing, 1e-5)
+
+
+def test_trying_a_loss_out_is_not_misled_by_dropout_and_leaves_no_trace():
+    model, batch = nn.Sequential(mlp(), nn.Dropout()), labelled()
+    reference, strategies = copy.deepcopy(model), [GradientAccumulation(micro_batch_size=4)]
+    seed()
+    train(reference, strategies, [batch])
+    seed()
+    train(model, strategies, [batch], as_forward(lambda m, o, t: each(o, t).sum() / len(t)))
+    assert_same_state(model, reference, 1e-6)
+
+
+def test_a_python_divisor_that_cannot_be_tried_out_warns():
+    def forward_fn(model, batch):
+        return model(batch).square().sum() / 6
+
+    strategy = GradientAccumulation(micro_batch_size=3, split_fn=lambda batch, size: batch.split(size, dim=1))
+    with pytest.warns(lowmem.LowmemWarning, match="a constant or a count"):
+        train(mlp(), [strategy], [torch.randn(5, 6, 8)], forward_fn)
+
+
+@pytest.mark.parametrize("strategy", [GradientAccumulation(micro_batch_size=32), lowmem.Autocast()], ids=repr)
+def test_warns_only_where_weights_dominate(strategy):
+    with pytest.warns(lowmem.LowmemWarning, match="weights dominate") as caught:
+        train(mlp(2, 1024), [strategy], [labelled(40)] * 2)
+    assert len(caught) == 1
+    train(mlp(2, 1024), [strategy], [labelled(1024)])
+
+
 def test_clips_and_schedules_once_for_each_update():
     model, batches = mlp().double(), [masked_batch(UNEVEN) for _ in range(4)]
     reference = copy.deepcopy(model)
@@ -189,6 +233,10 @@ COUPLED = {
     "broadcast contrastive": lambda m, o, t: F.cross_entropy(
         F.cosine_similarity(o[:, None], o.sin()[None], dim=2), torch.arange(len(o))
     ),
+    "contrastive with frozen keys": lambda m, o, t: F.cross_entropy(o @ one_hot(t).T, torch.arange(len(o))),
+    "hardest examples": lambda m, o, t: o.square().sum(1).topk(1).values.mean(),
+    "normalised weights": lambda m, o, t: (o.square().sum(1) * (w := t.abs() + 1.0) / w.sum()).sum(),
+    "sum and a penalty": lambda m, o, t: F.cross_entropy(o, t, reduction="sum") + 1e-6 * penalty(m),
     "distances": lambda m, o, t: torch.cdist(o, o.sin()).mean(),
     "dice by class": lambda m, o, t: dice(o, t).mean(),
     "dice": lambda m, o, t: 1 - (o.sigmoid() * one_hot(t)).sum() / o.sigmoid().sum(),

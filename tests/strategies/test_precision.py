@@ -294,6 +294,21 @@ def test_half_keeps_parameter_objects_ties_groups_and_earlier_state():
     assert optimizer.state[model[1].weight]["momentum_buffer"].dtype == torch.bfloat16
 
 
+def test_step_hooks_see_true_gradients():
+    model, seen = Weights(0.0, size=1), []
+    optimizer = sgd(model)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(model.weight.grad.item()))
+    train(model, [Half()], [torch.tensor(0.5)], slope, optimizer)
+    assert seen == [0.5]
+
+
+def test_autocast_follows_a_model_that_moves_inside_the_block():
+    model = nn.Linear(2, 2, device="meta")
+    with lowmem.apply(model, [Autocast()]):
+        nn.init.ones_(model.to_empty(device="cpu").weight), nn.init.zeros_(model.bias)
+        assert model(torch.tensor([1.001, 0.0]))[0] == 1
+
+
 def test_half_leaves_the_random_stream_alone():
     model, batch = mlp(), labelled()
     state = torch.get_rng_state()

@@ -6,6 +6,7 @@ import io
 import pickle
 import random
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -64,6 +65,7 @@ class Stateful(nn.Module):
         self.register_buffer("large", torch.ones(200, 200))
         self.frozen = nn.Parameter(torch.ones(8), requires_grad=False)
         self.loose = torch.ones(8)
+        self.nested = SimpleNamespace(steps=0, tensors={"mean": torch.ones(8)})
         self.generator = torch.Generator().manual_seed(3)
         self.python, self.numpy = random.Random(3), np.random.default_rng(3)
 
@@ -74,6 +76,25 @@ class Stateful(nn.Module):
 def count_in_attribute(self, x):
     self.calls += 1
     return x * self.calls
+
+
+def count_in_object(self, x):
+    self.nested.steps += 1
+    return x * self.nested.steps * self.nested.tensors["mean"].mul_(0.99).clone()
+
+
+class Codebook(nn.Module):
+    def __init__(self, size, trainable):
+        super().__init__()
+        self.codes = nn.Embedding(size, 8).requires_grad_(trainable)
+
+    def forward(self, x):
+        output = x * self.codes(torch.arange(len(x)))
+        self.follow(x)
+        return output
+
+    def follow(self, x):
+        self.codes.weight.data.lerp_(x.detach().mean(0), 0.1)
 
 
 def rebind_buffer(self, x):
@@ -105,6 +126,7 @@ STEPS = {
     "frozen parameter": lambda self, x: x * self.frozen.data.mul_(0.9).clone(),
     "tensor attribute": lambda self, x: x * self.loose.mul_(0.9).clone(),
     "counter attribute": count_in_attribute,
+    "object attribute": count_in_object,
     "list attribute": append_to_list,
     "lazy cache": fill_cache,
     "python random": lambda self, x: x * random.random(),
@@ -119,6 +141,8 @@ MIDDLES = {
     "cumulative BatchNorm": lambda: nn.BatchNorm1d(8, momentum=None),
     "spectral_norm": lambda: nn.utils.spectral_norm(nn.Linear(8, 8)),
     "parametrized spectral_norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)),
+    "trained codebook": lambda: Codebook(8, trainable=True),
+    "large frozen codebook": lambda: Codebook(4096, trainable=False),
     "dropout": lambda: nn.Dropout(0.5),
     "RReLU": nn.RReLU,
     "in-place ReLU": lambda: nn.ReLU(inplace=True),
@@ -292,6 +316,43 @@ def test_lazy_modules(strategy):
     expected = train_plainly(models[0], data, squared_output)
     seed()
     assert train(models[1], [strategy], data, squared_output) == expected
+
+
+@both
+def test_features_collected_by_a_hook_can_join_the_loss(strategy):
+    model, features = stack(nn.Tanh), []
+    model[1].register_forward_hook(lambda _, __, output: features.append(output))
+
+    def with_features(model, batch):
+        features.clear()
+        return squared_output(model, batch) + sum(feature.mean() for feature in features)
+
+    assert_trains_as_plain(model, [strategy], batches(), with_features)
+
+
+@both
+@pytest.mark.parametrize("where", ["wrapper", "model", "blocks"])
+def test_under_torch_compile(strategy, where):
+    model, data = stack(nn.Dropout), batches()
+    reference = copy.deepcopy(model)
+    for module in {"wrapper": [], "model": [model], "blocks": model}[where]:
+        module.compile(backend="eager")
+    seed()
+    train_plainly(reference, data, squared_output)
+    seed()
+    train(
+        torch.compile(model, backend="eager") if where == "wrapper" else model,
+        [strategy],
+        data,
+        squared_output,
+    )
+    assert_same_state(model, reference)
+
+
+@both
+def test_torchscript_is_refused(strategy):
+    with pytest.raises(lowmem.ConfigError, match="TorchScript"):
+        lowmem.apply(stack(lambda: torch.jit.script(nn.BatchNorm1d(8))), [strategy])
 
 
 def flops(model, strategies, x):

@@ -31,6 +31,28 @@ def test_results_are_over_all_samples(strategies, weight):
     assert results == pytest.approx(expected, rel=1e-5)
 
 
+def masked_mean(output, target):
+    return (output.square().sum(1) * (target > 1)).sum() / (target > 1).sum()
+
+
+@pytest.mark.parametrize(
+    ("options", "weight_fn"),
+    [
+        ({"loss_fn": nn.CrossEntropyLoss(reduction="sum")}, None),
+        ({"loss_fn": masked_mean}, None),
+        ({"forward_fn": lambda m, b: F.cross_entropy(m(b[0]), b[1], reduction="sum")}, None),
+        ({"forward_fn": lambda m, b: masked_mean(m(b[0]), b[1])}, lambda piece: (piece[1] > 1).sum()),
+    ],
+)
+def test_micro_batches_do_not_change_the_loss(options, weight_fn):
+    model, data = mlp(), [labelled(13)]
+    strategy = lowmem.GradientAccumulation(micro_batch_size=3, weight_fn=weight_fn)
+    whole, split = (
+        lowmem.Trainer(model, s, device="cpu", **options).evaluate(data) for s in ([], [strategy])
+    )
+    assert split == pytest.approx(whole, rel=1e-5)
+
+
 def test_a_language_models_loss_is_over_all_tokens():
     model, batch, _ = architectures.build("llama")
     batch["labels"][1] = -100

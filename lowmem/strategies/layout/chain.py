@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import nn
+from torch.nn.modules.conv import _ConvNd
 
 from lowmem.core.tensors import size_in_bytes
 from lowmem.measuring.trace import Activation, Call
@@ -22,6 +23,7 @@ class Layer:
     outputs: list[Activation]
     saved: list[Activation]
     gradient_bytes: int = 0
+    has_workspace: bool = False
     eligible: bool = True  # Whether the strategy may recompute it.
 
 
@@ -37,7 +39,17 @@ def flatten(root: Call, blocks: set[nn.Module], eligible: Callable[[nn.Module], 
         counted.update(weights)
         key, gradients = (call.module, calls[call.module]), sum(map(size_in_bytes, weights))
         saved = list(dict.fromkeys(call.saved()))
-        layers.append(Layer(key, call.inputs, call.outputs, saved, gradients, eligible(call.module)))
+        layers.append(
+            Layer(
+                key,
+                call.inputs,
+                call.outputs,
+                saved,
+                gradients,
+                isinstance(call.module, _ConvNd),
+                eligible(call.module),
+            )
+        )
 
     def should_open(call: Call) -> bool:
         if not (call.divisible and call.children):

@@ -121,4 +121,5 @@ def _working_bytes(layer: Layer) -> int:
     """The gradients that flow in and out of a layer, or of the largest step inside it."""
     flowing = sum(activation.size for activation in (*layer.inputs, *layer.outputs))
     inner = [a.size for a in layer.saved if a not in layer.inputs and a not in layer.outputs]
-    return max(flowing, 2 * max(inner, default=0))
+    # A convolution also copies both into the layout that its kernel wants.
+    return max(flowing * (2 if layer.has_workspace else 1), 2 * max(inner, default=0))

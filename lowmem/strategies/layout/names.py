@@ -22,7 +22,7 @@ class Block:
 
 def has_forward(module: nn.Module) -> bool:
     """False for a ModuleList and the like, which only hold other modules."""
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    return getattr(type(module), "forward", None) is not nn.Module.forward or "forward" in vars(module)
 
 
 def check_block_name(name: Any) -> None:

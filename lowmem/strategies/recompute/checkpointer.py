@@ -1,23 +1,41 @@
 """Runs one strategy's segments in frames."""
 
+import sys
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import nn
 
-from lowmem.core.errors import warn
+from lowmem.core.errors import ConfigError
 from lowmem.core.snapshot import has_lazy_parameters
 from lowmem.core.strategy import Context, Strategy
 from lowmem.strategies.recompute import kv_cache
 from lowmem.strategies.recompute.frame import Frame
 from lowmem.strategies.recompute.savings import Savings
 from lowmem.strategies.recompute.scope import Scope, Segment, current_scope, entered, without_glue
+from lowmem.strategies.worth import warn_of_no_saving
+
+
+def never_compiled(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep torch.compile out, without importing it for those who do not use it."""
+    uncompiled = torch._disable_dynamo(method)
+
+    @wraps(method)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        return (uncompiled if "torch._dynamo" in sys.modules else method)(*args, **kwargs)
+
+    return choose
 
 
 class Checkpointer:
     def __init__(self, strategy: Strategy, context: Context, *, with_glue: bool = False) -> None:
+        if any(isinstance(module, torch.jit.ScriptModule) for module in context.model.modules()):
+            raise ConfigError(
+                f"{strategy!r} cannot recompute TorchScript modules, whose state is out of Python's reach. "
+                "Pass the model as it was before torch.jit.script or torch.jit.trace."
+            )
         self._strategy, self._context, self._with_glue = strategy, context, with_glue
         self._outside_forward = Scope()  # For blocks that the user's loop calls directly.
         self._verified: set[Segment] = set()
@@ -26,6 +44,7 @@ class Checkpointer:
         self._lazy = has_lazy_parameters(context.model)
         self._skips_cache = context.forward_fn is None and kv_cache.builds_cache(context.model)
 
+    @never_compiled
     def around_forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return call(*args, **kwargs)
@@ -41,7 +60,7 @@ class Checkpointer:
         if savings is not None and (savings.frames or self._context.in_step or self._context.model.training):
             self._judged = True
             if complaint := savings.complaint(self._context):
-                warn(f"{self._strategy!r} saves next to nothing: {complaint}")
+                warn_of_no_saving(self._strategy, complaint)
         return output
 
     @property
@@ -49,6 +68,7 @@ class Checkpointer:
         self._lazy = self._lazy and has_lazy_parameters(self._context.model)
         return self._lazy
 
+    @never_compiled
     def run(
         self,
         segments: list[Segment],

@@ -1,15 +1,13 @@
 """Counts what checkpointing really freed in one forward, to warn where that is next to nothing."""
 
 import weakref
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from lowmem.core.strategy import Context
-from lowmem.core.tensors import size_in_bytes, storage_of
-
-_WORTHWHILE_SHARE = 0.05
+from lowmem.core.tensors import storage_of
+from lowmem.strategies.worth import weights_dominate
 
 
 class Savings:
@@ -49,21 +47,4 @@ class Savings:
                 "the checkpointed blocks keep as much for their inputs as they drop, as happens around a "
                 "single operation. Checkpoint runs of several layers, such as 'first..last'."
             )
-        fixed = _weights_and_state(context.model.parameters(), context.optimizer)
-        if freed < _WORTHWHILE_SHARE * (fixed + freed):
-            return (
-                f"it frees {_in_mib(freed)} of activations, while weights, gradients and optimizer state "
-                f"take {_in_mib(fixed)}, so steps are only slower. Where weights dominate, use "
-                "Half(torch.bfloat16) or an optimizer with less state; otherwise checkpoint larger blocks."
-            )
-        return None
-
-
-def _weights_and_state(weights: Iterable[Tensor], optimizer: torch.optim.Optimizer | None) -> int:
-    settings = optimizer.defaults if optimizer is not None else {}
-    moments = 2 if "betas" in settings else int(bool(settings.get("momentum")))
-    return sum(size_in_bytes(weight) * (2 + moments if weight.requires_grad else 1) for weight in weights)
-
-
-def _in_mib(size: int) -> str:
-    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:,.1f} KiB"
+        return weights_dominate(freed, context)

@@ -38,6 +38,11 @@ class PiecewiseUpdate:
         self.rounder = StochasticRounder()
 
     def __call__(self, gradient_factor: float | Tensor) -> None:
+        hooks = self._optimizer._optimizer_step_pre_hooks.values()
+        if not all(getattr(hook, "__module__", "").startswith("lowmem.") for hook in hooks):
+            # The user's hooks must see true gradients, although the smallest then underflow in fp16.
+            multiply(parameters_of(self._optimizer), gradient_factor)
+            gradient_factor = 1.0
         # The optimizer's step hooks run once, around all pieces, and see the real weights.
         torch.optim.Optimizer.profile_hook_step(lambda _: self._update(gradient_factor))(self._optimizer)
         self._optimizer._opt_called = True  # type: ignore[attr-defined]  # Schedulers look for this.

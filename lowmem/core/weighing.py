@@ -1,0 +1,137 @@
+"""Finds each piece's weight, and warns where no weight could make the pieces add up."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowmem.core import gradients
+from lowmem.core.coupling import couples_samples, may_pair_samples
+from lowmem.core.denominators import Term, lead_term, read_terms
+from lowmem.core.errors import ConfigError, InexactWarning, WarnOnce
+from lowmem.core.probe import Adding
+
+EXACT_ALTERNATIVE = (
+    "For the whole batch's gradients, pass the whole batch and save memory with "
+    "CheckpointSequential() or CheckpointBlocks()."
+)
+_GIVE_WEIGHT_FN = "pass weight_fn=lambda batch: ... to GradientAccumulation, to give the loss's denominator."
+_MIXES = (
+    "The loss mixes the samples of a batch, as contrastive and Dice losses do, so accumulating over "
+    f"pieces trains on a different loss. {EXACT_ALTERNATIVE}"
+)
+_DOES_NOT_ADD_UP = (
+    "The losses of a batch's pieces do not add up to the batch's loss, so accumulating trains on a "
+    f"different loss. If it is a weighted mean, {_GIVE_WEIGHT_FN} If it mixes samples, as contrastive and "
+    f"Dice losses do, no weight can help. {EXACT_ALTERNATIVE}"
+)
+_UNREADABLE = (
+    "lowmem cannot read the loss as a mean or a sum, so it weights each piece by its samples. Unless it is "
+    f"a mean over samples, {_GIVE_WEIGHT_FN} {EXACT_ALTERNATIVE}"
+)
+_MIXED_TERMS = (
+    "The loss adds terms with different denominators, such as tokens and sentences, or a sum and a mean "
+    "or a penalty, so no one weight for each piece gives the whole batch's gradients. "
+    f"Reduce all terms alike. {EXACT_ALTERNATIVE}"
+)
+_GUESSED = (
+    "The loss is a sum divided by a Python number, and lowmem cannot tell whether that is a constant or a "
+    f"count. If it is a count, {_GIVE_WEIGHT_FN}"
+)
+_MOST_PROBES = 3
+
+
+class Weigher:
+    def __init__(self, weight_fn: Callable[[Any], float | Tensor] | None) -> None:
+        self._weight_fn = weight_fn
+        self._warn = WarnOnce(InexactWarning)
+        self._first: list[float] = []
+        self._checked_coupling = False
+        self._probes = 0
+        self.adding: Adding | None = None
+
+    def weigh(
+        self, loss: Tensor, piece: Any, samples: int, opens_window: bool, probe: Callable[[], Adding | None]
+    ) -> tuple[float, bool]:
+        """The loss's denominator, and whether it is known to grow with the batch."""
+        if self._weight_fn is not None:
+            if not self._checked_coupling:
+                self._check_coupling(read_terms(loss, piece, samples), samples)
+            return given_weight(self._weight_fn(piece)), True
+        terms = read_terms(loss, piece, samples)
+        if opens_window:
+            self._first = [term.denominator for term in terms]
+        doubtful = any(not term.standard or may_pair_samples(term, samples) for term in terms)
+        if doubtful and opens_window and self.adding is None and self._probes < _MOST_PROBES:
+            self._probes += 1
+            self.adding = probe()
+        self._check(terms, samples)
+        # Where terms disagree, follow the one with the most items, such as tokens over sentences.
+        lead = terms[self._first.index(max(self._first))] if len(self._first) == len(terms) else terms[0]
+        return weight_of(lead if lead.denominator else lead_term(terms), samples, self.adding)
+
+    def check_precision(self, pieces: int, parameters: list[Tensor]) -> None:
+        if pieces <= 32 or "rounding" in self._warn.given:
+            return
+        for dtype in {gradient.dtype for gradient in gradients.gradients_of(parameters)}:
+            if pieces * torch.finfo(dtype).eps > 0.25:
+                self._warn(
+                    "rounding",
+                    f"{pieces} pieces are summed into {dtype} gradients, whose rounding loses more of each "
+                    "piece as the sum grows. Use fewer, larger pieces, or fp32 weights with Autocast().",
+                )
+
+    def _check_coupling(self, terms: list[Term], samples: int) -> None:
+        self._checked_coupling = samples > 1
+        if any(couples_samples(term, samples) for term in terms):
+            self._warn("loss", _MIXES)
+
+    def _check(self, terms: list[Term], samples: int) -> None:
+        if self.adding is None and not self._checked_coupling:
+            self._check_coupling(terms, samples)
+        read = self.adding in (None, Adding.BY_DENOMINATOR, Adding.NOT_AT_ALL)
+        penalty_repeats = any(t.beside_penalty and not weight_of(t, samples, self.adding)[1] for t in terms)
+        if not all(term.understood for term in terms) and self.adding is not Adding.AS_A_SUM:
+            self._warn("loss", _UNREADABLE)
+        elif self.adding is Adding.NOT_AT_ALL:
+            self._warn("loss", _DOES_NOT_ADD_UP)
+        elif penalty_repeats or (read and not _in_proportion(terms, self._first, self.adding is not None)):
+            self._warn("loss", _MIXED_TERMS)
+        elif self.adding is None and any(term.is_guess for term in terms):
+            self._warn("loss", _GUESSED)
+
+
+def weight_of(term: Term, samples: int, adding: Adding | None) -> tuple[float, bool]:
+    if not term.denominator:
+        return 0.0, True
+    if adding is Adding.AS_A_SUM:
+        return 1.0, False
+    if adding is Adding.BY_SAMPLES:
+        return samples, True
+    return term.denominator, term.counted or adding is Adding.BY_DENOMINATOR
+
+
+def given_weight(given: Any) -> float:
+    try:
+        weight = float(given)
+    except (TypeError, ValueError, RuntimeError):
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise ConfigError(
+            f"weight_fn returned {given!r}, which cannot be a denominator. "
+            "Return one number from 0 up, such as the count of labelled tokens."
+        )
+    return weight
+
+
+def _in_proportion(terms: list[Term], first: list[float], probed: bool) -> bool:
+    if not probed and len({term.counted for term in terms}) > 1:
+        return False
+    now = [term.denominator for term in terms]
+    if len(now) != len(first):  # One term for each time step, say.
+        return len(set(now)) == 1
+    return all(
+        math.isclose(a * sum(first), b * sum(now), rel_tol=1e-4) for a, b in zip(now, first, strict=True)
+    )

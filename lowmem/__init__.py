@@ -1,5 +1,10 @@
 """The same PyTorch training in a fraction of the memory."""
 
+from lowmem.analysis.comparison import Comparison, compare
+from lowmem.analysis.profiling import estimate, profile
+from lowmem.analysis.report import MemoryReport
+from lowmem.analysis.verdict import Verdict
+from lowmem.analysis.verification import verify
 from lowmem.core.errors import ConfigError, ConflictError, LowmemError, LowmemWarning
 from lowmem.core.runner import Runner
 from lowmem.core.session import apply
@@ -20,6 +25,7 @@ __all__ = [
     "Autocast",
     "CheckpointBlocks",
     "CheckpointSequential",
+    "Comparison",
     "ConfigError",
     "ConflictError",
     "Context",
@@ -29,10 +35,16 @@ __all__ = [
     "Hooks",
     "LowmemError",
     "LowmemWarning",
+    "MemoryReport",
     "NoGrad",
     "Runner",
     "Strategy",
     "Trainer",
+    "Verdict",
     "apply",
+    "compare",
+    "estimate",
     "measure",
+    "profile",
+    "verify",
 ]

@@ -1,55 +1,123 @@
-"""The CPU allocator's events. Only torch's profiler reports them."""
+"""An allocator's own events. Only torch's profiler reports them on every device."""
 
 import os
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch._C import _profiler
 
 from lowmem.core.errors import ConfigError
+from lowmem.core.tensors import storage_of
+
+_MARK = "lowmem.mark#"
 
 
 class Allocation(NamedTuple):
-    time: int
     address: int
     size: int  # Negative when the block is freed.
+    operation: int | None = None  # The same for all events within one operator's call.
 
 
-class AllocationLog:
-    """Drives the profiler below `torch.profiler.profile`, which would record every operator too."""
+class _Session:
+    """The one profiler that a process can run, shared by all open logs."""
+
+    def __init__(self) -> None:
+        self.logs: list[AllocationLog] = []
+        self.marks: list[tuple[AllocationLog, Any]] = []
+        self._operations = 0
 
     def start(self) -> None:
         if torch.autograd._profiler_enabled():
             raise ConfigError(
-                "CPU memory is measured through torch's profiler, and another profiler is running; "
+                "Memory is measured through torch's profiler, and another profiler is running; "
                 "they do not nest. Measure outside the `torch.profiler.profile` block."
             )
+        # This goes below torch.profiler.profile, which cannot leave out the operators' events.
         config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
-        activities = {_profiler.ProfilerActivity.CPU}
+        activities, scopes = {_profiler.ProfilerActivity.CPU}, {_profiler.RecordScope.USER_SCOPE}
+        if any(log.with_operations for log in self.logs):
+            scopes.add(_profiler.RecordScope.FUNCTION)
         # Kineto reads this once, as it starts. Without it, it logs each start and stop to stderr.
         quieted = "KINETO_LOG_LEVEL" not in os.environ
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         try:
             torch.autograd._prepare_profiler(config, activities)
-            torch.autograd._enable_profiler(config, activities, {_profiler.RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+            torch.autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]
         finally:
             if quieted:
                 del os.environ["KINETO_LOG_LEVEL"]
 
-    def stop(self) -> list[Allocation]:
+    def stop(self) -> None:
+        """Hand the events so far to the logs."""
+        marks, self.marks = self.marks, []
         if not torch.autograd._profiler_enabled():
             raise ConfigError(
                 "Another profiler ran inside the measurement and stopped it, since profilers do not nest. "
                 "Use `torch.profiler.profile` and lowmem's measurements one at a time."
             )
-        pending = list(torch.autograd._disable_profiler().experimental_event_tree())[::-1]
-        allocations = []
+        for _, device, event in sorted(self._read(), key=lambda entry: entry[0]):
+            if device is None:
+                log, note = marks[event]
+                log.events.append(note)
+                continue
+            for log in self.logs:
+                if device.type == log.device.type and device.index in (None, log.device.index):
+                    log.events.append(event)
+
+    def _read(self) -> Iterator[tuple[int, torch.device | None, Any]]:
+        roots = torch.autograd._disable_profiler().experimental_event_tree()
+        pending: list[tuple[Any, int | None]] = [(event, None) for event in reversed(roots)]
         while pending:
-            event = pending.pop()
+            event, operation = pending.pop()
             fields = event.extra_fields
             if isinstance(fields, _profiler._ExtraFields_Allocation):
-                if fields.device.type == "cpu":
-                    allocations.append(Allocation(event.start_time_ns, fields.ptr, fields.alloc_size))
+                yield event.start_time_ns, fields.device, Allocation(fields.ptr, fields.alloc_size, operation)
+            elif event.name.startswith(_MARK):
+                yield event.start_time_ns, None, int(event.name.removeprefix(_MARK))
             else:
-                pending += event.children[::-1]
-        return sorted(allocations, key=lambda allocation: allocation.time)
+                if operation is None and event.name.startswith("aten::"):
+                    operation = self._operations = self._operations + 1
+                pending += [(child, operation) for child in reversed(event.children)]
+
+
+_session = _Session()
+
+
+class AllocationLog:
+    """Allocations on one device, in order, with the caller's marks among them."""
+
+    def __init__(self, device: torch.device, *, with_operations: bool = False) -> None:
+        self.device, self.with_operations = device, with_operations
+        self.events: list[Any] = []  # Complete once recording has ended.
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        # Events can only be read from a stopped profiler, so a nested log stops it and starts it again.
+        if _session.logs:
+            _session.stop()
+        _session.logs.append(self)
+        try:
+            _session.start()
+            try:
+                yield
+            finally:
+                _session.stop()
+        finally:
+            _session.logs.remove(self)
+            if _session.logs:
+                _session.start()
+
+    def mark(self, note: Any) -> None:
+        with torch.profiler.record_function(f"{_MARK}{len(_session.marks)}"):
+            _session.marks.append((self, note))
+
+    @staticmethod
+    def address(tensor: Tensor) -> int | None:
+        storage = storage_of(tensor)
+        try:
+            return None if storage is None else storage.data_ptr()
+        except RuntimeError:  # A tensor subclass that only wraps others.
+            return None

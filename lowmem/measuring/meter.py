@@ -1,14 +1,14 @@
 """`measure()`: the most memory that a piece of code holds at once."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Protocol
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
 from lowmem.core.devices import Device, choose_device
-from lowmem.measuring.cpu_events import AllocationLog
+from lowmem.measuring.allocation_log import AllocationLog
 
 _POLL_SECONDS = 0.0005
 
@@ -22,111 +22,11 @@ class Measurement:
     def __repr__(self) -> str:
         return f"Measurement(peak_bytes={self.peak_bytes:_})"
 
-
-class _Gauge(Protocol):
-    """Watches one device on behalf of all the measurements open on it."""
-
-    def open(self, measurement: Measurement) -> None: ...
-
-    def close(self, measurement: Measurement) -> None: ...
+    def _saw(self, held: int) -> None:
+        self.peak_bytes = max(self.peak_bytes, held)
 
 
-class _CpuGauge:
-    """Replays the allocator's own events, which include the workspaces of kernels."""
-
-    def __init__(self) -> None:
-        self._log = AllocationLog()
-        self._live: dict[Measurement, dict[int, int]] = {}
-
-    def open(self, measurement: Measurement) -> None:
-        # A log can only be read once stopped, so a nested measurement stops it and starts another.
-        if self._live:
-            self._drain()
-        self._log.start()
-        self._live[measurement] = {}
-
-    def close(self, measurement: Measurement) -> None:
-        try:
-            self._drain()
-        finally:
-            del self._live[measurement]
-        if self._live:
-            self._log.start()
-
-    def _drain(self) -> None:
-        events = self._log.stop()
-        for measurement, live in self._live.items():
-            held = sum(live.values())
-            for event in events:
-                held -= live.pop(event.address, 0)
-                if event.size > 0:
-                    live[event.address] = event.size
-                    held += event.size
-                    measurement.peak_bytes = max(measurement.peak_bytes, held)
-
-
-class _AllocatorGauge:
-    """Reads the peak that a caching allocator keeps, as CUDA's does."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._backend = device, torch.get_device_module(device)
-        self._baselines: dict[Measurement, int] = {}
-
-    def open(self, measurement: Measurement) -> None:
-        self._record()
-        self._backend.reset_peak_memory_stats(self._device)
-        self._baselines[measurement] = self._backend.memory_allocated(self._device)
-
-    def close(self, measurement: Measurement) -> None:
-        self._record()
-        del self._baselines[measurement]
-
-    def _record(self) -> None:
-        for measurement, baseline in self._baselines.items():
-            peak = self._backend.max_memory_allocated(self._device)
-            measurement.peak_bytes = max(measurement.peak_bytes, peak - baseline)
-
-
-class _PollingGauge:
-    """MPS reports no peak, so a thread samples it. A short spike can be missed."""
-
-    def __init__(self) -> None:
-        self._pollers: dict[Measurement, tuple[threading.Thread, threading.Event]] = {}
-
-    def open(self, measurement: Measurement) -> None:
-        baseline, done = torch.mps.current_allocated_memory(), threading.Event()
-
-        def poll() -> None:
-            finished = False
-            while not finished:
-                finished = done.wait(_POLL_SECONDS)
-                held = torch.mps.current_allocated_memory() - baseline
-                measurement.peak_bytes = max(measurement.peak_bytes, held)
-
-        thread = threading.Thread(target=poll, daemon=True)
-        thread.start()
-        self._pollers[measurement] = thread, done
-
-    def close(self, measurement: Measurement) -> None:
-        thread, done = self._pollers.pop(measurement)
-        done.set()
-        thread.join()
-
-
-_gauges: dict[torch.device, _Gauge] = {}
-
-
-def _gauge(device: torch.device) -> _Gauge:
-    if device not in _gauges:
-        if device.type == "cpu":
-            _gauges[device] = _CpuGauge()
-        else:
-            _gauges[device] = _PollingGauge() if device.type == "mps" else _AllocatorGauge(device)
-    return _gauges[device]
-
-
-@contextmanager
-def measure(device: Device = None) -> Iterator[Measurement]:
+def measure(device: Device = None) -> AbstractContextManager[Measurement]:
     """Measure the most memory allocated inside the block at once, on the best device unless given.
 
         with lowmem.measure() as memory:
@@ -135,9 +35,76 @@ def measure(device: Device = None) -> Iterator[Measurement]:
 
     What was allocated before the block does not count. Measurements nest.
     """
-    gauge, measurement = _gauge(choose_device(device)), Measurement()
-    gauge.open(measurement)
+    chosen = choose_device(device)
+    return {"cpu": _from_events, "mps": _by_polling}.get(chosen.type, _from_statistics)(chosen)
+
+
+@contextmanager
+def _from_events(device: torch.device) -> Iterator[Measurement]:
+    """Replays the allocator's own events, which include the workspaces of kernels."""
+    measurement, log = Measurement(), AllocationLog(device)
+    try:
+        with log.recording():
+            yield measurement
+    finally:
+        live: dict[int, int] = {}
+        held = 0
+        for event in log.events:
+            held -= live.pop(event.address, 0)
+            if event.size > 0:
+                live[event.address] = event.size
+                held += event.size
+                measurement._saw(held)
+
+
+_baselines: defaultdict[torch.device, dict[Measurement, int]] = defaultdict(dict)
+
+
+def reset_allocator_peak(device: torch.device) -> None:
+    """Start a caching allocator's peak anew, after the open measurements have taken note of it."""
+    backend = torch.get_device_module(device)
+    for measurement, baseline in _baselines[device].items():
+        measurement._saw(backend.max_memory_allocated(device) - baseline)
+    backend.reset_peak_memory_stats(device)
+
+
+@contextmanager
+def _from_statistics(device: torch.device) -> Iterator[Measurement]:
+    """Reads the peak that a caching allocator keeps, as CUDA's does."""
+    measurement, backend = Measurement(), torch.get_device_module(device)
+    reset_allocator_peak(device)
+    _baselines[device][measurement] = backend.memory_allocated(device)
     try:
         yield measurement
     finally:
-        gauge.close(measurement)
+        measurement._saw(backend.max_memory_allocated(device) - _baselines[device].pop(measurement))
+
+
+@contextmanager
+def _by_polling(_: torch.device) -> Iterator[Measurement]:
+    """MPS reports no peak, so a thread samples it. A short spike can be missed."""
+    measurement, baseline, done = Measurement(), torch.mps.current_allocated_memory(), threading.Event()
+
+    def poll() -> None:
+        finished = False
+        while not finished:
+            finished = done.wait(_POLL_SECONDS)
+            measurement._saw(torch.mps.current_allocated_memory() - baseline)
+
+    thread = threading.Thread(target=poll, daemon=True)
+    thread.start()
+    try:
+        yield measurement
+    finally:
+        done.set()
+        thread.join()
+
+
+def cuda_views(device: torch.device) -> dict[str, int]:
+    """The three figures that people quote for one GPU, since the allocator's peak was reset."""
+    free, total = torch.cuda.mem_get_info(device)
+    return {
+        "allocated": torch.cuda.max_memory_allocated(device),
+        "reserved": torch.cuda.max_memory_reserved(device),
+        "driver": total - free,
+    }

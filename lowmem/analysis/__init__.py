@@ -1,0 +1,1 @@
+"""Where the memory goes, and what would help."""

@@ -1,0 +1,184 @@
+"""Tries each remedy on the job, and ranks them by the bytes they save."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from lowmem.analysis.account import Account
+from lowmem.analysis.job import Job
+from lowmem.analysis.marks import Untraceable
+from lowmem.analysis.runs import account_of, kept_warnings
+from lowmem.core.devices import fast_low_precision, is_out_of_memory
+from lowmem.core.errors import InexactWarning, LowmemError
+from lowmem.core.samples import count_samples
+from lowmem.core.sizes import format_size
+from lowmem.core.strategy import Strategy
+from lowmem.strategies.autocast import Autocast
+from lowmem.strategies.checkpoint_blocks import CheckpointBlocks
+from lowmem.strategies.checkpoint_sequential import CheckpointSequential
+from lowmem.strategies.gradient_accumulation import GradientAccumulation
+from lowmem.strategies.half import Half
+
+_HELPFUL_SHARE = 0.05
+_PIECES = 8
+
+
+@dataclass(frozen=True, repr=False)
+class Advice:
+    """One remedy.
+
+    Attributes:
+        code: The line to paste.
+        saves_bytes: How much lower the peak would be.
+        helps: Whether that is at least 5% of the peak.
+        exact: Whether training would stay the same.
+        reason: What it does, or why it does not help.
+    """
+
+    code: str
+    saves_bytes: int
+    helps: bool
+    exact: bool
+    reason: str
+
+    def __repr__(self) -> str:
+        if not self.helps:
+            return f"{self.code} will not help. {self.reason}"
+        kind = "exact" if self.exact else "not exact"
+        return f"{self.code} saves {format_size(self.saves_bytes)}, {kind}. {self.reason}"
+
+
+class _Remedy(NamedTuple):
+    strategies: tuple[Strategy, ...]
+    name: str
+    effect: str
+    shrinks_weights: bool = False
+
+
+def remedies(job: Job) -> Iterator[_Remedy]:
+    """Every strategy that can lower a step's peak has an entry here."""
+    samples = count_samples(job.batch)
+    if not job.inference:
+        yield _Remedy((CheckpointSequential(),), "Checkpointing", "Recomputes activations in backward.")
+        yield _Remedy((CheckpointBlocks(),), "Checkpointing", "Recomputes the repeated blocks in backward.")
+    if samples > 1:
+        pieces = GradientAccumulation(micro_batch_size=-(-samples // _PIECES))
+        yield _Remedy((pieces,), "Splitting the batch", "Runs the batch in pieces.")
+    yield _Remedy((Autocast(),), "Autocast", "Keeps activations in 16 bits.")
+    half = Half(fast_low_precision(job.device))
+    yield _Remedy((half,), "Half", "Keeps weights, state and activations in 16 bits.", shrinks_weights=True)
+
+
+def advise(job: Job, account: Account, measured: bool) -> list[Advice]:
+    """Remedies are estimated, so that none can run out of memory, unless the model needs real values."""
+    with kept_warnings():
+        try:
+            adviser = _Adviser(job, account, account_of(job, real=False) if measured else account, real=False)
+        except Untraceable:
+            adviser = _Adviser(job, account, account, real=True)
+    tried = {remedy: advice for remedy in remedies(job) if (advice := adviser.try_remedy(remedy))}
+    found = [*tried.values(), adviser.try_fused_optimizer()]
+    helpful = sorted((r for r in tried if tried[r].helps), key=lambda remedy: -tried[remedy].saves_bytes)
+    exact = _compatible(job, [remedy for remedy in helpful if tried[remedy].exact])
+    with_lossy = _compatible(
+        job, [remedy for remedy in helpful if tried[remedy].exact or not remedy.strategies[0].exact]
+    )
+    for strategies in dict.fromkeys((exact, with_lossy)):
+        together = (
+            adviser.try_remedy(_Remedy(strategies, "This", "Combines the above."))
+            if len(strategies) > 1
+            else None
+        )
+        alone = max((tried[r].saves_bytes for r in helpful if r.strategies[0] in strategies), default=0)
+        if together and together.saves_bytes - alone > _HELPFUL_SHARE * (account.peak.bytes - alone):
+            found.append(dataclasses.replace(together, reason="These work together."))
+    return sorted(filter(None, found), key=lambda advice: -advice.saves_bytes)
+
+
+def _compatible(job: Job, ranked: list[_Remedy]) -> tuple[Strategy, ...]:
+    chosen: tuple[Strategy, ...] = ()
+    for remedy in ranked:
+        try:
+            job.under([*job.strategies, *chosen, *remedy.strategies])
+        except LowmemError:
+            continue
+        chosen += remedy.strategies
+    return chosen
+
+
+@dataclass
+class _Adviser:
+    job: Job
+    account: Account
+    baseline: Account  # Taken the same way as the trials, so that an estimate's bias cancels.
+    real: bool
+
+    def try_remedy(self, remedy: _Remedy) -> Advice | None:
+        strategies = [*self.job.strategies, *remedy.strategies]
+        outcome = self._try(dataclasses.replace(self.job, strategies=tuple(strategies)))
+        if outcome is None:
+            return None
+        saves, trial, inexact = outcome
+        helps = saves >= _HELPFUL_SHARE * self.account.peak.bytes
+        reason = f"{remedy.effect} {inexact}".strip() if helps else self._why_not(remedy, trial)
+        exact = all(strategy.exact for strategy in remedy.strategies) and not inexact
+        return Advice(f"strategies={strategies}", saves, helps, exact, reason)
+
+    def try_fused_optimizer(self) -> Advice | None:
+        optimizer = self.job.setup.optimizer
+        fusable = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not self.job.inference
+        if (
+            optimizer is None
+            or not fusable
+            or self.account.peak.phase != "update"
+            or optimizer.defaults["fused"]
+        ):
+            return None
+        outcome = self._try(
+            dataclasses.replace(self.job, optimizer_settings={"fused": True, "foreach": None})
+        )
+        if outcome is None or outcome[0] < _HELPFUL_SHARE * self.account.peak.bytes:
+            return None
+        code = f"optimizer=torch.optim.{type(optimizer).__name__}(model.parameters(), lr={optimizer.defaults['lr']:g}, fused=True)"
+        return Advice(
+            code, outcome[0], True, True, "Updates without temporary copies. Keep your other settings."
+        )
+
+    def _try(self, job: Job) -> tuple[int, Account, str] | None:
+        """The bytes saved, the account, and why it is not exact. None if it does not apply."""
+        with kept_warnings() as caught:
+            try:
+                trial = account_of(job, real=self.real)
+            except Exception as error:
+                # With real steps, a model may also refuse a small piece or a low precision in its own way.
+                if isinstance(error, LowmemError) or is_out_of_memory(error) or self.real:
+                    return None
+                raise
+        doubts = [str(each.message) for each in caught if issubclass(each.category, InexactWarning)]
+        inexact = doubts[0].split(". ")[0].rpartition("learns: ")[2] + "." if doubts else ""
+        return self.baseline.peak.bytes - trial.peak.bytes, trial, inexact
+
+    def _why_not(self, remedy: _Remedy, trial: Account) -> str:
+        parts, total = trial.peak.breakdown, max(1, trial.peak.bytes)
+        moving = parts["activations"] + parts["batch"]
+        if remedy.shrinks_weights or 2 * moving > total:
+            place = f" in {trial.peak.module}" if trial.peak.module else ""
+            return (
+                f"{remedy.name} saves almost nothing here: the peak would still hold {format_size(moving)} of "
+                f"activations and batch, during {trial.peak.phase}{place}."
+            )
+        optimizer = self.job.setup.optimizer
+        fixed = (
+            "weights" if self.job.inference else f"weights, gradients and {type(optimizer).__name__}'s state"
+        )
+        share = (total - moving - (0 if trial.peak.phase == "update" else parts["other"])) / total
+        scratch = (
+            " with its temporaries" if trial.peak.phase == "update" and parts["other"] > 0.01 * total else ""
+        )
+        return (
+            f"{remedy.name} saves almost nothing here: it shrinks only activations, and {fixed}{scratch} "
+            f"are {share:.0%} of the peak."
+        )

@@ -1,0 +1,210 @@
+"""What `profile`, `estimate`, `compare` and `verify` are asked about, and a stage to run it on."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowmem.core import graph
+from lowmem.core.batches import to_device
+from lowmem.core.claims import as_strategies
+from lowmem.core.devices import Device, choose_device
+from lowmem.core.errors import ConfigError
+from lowmem.core.modes import start_training
+from lowmem.core.objective import Objective, Outcome, call_model
+from lowmem.core.randomness import RandomState, global_generators
+from lowmem.core.runner import Runner
+from lowmem.core.session import Session
+from lowmem.core.setup import Setup, default_optimizer
+from lowmem.core.snapshot import copy_structure, generators_of, has_lazy_parameters
+from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.measuring.stand_ins import StandIns, lent, parked, real_copy
+
+
+@dataclass(frozen=True)
+class Job:
+    setup: Setup
+    batch: Any
+    strategies: tuple[Strategy, ...]
+    device: torch.device
+    inference: bool = False
+    optimizer_settings: dict[str, Any] = field(default_factory=dict)  # Tried in place of the user's.
+
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        batch: Any,
+        strategies: Any,
+        loss_fn: Callable[..., Any] | None,
+        forward_fn: Callable[[Any, Any], Any] | None,
+        optimizer: torch.optim.Optimizer | None,
+        max_grad_norm: float | None,
+        device: Device,
+        inference: bool = False,
+    ) -> "Job":
+        setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, max_grad_norm=max_grad_norm)
+        if has_lazy_parameters(model):
+            raise ConfigError(
+                "The model has lazy modules, whose sizes are not known yet. Call it on a small batch first."
+            )
+        if optimizer is None and not inference:
+            setup = dataclasses.replace(setup, optimizer=default_optimizer(setup))
+        setup.objective.check(batch)
+        job = cls(setup, batch, (), choose_device(device), inference)
+        return job.under(as_strategies(strategies))
+
+    def under(self, strategies: Any) -> "Job":
+        """The same job with other strategies, which are checked now."""
+        Session(self.setup, strategies, self.device)
+        return dataclasses.replace(self, strategies=tuple(strategies))
+
+    def require_values(self) -> None:
+        if any(weight.is_meta for weight in self.setup.model.parameters()):
+            raise ConfigError(
+                "The model is on the meta device, so it has no values to run a real step with. "
+                "Use lowmem.estimate, or build the model on a real device."
+            )
+
+
+@dataclass(frozen=True, repr=False)
+class Altered(Strategy):
+    """A strategy with some of its parts changed, for an experiment."""
+
+    strategy: Strategy
+    alter: Callable[[Hooks], Hooks]
+
+    def hooks(self, context: Context) -> Hooks:
+        return self.alter(self.strategy.hooks(context))
+
+    @property
+    def exact(self) -> bool:
+        return self.strategy.exact
+
+    def __repr__(self) -> str:
+        return repr(self.strategy)
+
+
+class Watcher:
+    """Is told of each pass through the model."""
+
+    def before_forward(self, batch: Any) -> None:
+        pass
+
+    def after_forward(self, loss: Tensor | None) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class _WatchedObjective(Objective):
+    watcher: Watcher = field(default_factory=Watcher)
+    note_loss: Callable[[Tensor], None] = field(kw_only=True)
+
+    def __call__(self, model: nn.Module, batch: Any, run: Callable[..., Any]) -> Outcome:
+        self.watcher.before_forward(batch)
+        outcome = super().__call__(model, batch, run)
+        outcome.output = outcome.target = None
+        self.note_loss(outcome.loss)
+        self.watcher.after_forward(outcome.loss)
+        return outcome
+
+
+class Stage:
+    """A job's model with its strategies on, running on stand-ins for all its tensors."""
+
+    def __init__(self, job: Job, watcher: Watcher, undo: ExitStack, make: Callable[[Tensor], Tensor]) -> None:
+        self._job, self._watcher, self._undo = job, watcher, undo
+        setup, stand_in = job.setup, StandIns(make)
+        undo.enter_context(lent(setup.modules, None if job.inference else setup.optimizer, stand_in))
+        self.batch = copy_structure(job.batch, lambda leaf, _: stand_in(leaf))
+        stand_in.forget()
+        self._leaves: set[int] = {id(weight) for module in setup.modules for weight in module.parameters()}
+        for module in setup.modules:
+            module.eval() if job.inference else start_training(module)
+        for group in setup.optimizer.param_groups if setup.optimizer and not job.inference else ():
+            group.update(job.optimizer_settings)
+        objective = setup.objective
+        self._objective = _WatchedObjective(
+            objective.loss_fn, objective.forward_fn, watcher, note_loss=self._shield_others
+        )
+        optimizer = None if job.inference else setup.optimizer
+        self._session = Session(
+            dataclasses.replace(setup, objective=self._objective, optimizer=optimizer),
+            job.strategies,
+            job.device,
+        )
+        self.runner: Runner = undo.enter_context(self._session.applied())
+
+    @property
+    def batches_per_update(self) -> int:
+        return self._session.batches_per_update
+
+    def update(
+        self, batches: list[Any] | None = None, before_attempt: Callable[[], None] = lambda: None
+    ) -> None:
+        """Make one update from `batches`, or a window of the job's batch. In inference, one pass."""
+        if self._job.inference:
+            before_attempt()
+            self._infer()
+            return
+        updates = self.runner.updates
+        while self.runner.updates == updates:  # The loss scaler may skip some; too many raise.
+            before_attempt()
+            for batch in batches or [self.batch] * self.batches_per_update:
+                self.runner.step(batch)
+            self.runner.flush()
+
+    @torch.no_grad()
+    def _infer(self) -> None:
+        model, objective = self._job.setup.model, self._objective
+        for piece in self._session.split(self.batch):
+            piece = to_device(piece, self._job.device)
+            if objective.loss_fn is not None:
+                objective(model, piece, self._session.run)
+                continue
+            self._watcher.before_forward(piece)
+            if objective.forward_fn is not None:
+                self._session.run(objective.forward_fn, model, piece)
+            else:
+                call_model(
+                    model, piece, "Without loss_fn a batch is all input: drop the target, or pass loss_fn."
+                )
+            self._watcher.after_forward(None)
+
+    def _shield_others(self, loss: Tensor) -> None:
+        """Keep gradients out of tensors that have no stand-in, such as a critic that forward_fn calls."""
+        for node in graph.upstream(loss.grad_fn) if loss.grad_fn else ():
+            leaf = getattr(node, "variable", None)
+            if leaf is not None and id(leaf) not in self._leaves:
+                self._leaves.add(id(leaf))
+                self._undo.callback(setattr, leaf, "grad", leaf.grad)
+                leaf.grad = None
+
+
+@contextmanager
+def undisturbed(job: Job, *, real: bool = True) -> Iterator[None]:
+    """Around one or more stages: puts random state back, and frees the device for real ones."""
+    modules = [each for module in job.setup.modules for each in module.modules()]
+    generators = [*global_generators(), *(generator for each in modules for generator in generators_of(each))]
+    with ExitStack() as undo:
+        undo.enter_context(RandomState([job.device], generators).rewound())
+        if real:
+            job.require_values()
+            undo.enter_context(parked(job.setup.modules, job.setup.optimizer))
+        yield
+
+
+@contextmanager
+def staged(
+    job: Job, watcher: Watcher | None = None, make: Callable[[Tensor], Tensor] = real_copy
+) -> Iterator[Stage]:
+    with ExitStack() as undo:
+        stage = Stage(job, watcher or Watcher(), undo, make)
+        try:
+            yield stage
+        finally:
+            vars(stage).clear()  # It is in a cycle, and would hold the batch until a garbage collection.

@@ -1,0 +1,191 @@
+"""Writes what a step is doing into the log of its allocations."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowmem.analysis.job import Altered, Job, Stage, Watcher, staged, undisturbed
+from lowmem.core import graph
+from lowmem.core.batches import tensors_in
+from lowmem.core.devices import is_out_of_memory
+from lowmem.core.errors import ConfigError, LowmemError
+from lowmem.core.gradients import gradients_of, parameters_of
+from lowmem.core.strategy import Hooks
+from lowmem.core.tensors import in_backward
+from lowmem.measuring.allocation_log import AllocationLog
+from lowmem.measuring.dry_run import DryLog, fake_like
+from lowmem.measuring.meter import cuda_views, reset_allocator_peak
+
+
+class Phase(NamedTuple):
+    name: str  # "start", "forward", "backward", "update" or "end".
+
+
+class Enter(NamedTuple):
+    module: str
+    kind: str
+    sequence: int  # Autograd numbers its nodes as it makes them, and runs them in reverse.
+
+
+class Leave(NamedTuple):
+    sequence: int
+    shape: tuple[int, ...] | None
+
+
+class NodeRuns(NamedTuple):
+    sequence: int
+
+
+class Label(NamedTuple):
+    """The blocks now at these addresses belong to this category, for their whole lives."""
+
+    category: str
+    addresses: list[int | None]
+
+
+def record_real(job: Job) -> tuple[list[Any], dict[str, int] | None]:
+    """The events of real steps, and on CUDA the allocator's and driver's own figures."""
+    log, views = AllocationLog(job.device, with_operations=True), None
+    marker = _Marker(job, log)
+    with undisturbed(job), log.recording(), staged(job, marker) as stage:
+        if job.device.type == "cuda":
+            torch.cuda.empty_cache()
+            reset_allocator_peak(job.device)
+        marker.run(stage)
+        if job.device.type == "cuda":
+            views = cuda_views(job.device)
+    return log.events, views
+
+
+def record_dry(job: Job) -> list[Any]:
+    job = dataclasses.replace(job, strategies=tuple(Altered(each, _shortened) for each in job.strategies))
+    log = DryLog(job.device)
+    marker = _Marker(job, log)
+    try:
+        with (
+            undisturbed(job, real=False),
+            log.recording(),
+            staged(job, marker, partial(fake_like, device=job.device)) as stage,
+        ):
+            marker.run(stage)
+    except Exception as error:
+        if isinstance(error, LowmemError) or is_out_of_memory(error):
+            raise
+        cause = f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:200]}"
+        raise Untraceable(
+            f"estimate cannot trace this model ({cause}). It runs on tensors that have no values, so "
+            "code that reads one, as .item() and boolean masks do, stops it. Use lowmem.profile, which "
+            "runs real steps, on a batch that fits."
+        ) from error
+    return list(log.events)
+
+
+class Untraceable(ConfigError):
+    """The model needs its tensors' values."""
+
+
+def _shortened(hooks: Hooks) -> Hooks:
+    """Pieces after the second only repeat it, and the first are the largest."""
+    split, batches = hooks.split, hooks.batches_per_update
+    return dataclasses.replace(
+        hooks,
+        split=split and (lambda batch: islice(split(batch), 2)),
+        batches_per_update=batches and min(batches, 2),
+    )
+
+
+class _Marker(Watcher):
+    def __init__(self, job: Job, log: AllocationLog | DryLog) -> None:
+        self._job, self._log = job, log
+        self._in_forward = False
+
+    def run(self, stage: Stage) -> None:
+        # The first update makes the optimizer's state and any plans. The second is what training repeats.
+        if not self._job.inference:
+            stage.update()
+        with self._hooked():
+            stage.update(before_attempt=partial(self._boundary, stage, "start"))
+            self._boundary(stage, "end")
+
+    def before_forward(self, batch: Any) -> None:
+        self._label("batch", tensors_in(batch))
+        self._log.mark(Phase("forward"))
+        self._in_forward = True
+        self._tell_dry_run(in_model=True, between_nodes=False)
+
+    def after_forward(self, loss: Tensor | None) -> None:
+        self._in_forward = False
+        self._tell_dry_run(in_model=False)
+        if loss is None or loss.grad_fn is None:
+            return
+        self._log.mark(Phase("backward"))
+        for node in graph.upstream(loss.grad_fn):
+            if not hasattr(node, "variable"):
+                to_weights = [hasattr(parent, "variable") for parent, _ in node.next_functions]
+                node.register_prehook(partial(self._before_node, node._sequence_nr()))
+                node.register_hook(partial(self._after_node, to_weights))
+
+    def _before_node(self, sequence: int, _: Any) -> None:
+        self._tell_dry_run(between_nodes=False)
+        self._log.mark(NodeRuns(sequence))
+
+    def _after_node(self, to_weights: list[bool], gradients: Any, _: Any) -> None:
+        self._label(
+            "gradients", (each for each, to_weight in zip(gradients, to_weights, strict=False) if to_weight)
+        )
+        self._tell_dry_run(between_nodes=True)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self._label("gradients", gradients_of(parameters_of(optimizer)))
+        self._log.mark(Phase("update"))
+
+    def _boundary(self, stage: Stage, phase: str) -> None:
+        setup = self._job.setup
+        weights = [weight for module in setup.modules for weight in module.parameters()]
+        self._label("batch", tensors_in(stage.batch))
+        self._label(
+            "weights", [*weights, *(buffer for module in setup.modules for buffer in module.buffers())]
+        )
+        self._label("gradients", gradients_of(weights))
+        if setup.optimizer is not None and not self._job.inference:
+            self._label("optimizer", tensors_in(list(setup.optimizer.state.values())))
+        self._log.mark(Phase(phase))
+
+    def _label(self, category: str, tensors: Iterable[Tensor | None]) -> None:
+        dense = [each._values() if each.is_sparse else each for each in tensors if each is not None]
+        if dense:
+            self._log.mark(Label(category, [self._log.address(each) for each in dense]))
+
+    def _tell_dry_run(self, **facts: bool) -> None:
+        if isinstance(self._log, DryLog):
+            vars(self._log).update(facts)
+
+    @contextmanager
+    def _hooked(self) -> Iterator[None]:
+        optimizer = self._job.setup.optimizer
+        with ExitStack() as undo:
+            for name, module in self._job.setup.model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                    undo.enter_context(
+                        module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
+                    )
+                    undo.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            if optimizer is not None and not self._job.inference:
+                undo.enter_context(optimizer.register_step_pre_hook(self._before_update))
+            yield
+
+    def _enter(self, name: str, module: torch.nn.Module, _: Any) -> None:
+        if self._in_forward and not in_backward():
+            self._log.mark(Enter(name, type(module).__name__, torch.autograd._get_sequence_nr()))
+
+    def _leave(self, _: Any, __: Any, output: Any) -> None:
+        if self._in_forward and not in_backward():
+            shapes = [tuple(each.shape) for each in tensors_in(output) if not each.is_nested]
+            shape = next((each for each in shapes if each), shapes[0] if shapes else None)
+            self._log.mark(Leave(torch.autograd._get_sequence_nr(), shape))

@@ -1,0 +1,112 @@
+"""Lends a model and its optimizer other tensors for a while, so that real steps leave no trace.
+
+The modules stay the same objects, so blocks named by object and closures over them still work.
+"""
+
+import copy
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowmem.core.batches import map_tensors, tensors_in
+from lowmem.core.gradients import parameters_of
+from lowmem.core.snapshot import copy_attributes, swapped
+
+
+class StandIns:
+    """Makes one stand-in for each tensor, so that ties and aliases hold."""
+
+    def __init__(self, make: Callable[[Tensor], Tensor]) -> None:
+        self._make = make
+        self._made: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in self._made:
+            other = self._make(value)
+            if type(value) is nn.Parameter or (
+                isinstance(value, nn.Parameter) and not isinstance(other, nn.Parameter)
+            ):
+                other = nn.Parameter(other, value.requires_grad)
+            self._made[id(value)] = value, other.requires_grad_(value.requires_grad)
+        return self._made[id(value)][1]
+
+    def forget(self) -> None:
+        """Let go, so that a stand-in which is replaced, as by a cast, is freed."""
+        self._made.clear()
+
+
+def real_copy(tensor: Tensor) -> Tensor:
+    # A subclass, such as a quantized weight, knows best how to copy itself.
+    return tensor.detach().clone() if type(tensor) in (Tensor, nn.Parameter) else copy.deepcopy(tensor)
+
+
+@contextmanager
+def lent(
+    modules: Sequence[nn.Module], optimizer: torch.optim.Optimizer | None, stand_in: StandIns
+) -> Iterator[None]:
+    """Inside, every weight, buffer and optimizer state is a stand-in, and all writes are thrown away."""
+    shared: dict[int, Any] = {}
+    attributes: dict[Any, dict[str, Any]] = {
+        each: copy_attributes(vars(each), stand_in, shared) for module in modules for each in module.modules()
+    }
+    shared.clear()
+    if optimizer is not None:
+        attributes[optimizer] = _optimizer_attributes(optimizer, stand_in)
+    try:
+        with swapped(attributes):
+            yield
+    except BaseException as error:
+        # Its frames hold the step's tensors, which after running out of memory is all there is.
+        traceback.clear_frames(error.__traceback__)
+        raise
+    finally:
+        attributes.clear()
+
+
+def _optimizer_attributes(optimizer: torch.optim.Optimizer, stand_in: StandIns) -> dict[str, Any]:
+    attributes = copy_attributes(vars(optimizer), stand_in, {})
+    for name, value in attributes.items():
+        if name.endswith("_hooks"):  # A step hook may update something real, such as an average.
+            attributes[name] = type(value)()
+    attributes["param_groups"] = [map_tensors(stand_in, dict(group)) for group in optimizer.param_groups]
+    attributes["state"] = defaultdict(
+        dict,
+        {stand_in(weight): map_tensors(stand_in, dict(state)) for weight, state in optimizer.state.items()},
+    )
+    return attributes
+
+
+@contextmanager
+def parked(modules: Sequence[nn.Module], optimizer: torch.optim.Optimizer | None) -> Iterator[None]:
+    """Move the user's own tensors to the host meanwhile, so that the stand-ins have the GPU to themselves."""
+    weights: list[Tensor] = [weight for module in modules for weight in module.parameters()]
+    weights += parameters_of(optimizer) if optimizer is not None else []
+    state = list(tensors_in(list(optimizer.state.values()))) if optimizer is not None else []
+    held = [
+        *weights,
+        *(weight.grad for weight in weights if weight.is_leaf and weight.grad is not None),
+        *state,
+    ]
+    homes = {
+        tensor: tensor.device
+        for tensor in held
+        if tensor.is_cuda and tensor.ndim and not tensor.is_sparse and type(tensor) in (Tensor, nn.Parameter)
+    }
+    try:
+        for tensor in homes:
+            tensor.data = tensor.data.cpu()
+        yield
+    finally:
+        for tensor, device in homes.items():
+            tensor.data = tensor.data.to(device)
+        for module in modules if homes else ():
+            for each in module.modules():
+                if isinstance(each, nn.RNNBase):
+                    each.flatten_parameters()

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 import lowmem
-from benchmarks.report import draw_chart, print_table
+from benchmarks.charts import draw_chart, print_table
 from benchmarks.workloads import WORKLOADS, Workload
 
 MICRO_BATCH = {"resnet18": 16, "deep_mlp": 1000, "wide_heads": 25, "gpt2": 1}

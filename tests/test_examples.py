@@ -48,3 +48,27 @@ def test_footprint_benchmark_writes_its_results(tmp_path):
     assert rows["Half"]["peak_bytes"] < rows["plain loop"]["peak_bytes"]
     assert (rows["Half"]["exact"], rows["CheckpointBlocks"]["exact"]) == (False, True)
     assert (tmp_path / "footprint.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_resnet_recipe(tmp_path):
+    printed = run("recipes/resnet_layers.py", "--small", "--out", tmp_path)
+    assert "maxpool (MaxPool2d)" in printed
+    assert re.search(r"checkpointing .* yes", printed)
+    assert len(list(tmp_path.glob("*.png"))) == 2
+
+
+def test_mlp_recipe_shows_an_optimum_that_lowmem_finds():
+    rows = re.findall(r"^(.+?) +([\d.]+) +([\d.]+)$", run("recipes/mlp_segments.py", "--small"), re.MULTILINE)
+    peaks = {name: float(fp32) for name, fp32, _ in rows}
+    assert peaks["chosen by lowmem"] <= 1.02 * min(peaks.values())
+    assert peaks["chosen by lowmem"] < min(peaks["2 segments"], peaks["16 segments"])
+
+
+def test_wide_heads_recipe(tmp_path):
+    assert "Checkpointing saves almost nothing" in run("recipes/wide_heads.py", "--small", "--out", tmp_path)
+
+
+def test_step_stages_recipe():
+    rows = [line.split() for line in run("recipes/step_stages.py", "--small").splitlines()[1:]]
+    sgd, rmsprop, adam, inference = (int(row[1]) for row in rows)
+    assert (rmsprop - sgd, adam - sgd, inference) == pytest.approx((45, 90, sgd), abs=1)

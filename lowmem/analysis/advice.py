@@ -142,7 +142,8 @@ class _Adviser:
         )
         if outcome is None or outcome[0] < _HELPFUL_SHARE * self.account.peak.bytes:
             return None
-        code = f"optimizer=torch.optim.{type(optimizer).__name__}(model.parameters(), lr={optimizer.defaults['lr']:g}, fused=True)"
+        name, rate = type(optimizer).__name__, float(optimizer.defaults["lr"])
+        code = f"optimizer=torch.optim.{name}(model.parameters(), lr={rate:g}, fused=True)"
         return Advice(
             code, outcome[0], True, True, "Updates without temporary copies. Keep your other settings."
         )
@@ -167,8 +168,8 @@ class _Adviser:
         if remedy.shrinks_weights or 2 * moving > total:
             place = f" in {trial.peak.module}" if trial.peak.module else ""
             return (
-                f"{remedy.name} saves almost nothing here: the peak would still hold {format_size(moving)} of "
-                f"activations and batch, during {trial.peak.phase}{place}."
+                f"{remedy.name} saves almost nothing here: the peak would still hold "
+                f"{format_size(moving)} of activations and batch, during {trial.peak.phase}{place}."
             )
         optimizer = self.job.setup.optimizer
         fixed = (

@@ -69,7 +69,7 @@ def estimate(
     if str(device).startswith("cuda") and not torch.cuda.is_available():
         warn(
             "This machine has no GPU, and torch cannot trace CUDA's backward without one, so the estimate "
-            "assumes a CPU's kernels. Attention and workspaces will differ; leave `device` out to accept that."
+            "assumes a CPU's kernels. Attention and workspaces will differ. To accept, pass device='cpu'."
         )
         device = "cpu"
     job = Job.of(model, batch, strategies, loss_fn, forward_fn, optimizer, max_grad_norm, device, inference)

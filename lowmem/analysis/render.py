@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+import re
 import shutil
 import textwrap
 from collections.abc import Callable
@@ -42,16 +43,14 @@ def report(report: "MemoryReport") -> list[Part]:
         if report.measured
         else f"estimated with {report.device.type.upper()} kernels"
     )
-    step = "inference" if job.inference else f"training with {type(job.setup.optimizer).__name__}"
+    step = "Inference" if job.inference else f"Training with {type(job.setup.optimizer).__name__}"
     under = f" and {list(job.strategies)}" if job.strategies else ""
     breakdown = Table(["At the peak", "Bytes", "Share"], "<>>")
     breakdown.rows = [
         [name, format_size(size), f"{size / max(1, peak):.0%}"] for name, size in report.breakdown.items()
     ]
-    parts: list[Part] = [
-        f"Peak: {format_size(peak)}, {place(report.peak)}.\n{step[0].upper()}{step[1:]}{under}, batch of {report.samples}, {how}.",
-        breakdown,
-    ]
+    setting = f"{step}{under}, batch of {report.samples}, {how}."
+    parts: list[Part] = [f"Peak: {format_size(peak)}, {place(report.peak)}.\n{setting}", breakdown]
     if report.cuda is not None:
         parts += [
             Table(
@@ -177,7 +176,7 @@ def _printable(text: str) -> str:
 
 
 def _wrapped(line: str, width: int) -> str:
-    if "=" in line.partition("(")[0]:  # A line to paste stays whole.
+    if re.match(r"(\d+\.|-) +\w+=", line):  # A line to paste stays whole.
         return line
     return textwrap.fill(line, width, subsequent_indent=" " * (len(line) - len(line.lstrip())))
 

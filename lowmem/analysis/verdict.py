@@ -48,7 +48,8 @@ class Verdict:
     def __str__(self) -> str:
         return (
             f"{self.reason}\nRelative error on {self.samples} samples: gradients {self.grad_error:.2g}, "
-            f"updates {self.update_error:.2g}, buffers {self.buffer_error:.2g} (tolerance {self.tolerance:g})."
+            f"updates {self.update_error:.2g}, buffers {self.buffer_error:.2g}; "
+            f"the tolerance is {self.tolerance:g}."
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -83,6 +84,7 @@ def judge(job: Job, steady: bool) -> Verdict:
     )
     if not ok:
         where, reason = _first_difference(plain, ours, culprits, buffers, updates, tolerance)
+        reason = f"{'Not the same training' if exact else 'Lossy beyond the tolerance'}. {reason}"
     samples = count_samples(job.batch)
     return Verdict(ok, gradients.total, updates.total, buffer_error, tolerance, where, False, samples, reason)
 
@@ -169,7 +171,5 @@ def _first_difference(
         (owners(over(updates, 0.01 * updates.size)), "the gradients agree, but its update differs"),
     ):
         if names:
-            return names[
-                0
-            ], f"Not the same training. The first module to differ is {names[0] or 'the model'!r}: {what}."
-    return None, "Not the same training: the gradients differ a little everywhere."
+            return names[0], f"The first module to differ is {names[0] or 'the model'!r}: {what}."
+    return None, "The gradients differ a little everywhere."

@@ -14,7 +14,6 @@ from lowmem.analysis.verdict import Verdict, judge
 from lowmem.core.devices import Device, free_bytes, is_out_of_memory
 from lowmem.core.errors import ConfigError
 from lowmem.core.samples import count_samples, split_evenly
-from lowmem.core.sizes import format_size
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.strategies.gradient_accumulation import GradientAccumulation
 
@@ -54,8 +53,8 @@ def verify_job(whole: Job) -> Verdict:
                     raise
                 if is_smallest:
                     raise NoRoom(
-                        f"verify needs one plain step, which does not fit in {format_size(free_bytes(job.device))} "
-                        f"even on {samples} samples. Pass device='cpu', smaller samples or a smaller model."
+                        f"verify needs one plain step, which runs out of memory even on {samples} samples. "
+                        "Pass device='cpu', or use smaller samples or a smaller model."
                     ) from None
             samples = max(_FEWEST_SAMPLES, samples // 2)
 

@@ -1,0 +1,5 @@
+import sys
+
+from lowmem_cli import main
+
+sys.exit(main())

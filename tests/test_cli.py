@@ -150,7 +150,7 @@ def test_strategies_are_never_evaluated(code, tmp_path, monkeypatch):
 
 
 def test_help_does_not_import_torch():
-    script = "import atexit, sys, lowmem_cli; atexit.register(lambda: print('torch' in sys.modules)); lowmem_cli.main()"
+    script = "import sys, lowmem_cli\ntry: lowmem_cli.main()\nfinally: print('torch' in sys.modules)"
     done = subprocess.run(
         [sys.executable, "-c", script, "estimate", "--help"], capture_output=True, text=True, check=True
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lowmem.analysis.account import Moment
-from lowmem.analysis.render import place
+from lowmem.analysis.render import place, printable
 from lowmem.core.errors import ConfigError
 from lowmem.core.sizes import format_size
 
@@ -138,7 +138,7 @@ def _unit(peak: int) -> tuple[str, int]:
 
 def _literal(text: str) -> str:
     """matplotlib reads what lies between dollar signs as a formula."""
-    return text.replace("$", r"\$")
+    return printable(text).replace("$", r"\$")
 
 
 def _figure(path: PlotPath, height: float) -> "Figure":

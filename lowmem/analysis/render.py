@@ -157,21 +157,21 @@ def as_text(parts: list[Part]) -> str:
     blocks = []
     for part in parts:
         if isinstance(part, str):
-            blocks.append("\n".join(_wrapped(_printable(line), width) for line in part.split("\n")))
+            blocks.append("\n".join(_wrapped(printable(line), width) for line in part.split("\n")))
             continue
         grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1))
         for heading, side in zip(part.headings, part.alignment, strict=True):
             grid.add_column(text.Text(heading), justify="left" if side == "<" else "right", no_wrap=True)
         for row in part.rows:
-            grid.add_row(*(text.Text(_printable(cell)) for cell in row))
+            grid.add_row(*(text.Text(printable(cell)) for cell in row))
         output = io.StringIO()
         console.Console(file=output, width=1000, color_system=None, force_jupyter=False).print(grid)
         blocks.append("\n".join(line.rstrip().replace("─", "-") for line in output.getvalue().splitlines()))
     return "\n\n".join(blocks)
 
 
-def _printable(text: str) -> str:
-    """Control characters in a name must not reach the terminal."""
+def printable(text: str) -> str:
+    """Control characters in a name must not reach a terminal or an SVG."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 

@@ -1,6 +1,6 @@
 """Scratch memory that CPU kernels take beside their outputs, which a dry run cannot see.
 
-Only convolutions take much: oneDNN copies their operands into a blocked layout, unless they are
+Convolutions take the most: oneDNN copies their operands into a blocked layout, unless they are
 channels-last already. These rules were fitted to the allocator's events on x86.
 """
 
@@ -18,17 +18,33 @@ def workspace_bytes(func: Any, args: Any, output: Any, device: torch.device) -> 
     if device.type != "cpu":
         return 0
     if func is aten.convolution.default:
-        image, weight, result = map(size_in_bytes, (args[0], args[1], output))
-        return weight if _is_channels_last(output) else max(image + weight, result)
+        weight = size_in_bytes(args[1])
+        return weight if _is_channels_last(output) else max(_blocked(args[0]) + weight, _blocked(output))
     if func is aten.convolution_backward.default:
-        result, image, weight = map(size_in_bytes, args[:3])
-        weight_gradient = 4 * args[2].numel() if args[-1][1] else 0  # Summed in fp32.
-        if _is_channels_last(args[1]) or _is_channels_last(args[2]):
-            return weight + weight_gradient
-        strided_input_gradient = 2 * image if args[-1][0] and max(args[4]) > 1 else 0
-        both = image + result if args[-1][1] else max(image, result + weight)
-        return max(both, weight_gradient, strided_input_gradient)
+        return _convolution_backward(*args[:3], stride=args[4], groups=args[9], wanted=args[10])
+    if func is aten.native_batch_norm_backward.default and args[-1][0]:
+        return size_in_bytes(args[1])
     return 0
+
+
+def _convolution_backward(
+    result: Tensor, image: Tensor, weight: Tensor, stride: list[int], groups: int, wanted: list[bool]
+) -> int:
+    weight_gradient = 4 * weight.numel() if wanted[1] else 0  # Summed in fp32.
+    if _is_channels_last(image) or _is_channels_last(weight):
+        wide_depthwise = groups > 1 and weight.shape[1] == 1 and weight.shape[-1] > 3  # A slower path.
+        return size_in_bytes(weight) + weight_gradient * (256 if wide_depthwise else 1)
+    strided_input_gradient = 2 * _blocked(image) if wanted[0] and max(stride) > 1 else 0
+    operands = _blocked(image) + _blocked(result) if wanted[1] else max(_blocked(image), _blocked(result))
+    return max(operands, weight_gradient, strided_input_gradient, size_in_bytes(weight))
+
+
+def _blocked(image: Tensor) -> int:
+    """Its size with channels in blocks of 16. The few channels of a first layer are read in place."""
+    channels = image.shape[1]
+    return (
+        size_in_bytes(image) if channels <= 4 else size_in_bytes(image) // channels * -(-channels // 16) * 16
+    )
 
 
 def _is_channels_last(tensor: Tensor) -> bool:

@@ -117,7 +117,8 @@ class SmallDevice(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         output = func(*args, **(kwargs or {}))
-        if type(output) is torch.Tensor and not output.is_meta and output.nbytes > self.limit:
+        allocates = type(output) is torch.Tensor and not (output.is_meta or func.is_view)
+        if allocates and output.nbytes > self.limit:
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 1 bytes.")
         return output
 
@@ -128,7 +129,7 @@ def test_uses_a_slice_that_is_still_split_where_the_whole_does_not_fit():
         verdict = lowmem.verify(model, batch, [GradientAccumulation(micro_batch_size=512)], **JOB)
     assert (verdict.samples, verdict.ok, verdict.first_difference) == (256, False, "1")
     with SmallDevice(10_000), pytest.raises(lowmem.ConfigError, match="even on 4 samples"):
-        lowmem.verify(model, batch, [CheckpointSequential()], **JOB)
+        lowmem.verify(model, labelled(64), [CheckpointSequential()], **JOB)
 
 
 def test_compare_gives_peak_time_and_exactness(tmp_path):

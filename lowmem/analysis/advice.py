@@ -12,7 +12,7 @@ from lowmem.analysis.job import Job
 from lowmem.analysis.marks import Untraceable
 from lowmem.analysis.runs import account_of, kept_warnings
 from lowmem.core.devices import fast_low_precision, is_out_of_memory
-from lowmem.core.errors import InexactWarning, LowmemError
+from lowmem.core.errors import LowmemError
 from lowmem.core.samples import count_samples
 from lowmem.core.sizes import format_size
 from lowmem.core.strategy import Strategy
@@ -158,7 +158,7 @@ class _Adviser:
                 if isinstance(error, LowmemError) or is_out_of_memory(error) or self.real:
                     return None
                 raise
-        doubts = [str(each.message) for each in caught if issubclass(each.category, InexactWarning)]
+        doubts = [str(each.message) for each in caught if getattr(each.message, "_inexact", False)]
         inexact = doubts[0].split(". ")[0].rpartition("learns: ")[2] + "." if doubts else ""
         return self.baseline.peak.bytes - trial.peak.bytes, trial, inexact
 

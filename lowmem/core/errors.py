@@ -26,9 +26,7 @@ class ConflictError(LowmemError):
 class LowmemWarning(UserWarning):
     """Training goes on, but saves nothing or differs from the plain loop."""
 
-
-class InexactWarning(LowmemWarning):
-    """An exact strategy is not exact for this model or loss."""
+    _inexact = False  # Whether it says that an exact strategy is not exact for this model or loss.
 
 
 _LIBRARY_FOLDERS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
@@ -45,7 +43,7 @@ def without_repeating(given: set[str]) -> Iterator[None]:
         _given.reset(token)
 
 
-def warn(message: str, category: type[LowmemWarning] = LowmemWarning) -> None:
+def warn(message: str, *, inexact: bool = False) -> None:
     """Warn at the user's own line, however deep inside lowmem the cause was seen."""
     if (given := _given.get()) is not None:
         if message in given:
@@ -54,20 +52,22 @@ def warn(message: str, category: type[LowmemWarning] = LowmemWarning) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warning = LowmemWarning(message)
+    warning._inexact = inexact
+    warnings.warn(warning, stacklevel=level)
 
 
 class WarnOnce:
     """Gives each topic's warning a single time."""
 
-    def __init__(self, category: type[LowmemWarning] = LowmemWarning) -> None:
-        self._category = category
+    def __init__(self, *, inexact: bool = False) -> None:
+        self._inexact = inexact
         self.given: set[str] = set()
 
     def __call__(self, topic: str, message: str) -> None:
         if topic not in self.given:
             self.given.add(topic)
-            warn(message, self._category)
+            warn(message, inexact=self._inexact)
 
 
 def require_count(name: str, value: object) -> None:

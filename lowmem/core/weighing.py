@@ -10,7 +10,7 @@ from torch import Tensor
 from lowmem.core import gradients
 from lowmem.core.coupling import couples_samples, may_pair_samples
 from lowmem.core.denominators import Term, lead_term, read_terms
-from lowmem.core.errors import ConfigError, InexactWarning, WarnOnce
+from lowmem.core.errors import ConfigError, WarnOnce
 from lowmem.core.probe import Adding
 
 EXACT_ALTERNATIVE = (
@@ -46,7 +46,7 @@ _MOST_PROBES = 3
 class Weigher:
     def __init__(self, weight_fn: Callable[[Any], float | Tensor] | None) -> None:
         self._weight_fn = weight_fn
-        self._warn = WarnOnce(InexactWarning)
+        self._warn = WarnOnce(inexact=True)
         self._first: list[float] = []
         self._checked_coupling = False
         self._probes = 0

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lowmem.core.errors import ConfigError, InexactWarning, WarnOnce, require_count, require_function
+from lowmem.core.errors import ConfigError, WarnOnce, require_count, require_function
 from lowmem.core.samples import SPLIT_FN_ADVICE, count_samples, is_time_first, split_evenly
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.core.weighing import EXACT_ALTERNATIVE
@@ -57,7 +57,7 @@ class _Splitter:
     def __init__(self, strategy: GradientAccumulation, context: Context) -> None:
         self._strategy, self._context = strategy, context
         self._norms = {name: m for name, m in context.model.named_modules() if isinstance(m, _BatchNorm)}
-        self._warn, self._warn_inexact = WarnOnce(), WarnOnce(InexactWarning)
+        self._warn, self._warn_inexact = WarnOnce(), WarnOnce(inexact=True)
         self._sizes: list[int] = []  # Of the latest batch's pieces.
         self._has_accumulated = (strategy.steps or 1) > 1
 
@@ -84,7 +84,7 @@ class _Splitter:
         """Wraps a layer that reads (time, batch, features), to see which of the two was cut."""
         shape: Any = getattr(args[0], "shape", ()) if args else ()
         was_cut = len(self._sizes) > 1 and len(shape) == 3 and shape[0] in self._sizes
-        if was_cut and all(shape[1] % size for size in self._sizes):
+        if was_cut and shape[1] not in self._sizes:
             raise ConfigError(
                 "The batch cannot be split along its first dimension: the model passes that to a layer with "
                 f"batch_first=False, so it is time and not samples. {SPLIT_FN_ADVICE}"

@@ -169,7 +169,7 @@ def test_split_fn_serves_a_time_first_batch():
 
 
 def test_sequences_are_not_cut_along_time():
-    model, batch = nn.TransformerEncoderLayer(8, 2, 8, 0.0), (torch.randn(6, 5, 8), torch.randn(6, 5, 8))
+    model, batch = nn.TransformerEncoderLayer(8, 2, 8, 0.0), (torch.randn(6, 9, 8), torch.randn(6, 9, 8))
     strategies = [GradientAccumulation(micro_batch_size=3)]
     with pytest.raises(lowmem.ConfigError, match=r"batch_first=False.*split_fn"):
         train(model, strategies, [batch], None, loss_fn=F.mse_loss)

@@ -11,6 +11,7 @@ from lowmem.analysis.account import Account
 from lowmem.analysis.job import Job
 from lowmem.analysis.marks import Untraceable
 from lowmem.analysis.runs import account_of, kept_warnings
+from lowmem.analysis.verification import verify_job
 from lowmem.core.devices import fast_low_precision, is_out_of_memory
 from lowmem.core.errors import LowmemError
 from lowmem.core.samples import count_samples
@@ -24,6 +25,7 @@ from lowmem.strategies.half import Half
 
 _HELPFUL_SHARE = 0.05
 _PIECES = 8
+_SAMPLES_VERIFIED = 8
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,25 +62,48 @@ class _Remedy(NamedTuple):
 
 def remedies(job: Job) -> Iterator[_Remedy]:
     """Every strategy that can lower a step's peak has an entry here."""
-    samples = count_samples(job.batch)
+    samples = max(job.piece_sizes) if _accumulation(job) else count_samples(job.batch)
     if not job.inference:
         yield _Remedy((CheckpointSequential(),), "Checkpointing", "Recomputes activations in backward.")
         yield _Remedy((CheckpointBlocks(),), "Checkpointing", "Recomputes the repeated blocks in backward.")
     if samples > 1:
-        pieces = GradientAccumulation(micro_batch_size=-(-samples // _PIECES))
+        size, present = -(-samples // _PIECES), _accumulation(job)
+        pieces = (
+            dataclasses.replace(present, micro_batch_size=size)
+            if present
+            else GradientAccumulation(micro_batch_size=size)
+        )
         yield _Remedy((pieces,), "Splitting the batch", "Runs the batch in pieces.")
     yield _Remedy((Autocast(),), "Autocast", "Keeps activations in 16 bits.")
     half = Half(fast_low_precision(job.device))
     yield _Remedy((half,), "Half", "Keeps weights, state and activations in 16 bits.", shrinks_weights=True)
 
 
+def _accumulation(job: Job) -> GradientAccumulation | None:
+    return next((each for each in job.strategies if isinstance(each, GradientAccumulation)), None)
+
+
+def _added(job: Job, strategies: tuple[Strategy, ...]) -> list[Strategy]:
+    """The job's strategies with more. Smaller pieces take the place of the present ones."""
+    replaced = (
+        _accumulation(job) if any(isinstance(each, GradientAccumulation) for each in strategies) else None
+    )
+    return [*(each for each in job.strategies if each is not replaced), *strategies]
+
+
 def advise(job: Job, account: Account, measured: bool) -> list[Advice]:
     """Remedies are estimated, so that none can run out of memory, unless the model needs real values."""
     with kept_warnings():
         try:
-            adviser = _Adviser(job, account, account_of(job, real=False) if measured else account, real=False)
+            adviser = _Adviser(
+                job,
+                account,
+                account_of(job, real=False) if measured else account,
+                real=False,
+                measured=measured,
+            )
         except Untraceable:
-            adviser = _Adviser(job, account, account, real=True)
+            adviser = _Adviser(job, account, account, real=True, measured=measured)
     tried = {remedy: advice for remedy in remedies(job) if (advice := adviser.try_remedy(remedy))}
     found = [*tried.values(), adviser.try_fused_optimizer()]
     helpful = sorted((r for r in tried if tried[r].helps), key=lambda remedy: -tried[remedy].saves_bytes)
@@ -102,7 +127,7 @@ def _compatible(job: Job, ranked: list[_Remedy]) -> tuple[Strategy, ...]:
     chosen: tuple[Strategy, ...] = ()
     for remedy in ranked:
         try:
-            job.under([*job.strategies, *chosen, *remedy.strategies])
+            job.under(_added(job, chosen + remedy.strategies))
         except LowmemError:
             continue
         chosen += remedy.strategies
@@ -115,15 +140,19 @@ class _Adviser:
     account: Account
     baseline: Account  # Taken the same way as the trials, so that an estimate's bias cancels.
     real: bool
+    measured: bool
 
     def try_remedy(self, remedy: _Remedy) -> Advice | None:
-        strategies = [*self.job.strategies, *remedy.strategies]
+        strategies = _added(self.job, remedy.strategies)
         outcome = self._try(dataclasses.replace(self.job, strategies=tuple(strategies)))
         if outcome is None:
             return None
         saves, trial, inexact = outcome
         helps = saves >= _HELPFUL_SHARE * self.account.peak.bytes
-        reason = f"{remedy.effect} {inexact}".strip() if helps else self._why_not(remedy, trial)
+        splits = [each for each in remedy.strategies if isinstance(each, GradientAccumulation)]
+        if helps and splits and self.measured and not inexact and not self.job.inference:
+            inexact = self._doubt_about(splits[0])
+        reason = f"{remedy.effect} {inexact}".strip() if helps else self._why_not(remedy, trial, saves)
         exact = all(strategy.exact for strategy in remedy.strategies) and not inexact
         return Advice(f"strategies={strategies}", saves, helps, exact, reason)
 
@@ -162,10 +191,23 @@ class _Adviser:
         inexact = doubts[0].split(". ")[0].rpartition("learns: ")[2] + "." if doubts else ""
         return self.baseline.peak.bytes - trial.peak.bytes, trial, inexact
 
-    def _why_not(self, remedy: _Remedy, trial: Account) -> str:
+    def _doubt_about(self, pieces: Strategy) -> str:
+        """Only real values show whether the model or the loss mixes samples."""
+        try:
+            verdict = verify_job(self.job.under([pieces]), most_samples=_SAMPLES_VERIFIED)
+        except Exception:  # The model may insist on its batch size.
+            return "It could not be verified on a few samples."
+        return "" if verdict.ok else verdict.reason
+
+    def _why_not(self, remedy: _Remedy, trial: Account, saves: int) -> str:
+        if saves < -_HELPFUL_SHARE * self.account.peak.bytes:
+            return f"{remedy.name} would raise the peak by {format_size(-saves)}, through its own copies."
         parts, total = trial.peak.breakdown, max(1, trial.peak.bytes)
         moving = parts["activations"] + parts["batch"]
-        if remedy.shrinks_weights or 2 * moving > total:
+        if remedy.shrinks_weights and 2 * moving <= total:
+            needed = format_size(parts["other"])
+            return f"{remedy.name} saves almost nothing here: its own update needs {needed}."
+        if 2 * moving > total:
             place = f" in {trial.peak.module}" if trial.peak.module else ""
             return (
                 f"{remedy.name} saves almost nothing here: the peak would still hold "

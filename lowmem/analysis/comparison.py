@@ -15,7 +15,7 @@ from lowmem.analysis.profiling import profile_job
 from lowmem.analysis.report import MemoryReport
 from lowmem.analysis.runs import kept_warnings
 from lowmem.analysis.verdict import Verdict
-from lowmem.analysis.verification import NoRoom, verify_job
+from lowmem.analysis.verification import verify_job
 from lowmem.core.batches import describe
 from lowmem.core.claims import as_strategies
 from lowmem.core.devices import Device, is_out_of_memory, synchronize
@@ -124,7 +124,7 @@ def _entry(job: Job) -> Entry:
     try:
         verdict = verify_job(job) if job.strategies else None
         exact: bool | None = verdict is None or verdict.ok
-    except NoRoom:
+    except ConfigError:  # No plain step fits, or is finite.
         verdict = exact = None
     if not all(strategy.exact for strategy in job.strategies):
         exact = False

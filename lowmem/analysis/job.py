@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from lowmem.core import graph
-from lowmem.core.batches import to_device
+from lowmem.core.batches import describe, tensors_in, to_device
 from lowmem.core.claims import as_strategies
 from lowmem.core.devices import Device, choose_device
 from lowmem.core.errors import ConfigError
@@ -18,11 +19,14 @@ from lowmem.core.modes import start_training
 from lowmem.core.objective import Objective, Outcome, call_model
 from lowmem.core.randomness import RandomState, global_generators
 from lowmem.core.runner import Runner
+from lowmem.core.samples import count_samples
 from lowmem.core.session import Session
 from lowmem.core.setup import Setup, default_optimizer
 from lowmem.core.snapshot import copy_structure, generators_of, has_lazy_parameters
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.measuring.stand_ins import StandIns, lent, parked, real_copy
+
+Make = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,15 @@ class Job:
             raise ConfigError(
                 "The model has lazy modules, whose sizes are not known yet. Call it on a small batch first."
             )
+        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+            raise ConfigError(
+                "The model has TorchScript modules, whose weights lowmem cannot shield from its trial steps. "
+                "Pass the model as it was before torch.jit.script or torch.jit.trace."
+            )
+        if isinstance(batch, DataLoader | Iterator):
+            raise ConfigError(
+                f"batch is {describe(batch)}, where one batch belongs. Pass next(iter(loader))."
+            )
         if optimizer is None and not inference:
             setup = dataclasses.replace(setup, optimizer=default_optimizer(setup))
         setup.objective.check(batch)
@@ -63,11 +76,16 @@ class Job:
         Session(self.setup, strategies, self.device)
         return dataclasses.replace(self, strategies=tuple(strategies))
 
+    @property
+    def piece_sizes(self) -> list[int]:
+        """The samples in each piece of the batch."""
+        return list(map(count_samples, Session(self.setup, self.strategies, self.device).split(self.batch)))
+
     def require_values(self) -> None:
-        if any(weight.is_meta for weight in self.setup.model.parameters()):
+        if any(tensor.is_meta for tensor in (*self.setup.model.parameters(), *tensors_in(self.batch))):
             raise ConfigError(
-                "The model is on the meta device, so it has no values to run a real step with. "
-                "Use lowmem.estimate, or build the model on a real device."
+                "The model or batch is on the meta device, so it has no values to run a real step with. "
+                "Use lowmem.estimate, or build them on a real device."
             )
 
 
@@ -116,13 +134,25 @@ class _WatchedObjective(Objective):
 class Stage:
     """A job's model with its strategies on, running on stand-ins for all its tensors."""
 
-    def __init__(self, job: Job, watcher: Watcher, undo: ExitStack, make: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, job: Job, watcher: Watcher, undo: ExitStack, make: Make, make_batch: Make | None
+    ) -> None:
         self._job, self._watcher, self._undo = job, watcher, undo
         setup, stand_in = job.setup, StandIns(make)
+        # forward_fn holds these itself, so they stay the same objects and only their values are lent.
+        outside = [] if job.inference else setup.outside_parameters
+        for weight in outside:
+            stand_in.exempt(weight)
+            undo.callback(setattr, weight, "grad", weight.grad)
+            if make is real_copy:
+                undo.callback(setattr, weight, "data", weight.data)
+                weight.data = weight.data.clone()
         undo.enter_context(lent(setup.modules, None if job.inference else setup.optimizer, stand_in))
-        self.batch = copy_structure(job.batch, lambda leaf, _: stand_in(leaf))
+        batch_stand_in = StandIns(make_batch or make)
+        self.batch = copy_structure(job.batch, lambda leaf, _: batch_stand_in(leaf))
         stand_in.forget()
         self._leaves: set[int] = {id(weight) for module in setup.modules for weight in module.parameters()}
+        self._leaves.update(map(id, outside))
         for module in setup.modules:
             module.eval() if job.inference else start_training(module)
         for group in setup.optimizer.param_groups if setup.optimizer and not job.inference else ():
@@ -200,10 +230,10 @@ def undisturbed(job: Job, *, real: bool = True) -> Iterator[None]:
 
 @contextmanager
 def staged(
-    job: Job, watcher: Watcher | None = None, make: Callable[[Tensor], Tensor] = real_copy
+    job: Job, watcher: Watcher | None = None, make: Make = real_copy, make_batch: Make | None = None
 ) -> Iterator[Stage]:
     with ExitStack() as undo:
-        stage = Stage(job, watcher or Watcher(), undo, make)
+        stage = Stage(job, watcher or Watcher(), undo, make, make_batch)
         try:
             yield stage
         finally:

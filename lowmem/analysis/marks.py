@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
 from lowmem.analysis.job import Altered, Job, Stage, Watcher, staged, undisturbed
 from lowmem.core import graph
 from lowmem.core.batches import tensors_in
-from lowmem.core.devices import is_out_of_memory
+from lowmem.core.devices import CPU, is_out_of_memory
 from lowmem.core.errors import ConfigError, LowmemError
 from lowmem.core.gradients import gradients_of, parameters_of
 from lowmem.core.strategy import Hooks
@@ -21,6 +22,8 @@ from lowmem.core.tensors import in_backward
 from lowmem.measuring.allocation_log import AllocationLog
 from lowmem.measuring.dry_run import DryLog, fake_like
 from lowmem.measuring.meter import cuda_views, reset_allocator_peak
+
+_NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 
 class Phase(NamedTuple):
@@ -54,9 +57,6 @@ def record_real(job: Job) -> tuple[list[Any], dict[str, int] | None]:
     log, views = AllocationLog(job.device, with_operations=True), None
     marker = _Marker(job, log)
     with undisturbed(job), log.recording(), staged(job, marker) as stage:
-        if job.device.type == "cuda":
-            torch.cuda.empty_cache()
-            reset_allocator_peak(job.device)
         marker.run(stage)
         if job.device.type == "cuda":
             views = cuda_views(job.device)
@@ -65,19 +65,29 @@ def record_real(job: Job) -> tuple[list[Any], dict[str, int] | None]:
 
 def record_dry(job: Job) -> list[Any]:
     job = dataclasses.replace(job, strategies=tuple(Altered(each, _shortened) for each in job.strategies))
+    if job.setup.needs_closure and not job.inference:
+        raise Untraceable(
+            f"estimate cannot trace {type(job.setup.optimizer).__name__}, whose history grows with the "
+            "values it sees. Use lowmem.profile, which runs real steps."
+        )
     log = DryLog(job.device)
     marker = _Marker(job, log)
     try:
         with (
             undisturbed(job, real=False),
             log.recording(),
-            staged(job, marker, partial(fake_like, device=job.device)) as stage,
+            staged(job, marker, partial(fake_like, device=job.device), _where_it_is) as stage,
         ):
             marker.run(stage)
     except Exception as error:
         if isinstance(error, LowmemError) or is_out_of_memory(error):
             raise
         cause = f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:200]}"
+        if not isinstance(error, _NEEDS_VALUES):
+            raise Untraceable(
+                f"estimate cannot trace this model: its step failed with {cause}. Check that the batch "
+                "suits the model. If a real step does work, use lowmem.profile."
+            ) from error
         raise Untraceable(
             f"estimate cannot trace this model ({cause}). It runs on tensors that have no values, so "
             "code that reads one, as .item() and boolean masks do, stops it. Use lowmem.profile, which "
@@ -88,6 +98,11 @@ def record_dry(job: Job) -> list[Any]:
 
 class Untraceable(ConfigError):
     """The model needs its tensors' values."""
+
+
+def _where_it_is(tensor: Tensor) -> Tensor:
+    """A batch on the host stays there, and only its pieces come to a GPU."""
+    return fake_like(tensor, CPU if tensor.is_meta else tensor.device)
 
 
 def _shortened(hooks: Hooks) -> Hooks:
@@ -109,6 +124,9 @@ class _Marker(Watcher):
         # The first update makes the optimizer's state and any plans. The second is what training repeats.
         if not self._job.inference:
             stage.update()
+        if self._job.device.type == "cuda" and isinstance(self._log, AllocationLog):
+            torch.cuda.empty_cache()
+            reset_allocator_peak(self._job.device)
         with self._hooked():
             stage.update(before_attempt=partial(self._boundary, stage, "start"))
             self._boundary(stage, "end")
@@ -147,7 +165,8 @@ class _Marker(Watcher):
 
     def _boundary(self, stage: Stage, phase: str) -> None:
         setup = self._job.setup
-        weights = [weight for module in setup.modules for weight in module.parameters()]
+        weights: list[Tensor] = [weight for module in setup.modules for weight in module.parameters()]
+        weights += [] if self._job.inference else setup.outside_parameters
         self._label("batch", tensors_in(stage.batch))
         self._label(
             "weights", [*weights, *(buffer for module in setup.modules for buffer in module.buffers())]
@@ -171,11 +190,8 @@ class _Marker(Watcher):
         optimizer = self._job.setup.optimizer
         with ExitStack() as undo:
             for name, module in self._job.setup.model.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
-                    undo.enter_context(
-                        module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
-                    )
-                    undo.enter_context(module.register_forward_hook(self._leave, always_call=True))
+                undo.enter_context(module.register_forward_pre_hook(partial(self._enter, name), prepend=True))
+                undo.enter_context(module.register_forward_hook(self._leave, always_call=True))
             if optimizer is not None and not self._job.inference:
                 undo.enter_context(optimizer.register_step_pre_hook(self._before_update))
             yield

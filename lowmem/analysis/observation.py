@@ -36,7 +36,7 @@ def observe(job: Job, *, steady: bool) -> Observation:
     replaces_update = False
 
     def keep_gradients(factor: float | Tensor = 1.0) -> None:
-        for name, weight in named(job, torch.nn.Module.named_parameters).items():
+        for name, weight in named_weights(job).items():
             if weight.grad is not None:
                 seen.gradients[name] = _on_host(weight.grad.to_dense()) * float(factor)
 
@@ -57,8 +57,7 @@ def observe(job: Job, *, steady: bool) -> Observation:
     )
     with undisturbed(job), staged(watched) as stage, ExitStack() as hooks:
         for name, module in setup.model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_hook(partial(_keep_output, seen.outputs, name)))
+            hooks.enter_context(module.register_forward_hook(partial(_keep_output, seen.outputs, name)))
         if setup.optimizer is not None and not replaces_update:
             # The first of LBFGS's several evaluations happens inside its step, so look after it.
             register = (
@@ -69,15 +68,20 @@ def observe(job: Job, *, steady: bool) -> Observation:
             hooks.enter_context(register(lambda *_: keep_gradients()))
         with SteadyDraws() if steady else nullcontext():
             stage.update(_as_window(stage.batch, stage.batches_per_update))
-        trained = named(job, torch.nn.Module.named_parameters).items()
+        trained = named_weights(job).items()
         seen.weights = {name: weight.detach().cpu() for name, weight in trained if weight.requires_grad}
         seen.buffers = {
-            name: _on_host(buffer) for name, buffer in named(job, torch.nn.Module.named_buffers).items()
+            name: _on_host(buffer) for name, buffer in _named(job, torch.nn.Module.named_buffers).items()
         }
     return seen
 
 
-def named(job: Job, tensors_of: Callable[[torch.nn.Module], Any]) -> dict[str, Tensor]:
+def named_weights(job: Job) -> dict[str, Tensor]:
+    outside = {f"optimizer.{index}": weight for index, weight in enumerate(job.setup.outside_parameters)}
+    return _named(job, torch.nn.Module.named_parameters) | outside
+
+
+def _named(job: Job, tensors_of: Callable[[torch.nn.Module], Any]) -> dict[str, Tensor]:
     prefixes = zip(("", "loss_fn."), job.setup.modules, strict=False)
     return {prefix + name: tensor for prefix, module in prefixes for name, tensor in tensors_of(module)}
 

@@ -60,8 +60,8 @@ class MemoryReport:
         return rule_of_thumb(self._job, self._account, self.measured)
 
     def largest_batch(self, size: int | str) -> int:
-        """The most samples whose estimated step fits in `size`, such as "8GiB". 0 if not even one does."""
-        return largest_batch(self._job, parse_size(size))
+        """The most samples whose estimated step fits in `size`, such as "8GiB": from 0 to 2**24."""
+        return largest_batch(self._job, self._account, parse_size(size))
 
     def tree(self, depth: int | None = None) -> str:
         """Every module down to `depth`. Printing the report shows only as many as fit a page."""

@@ -13,7 +13,7 @@ from lowmem.analysis.job import Job
 from lowmem.analysis.runs import account_of, kept_warnings
 from lowmem.core.batches import map_tensors, tensors_in
 from lowmem.core.errors import ConfigError
-from lowmem.core.samples import count_samples
+from lowmem.core.samples import count_samples, is_time_first
 
 _MOST_SAMPLES = 2**24
 
@@ -23,6 +23,7 @@ class Terms:
     """Bytes in the rule of thumb. It adds each term's own highest point, and leaves out workspaces.
 
     Attributes:
+        samples: How many run at once: the batch, or one piece of it.
         per_sample: A sample's activations, and the sample itself.
         total: weights + per_sample * samples + gradients + optimizer.
         total_under_ddp: With the second copy of the gradients that DistributedDataParallel keeps.
@@ -48,7 +49,7 @@ def rule_of_thumb(job: Job, account: Account, measured: bool) -> dict[str, Terms
 
 
 def _terms(job: Job, account: Account) -> Terms:
-    samples, highest = count_samples(job.batch), account.highest
+    samples, highest = max(job.piece_sizes), account.highest
     per_sample = (highest["activations"] + highest["batch"]) // samples
     # At the update, since backward briefly holds a tied or accumulated weight's gradient twice.
     gradients = max((m.breakdown["gradients"] for m in account.timeline if m.phase == "update"), default=0)
@@ -58,11 +59,11 @@ def _terms(job: Job, account: Account) -> Terms:
     )
 
 
-def largest_batch(job: Job, size: int) -> int:
+def largest_batch(job: Job, account: Account, size: int) -> int:
     samples = count_samples(job.batch)
-    if not any(tensor.shape[:1] == (samples,) for tensor in tensors_in(job.batch)) or _lists_samples(
-        job, samples
-    ):
+    if not any(
+        tensor.shape[:1] == (samples,) for tensor in tensors_in(job.batch)
+    ) or _keeps_samples_otherwise(job, account, samples):
         raise ConfigError(
             "largest_batch resizes the batch's tensors along their first dimension, and this batch keeps its "
             "samples another way. Call estimate on batches of the sizes that you have in mind."
@@ -86,7 +87,11 @@ def largest_batch(job: Job, size: int) -> int:
     return _search(peak, size, start=max(2, samples))
 
 
-def _lists_samples(job: Job, samples: int) -> bool:
+def _keeps_samples_otherwise(job: Job, account: Account, samples: int) -> bool:
+    time_first = {name for name, module in job.setup.model.named_modules() if is_time_first(module)}
+    shapes = [call.output_shape or () for call in account.modules if call.name in time_first]
+    if any(len(shape) == 3 and shape[0] == samples != shape[1] for shape in shapes):
+        return True
     return any(tensor.ndim and tensor.shape[0] not in (1, samples) for tensor in tensors_in(job.batch))
 
 

@@ -6,10 +6,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lowmem.analysis.job import Job
-from lowmem.analysis.observation import Observation, named, observe
+from lowmem.analysis.observation import Observation, named_weights, observe
+from lowmem.core.errors import ConfigError
 from lowmem.core.samples import count_samples
 
 _LOSSY_TOLERANCE = 0.1
@@ -59,9 +60,18 @@ class Verdict:
 
 def judge(job: Job, steady: bool) -> Verdict:
     plain, ours = observe(job.under([]), steady=steady), observe(job, steady=steady)
-    start, exact = named(job, nn.Module.named_parameters), all(each.exact for each in job.strategies)
+    if not all(gradient.isfinite().all() for gradient in plain.gradients.values()):
+        raise ConfigError(
+            "The plain step's gradients are not finite, so there is nothing to compare with. "
+            "Check the batch and the loss for NaN or infinity."
+        )
+    start, exact = named_weights(job), all(each.exact for each in job.strategies)
     tolerance = (
-        max(_EXACT_TOLERANCE.get(weight.dtype, 0.05) for weight in start.values())
+        max(
+            _EXACT_TOLERANCE.get(weight.dtype, 0.05)
+            for weight in start.values()
+            if weight.is_floating_point()
+        )
         if exact
         else _LOSSY_TOLERANCE
     )

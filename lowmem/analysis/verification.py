@@ -1,6 +1,7 @@
 """`verify`: does a step under these strategies compute what the plain step does?"""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -39,9 +40,9 @@ def verify(
     return verify_job(Job.of(model, batch, strategies, loss_fn, forward_fn, optimizer, max_grad_norm, device))
 
 
-def verify_job(whole: Job) -> Verdict:
+def verify_job(whole: Job, most_samples: int | None = None) -> Verdict:
     whole.require_values()
-    samples = count_samples(whole.batch)
+    samples = min(count_samples(whole.batch), most_samples or sys.maxsize)
     with kept_warnings():  # The verdict says what they would.
         while True:
             job, is_smallest = _sliced(whole, samples), samples <= _FEWEST_SAMPLES
@@ -52,15 +53,11 @@ def verify_job(whole: Job) -> Verdict:
                 if not is_out_of_memory(error):
                     raise
                 if is_smallest:
-                    raise NoRoom(
+                    raise ConfigError(
                         f"verify needs one plain step, which runs out of memory even on {samples} samples. "
                         "Pass device='cpu', or use smaller samples or a smaller model."
                     ) from None
             samples = max(_FEWEST_SAMPLES, samples // 2)
-
-
-class NoRoom(ConfigError):
-    """Not even a slice fits plainly."""
 
 
 def _may_fit(job: Job) -> bool:
@@ -96,6 +93,11 @@ def _verdict(job: Job) -> Verdict:
     setup = job.setup
     context = Context(model=setup.model, device=job.device, optimizer=setup.optimizer)
     splits = any(_unsplit(hooks := each.hooks(context)) != hooks for each in job.strategies)
+    accumulation = next((each for each in job.strategies if isinstance(each, GradientAccumulation)), None)
+    if accumulation and len(job.piece_sizes) == 1 and min(accumulation.steps or 1, verdict.samples) == 1:
+        return dataclasses.replace(
+            verdict, reason=f"{verdict.reason} But this batch is too small to be split."
+        )
     if verdict.ok or not (splits or not all(each.exact for each in job.strategies)):
         return verdict
     steady = judge(job, steady=True)

@@ -21,6 +21,8 @@ def hugging_face_job(transformers: Any, name: str, options: Namespace) -> dict[s
             f"Cannot read the config of {name!r}: {str(error).splitlines()[0]} "
             "Give a model's name on the Hugging Face Hub, or a folder that holds its config.json."
         ) from None
+    if getattr(config, "pad_token_id", 0) is None:
+        config.pad_token_id = 0  # A decoder that classifies needs one to find each text's end.
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
     model = (
@@ -37,7 +39,11 @@ def hugging_face_job(transformers: Any, name: str, options: Namespace) -> dict[s
         return {"model": model, "batch": batch | {"labels": labels}}
     if trains and task.endswith(_LABEL_PER_TOKEN):
         return {"model": model, "batch": batch | {"labels": tokens}}
-    if "decoder_input_ids" in inspect.signature(model.forward).parameters:
+    accepted = inspect.signature(model.forward).parameters
+    if "pixel_values" in accepted and "pixel_values" not in batch and hasattr(config, "vision_config"):
+        side = config.vision_config.image_size  # Two towers, as in CLIP.
+        batch["pixel_values"] = torch.randn(len(main_input), 3, side, side)
+    if "decoder_input_ids" in accepted:
         batch["decoder_input_ids"] = tokens
     return {"model": model, "batch": batch, **({"forward_fn": _mean_output} if trains else {})}
 
@@ -49,11 +55,18 @@ def _mean_output(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
 
 
 def _tokens(model: Any, samples: int, options: Namespace) -> Tensor:
-    config = model.config
+    config = getattr(model.config, "text_config", model.config)
     longest = getattr(config, "max_target_positions", None) or getattr(
         config, "max_position_embeddings", None
     )
-    return torch.ones(samples, options.seq_len or min(512, longest or 512), dtype=torch.long)
+    rotary = any(getattr(config, name, None) for name in ("rope_parameters", "rope_theta"))
+    if longest and not rotary and (options.seq_len or 0) > longest:
+        raise ConfigError(f"This model has only {longest} positions. Give a --seq-len of at most that.")
+    tokens = torch.full((samples, options.seq_len or min(512, longest or 512)), 3)
+    end = getattr(config, "eos_token_id", None)
+    if isinstance(end, int) and end < config.vocab_size:
+        tokens[:, -1] = end  # Some heads read the last token of a text.
+    return tokens
 
 
 def _main_input(model: Any, options: Namespace) -> Tensor:

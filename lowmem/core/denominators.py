@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from lowmem.core import graph
 from lowmem.core.batches import tensors_in
@@ -132,8 +133,13 @@ class _Reader:
         return [self._divided(replace(term, standard=False), factor, kind) for term in terms]
 
     def _divided(self, term: Term, factor: Tensor, kind: str) -> Term:
-        value = float(factor)
-        if kind == "Div" and not _is_python_number(factor):
+        # A dispatch mode cannot be handed the tensor that autograd keeps a Python number in.
+        with _disable_current_modes():
+            is_number = type(factor) is Tensor and _is_python_number(factor)
+            value = float(factor) if is_number else 0.0
+        if not is_number:
+            value = float(factor)
+        if kind == "Div" and not is_number:
             # An epsilon or a clamp that guards an empty mask leaves next to no weight, as it should.
             return replace(term, denominator=term.denominator * abs(value), counted=True, items=0)
         divisor = value if kind == "Div" else 1 / value if value else 0.5

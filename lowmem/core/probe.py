@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lowmem.core.batches import map_tensors
@@ -89,5 +90,7 @@ def _read(modules: Sequence[nn.Module], loss_of: Callable[[Any], Tensor], piece:
                 module.training = False  # It couples samples too, and has a warning of its own.
         with SteadyDraws():
             loss = loss_of(map_tensors(torch.clone, piece))
+    if isinstance(loss, FakeTensor):
+        raise ValueError("A dry run has no values to compare.")
     term = lead_term(read_terms(loss, piece, samples))
     return _Reading(loss.item(), term.denominator, term.counted, samples)

@@ -179,7 +179,7 @@ class Runner:
                 self._discard_window()
             raise
         window.batches += 1
-        return batch_tally.loss if batch_tally.pieces > 1 or (batch_tally.pieces and not weight) else value
+        return batch_tally.loss if len(pieces) > 1 and batch_tally.pieces else value
 
     def _probe(self, batch: Any, pieces: list[Any]) -> Adding | None:
         sizes, device = list(map(count_samples, pieces)), device_of(self._setup.model)

@@ -46,6 +46,12 @@ class Setup:
         return [self.model, loss_fn] if isinstance(loss_fn, nn.Module) else [self.model]
 
     @property
+    def outside_parameters(self) -> list[torch.Tensor]:
+        """What the optimizer trains beyond the model and the loss, such as a prompt that forward_fn uses."""
+        own = {parameter for module in self.modules for parameter in module.parameters()}
+        return [each for each in parameters_of(self.optimizer) if each not in own] if self.optimizer else []
+
+    @property
     def needs_closure(self) -> bool:
         """Whether the optimizer evaluates the loss itself, as LBFGS does."""
         step = getattr(type(self.optimizer), "step", None)

@@ -85,7 +85,10 @@ class Weigher:
 
     def _check_coupling(self, terms: list[Term], samples: int) -> None:
         self._checked_coupling = samples > 1
-        if any(couples_samples(term, samples) for term in terms):
+        if any(
+            couples_samples(term, samples) or (samples > 1 and may_pair_samples(term, samples))
+            for term in terms
+        ):
             self._warn("loss", _MIXES)
 
     def _check(self, terms: list[Term], samples: int) -> None:

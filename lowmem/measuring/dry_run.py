@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lowmem.core.batches import tensors_in
 from lowmem.core.tensors import storage_of
 from lowmem.measuring.allocation_log import Allocation
-from lowmem.measuring.workspaces import workspace_bytes
+from lowmem.measuring.workspaces import with_kept_workspace, workspace_bytes
 
 aten = torch.ops.aten
 _WORKSPACE_ADDRESS = -1
@@ -85,7 +85,7 @@ class _Tracker(TorchDispatchMode):
             return _known(0.999, args[0], kwargs.get("device"))  # LayerDrop's coin: the layer runs.
         if func is aten.add.Tensor and log.between_nodes and args[0].is_contiguous():
             return args[0]  # On real tensors, autograd sums gradients in place.
-        output = func(*args, **kwargs)
+        output = with_kept_workspace(func, args, func(*args, **kwargs))
         log.note_call(func, args, output)
         return output
 

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from lowmem.core.batches import map_tensors, tensors_in
-from lowmem.core.gradients import parameters_of
 from lowmem.core.snapshot import copy_attributes, swapped
 
 
@@ -36,6 +35,9 @@ class StandIns:
                 other = nn.Parameter(other, value.requires_grad)
             self._made[id(value)] = value, other.requires_grad_(value.requires_grad)
         return self._made[id(value)][1]
+
+    def exempt(self, tensor: Tensor) -> None:
+        self._made[id(tensor)] = tensor, tensor
 
     def forget(self) -> None:
         """Let go, so that a stand-in which is replaced, as by a cast, is freed."""
@@ -87,10 +89,11 @@ def _optimizer_attributes(optimizer: torch.optim.Optimizer, stand_in: StandIns) 
 def parked(modules: Sequence[nn.Module], optimizer: torch.optim.Optimizer | None) -> Iterator[None]:
     """Move the user's own tensors to the host meanwhile, so that the stand-ins have the GPU to themselves."""
     weights: list[Tensor] = [weight for module in modules for weight in module.parameters()]
-    weights += parameters_of(optimizer) if optimizer is not None else []
+    buffers = [buffer for module in modules for buffer in module.buffers()]
     state = list(tensors_in(list(optimizer.state.values()))) if optimizer is not None else []
     held = [
         *weights,
+        *buffers,
         *(weight.grad for weight in weights if weight.is_leaf and weight.grad is not None),
         *state,
     ]

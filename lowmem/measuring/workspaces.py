@@ -17,14 +17,52 @@ aten = torch.ops.aten
 def workspace_bytes(func: Any, args: Any, output: Any, device: torch.device) -> int:
     if device.type != "cpu":
         return 0
+    if func is aten.convolution.default and _unfolds(*args[:2], *args[3:9]):
+        return _unfolded(args[1], output)
+    if func is aten.convolution_backward.default and _unfolds(*args[1:3], *args[4:10]):
+        return _unfolded(args[2], args[0])
     if func is aten.convolution.default:
         weight = size_in_bytes(args[1])
         return weight if _is_channels_last(output) else max(_blocked(args[0]) + weight, _blocked(output))
     if func is aten.convolution_backward.default:
-        return _convolution_backward(*args[:3], stride=args[4], groups=args[9], wanted=args[10])
+        return _convolution_backward(
+            args[0], args[1], args[2], stride=args[4], groups=args[9], wanted=args[10]
+        )
     if func is aten.native_batch_norm_backward.default and args[-1][0]:
         return size_in_bytes(args[1])
+    if func is aten.mkldnn_rnn_layer.default:
+        return 4 * size_in_bytes(output[0]) + sum(map(size_in_bytes, args[1:3]))
+    if func is aten.mkldnn_rnn_layer_backward.default:
+        return 5 * size_in_bytes(args[7]) + 2 * sum(map(size_in_bytes, args[1:3]))
+    if func is aten._native_multi_head_attention.default:
+        return _fused_attention(args[0], heads=args[4])
+    if func is aten._transformer_encoder_layer_fwd.default:
+        hidden = size_in_bytes(args[0]) // args[1] * (args[1] + len(args[14]))
+        return max(_fused_attention(args[0], heads=args[2]), hidden)
     return 0
+
+
+def with_kept_workspace(func: Any, args: Any, output: Any) -> Any:
+    """An LSTM hands its gates and states to backward in an output that a dry run leaves empty."""
+    if func is not aten.mkldnn_rnn_layer.default or not torch.is_grad_enabled():
+        return output
+    size = 8 * size_in_bytes(output[0]) + 7 * max(size_in_bytes(args[0]), size_in_bytes(output[0]))
+    return *output[:3], torch.empty(size, dtype=torch.uint8)
+
+
+def _fused_attention(tokens: Tensor, heads: int) -> int:
+    scores = size_in_bytes(tokens) // tokens.shape[-1] * heads * tokens.shape[-2]
+    return max(scores + 2 * size_in_bytes(tokens), 5 * size_in_bytes(tokens))
+
+
+def _unfolds(image: Tensor, weight: Tensor, *settings: Any) -> bool:
+    """Whether torch passes over oneDNN for a product with every patch written out, as it does in fp64."""
+    backend = torch._C._select_conv_backend(image, weight, None, *settings, None)
+    return backend.name in ("Slow2d", "Slow3d") and max(weight.shape[2:]) > 1
+
+
+def _unfolded(weight: Tensor, result: Tensor) -> int:
+    return size_in_bytes(result) // len(weight) * (weight.numel() // len(weight))
 
 
 def _convolution_backward(

@@ -26,6 +26,7 @@ from tests.support import (
     labelled,
     mlp,
     peak_of,
+    squared_output,
     tiny_model,
     train_plainly,
 )
@@ -81,6 +82,68 @@ def test_real_architectures(name, strategies):
     for report_on, tolerance in ((lowmem.profile, 0.02), (lowmem.estimate, 0.1)):
         report = report_on(*build(), strategies, forward_fn=forward_fn, **CPU)
         assert report.peak_bytes == pytest.approx(expected, rel=tolerance)
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "inference"),
+    [
+        (lambda: Recurrent(64, 128, 2, batch_first=True), (32, 64, 64), False),
+        (lambda: Recurrent(64, 128, 2, batch_first=True), (32, 64, 64), True),
+        (lambda: nn.Conv3d(4, 8, 3, padding=1), (1, 4, 16, 32, 32), False),
+        (lambda: nn.Sequential(nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 3)).double(), (4, 8, 32, 32), False),
+        (lambda: nn.TransformerEncoderLayer(64, 4, 256, batch_first=True), (8, 256, 64), True),
+    ],
+)
+def test_estimate_knows_the_kernels_with_large_workspaces(build, shape, inference):
+    model = build()
+    batch = torch.randn(shape, dtype=next(model.parameters()).dtype)
+    options = {"forward_fn": None if inference else squared_output, "inference": inference, **CPU}
+    estimated, measured = (
+        run(model, batch, **options).peak_bytes for run in (lowmem.estimate, lowmem.profile)
+    )
+    assert estimated == pytest.approx(measured, rel=0.1)
+
+
+@both
+def test_a_tensor_outside_the_model_is_counted_and_left_alone(report_on):
+    model, head = mlp(outputs=64).requires_grad_(False), nn.Parameter(torch.randn(64, 4096))
+    before, optimizer = head.clone(), torch.optim.Adam([head])
+    report = report_on(
+        model, torch.randn(4, 8), forward_fn=lambda m, x: (m(x) @ head).mean(), optimizer=optimizer, **CPU
+    )
+    assert report.breakdown["optimizer"] == pytest.approx(2 * head.nbytes, abs=64)
+    assert (torch.equal(head, before), head.grad, len(optimizer.state)) == (True, None, 0)
+
+
+@both
+def test_advice_on_splitting_follows_the_loss(report_on):
+    model, batch = mlp(8, 64, outputs=16), (torch.randn(256, 8), torch.randn(256, 16))
+
+    def on_splitting(loss_fn, strategies=()):
+        report = report_on(model, batch, strategies, loss_fn=loss_fn, **CPU)
+        return next(advice for advice in report.advice if advice.reason.startswith("Runs the batch"))
+
+    assert on_splitting(lambda output, target: 0.5 * F.mse_loss(output, target)).exact
+    assert not on_splitting(
+        lambda output, keys: F.cross_entropy(output @ keys.T, torch.arange(len(keys)))
+    ).exact
+    smaller = on_splitting(F.mse_loss, [GradientAccumulation(steps=2, micro_batch_size=128)])
+    assert smaller.code == "strategies=[GradientAccumulation(steps=2, micro_batch_size=16)]"
+
+
+def test_what_cannot_be_reported_on():
+    with pytest.raises(lowmem.ConfigError, match="next\\(iter"):
+        lowmem.profile(mlp(), iter([labelled()]), forward_fn=classify, **CPU)
+    with pytest.raises(lowmem.ConfigError, match="Check that the batch suits"):
+        lowmem.estimate(mlp(), labelled(inputs=3), forward_fn=classify, **CPU)
+    time_first = lowmem.estimate(Recurrent(8, 8), torch.randn(12, 4, 8), forward_fn=squared_output, **CPU)
+    with pytest.raises(lowmem.ConfigError, match="keeps its samples another way"):
+        time_first.largest_batch("1GiB")
 
 
 @both

@@ -65,6 +65,30 @@ def test_the_gradient_error_is_the_true_one_and_a_coupled_loss_is_blamed():
     assert "look at the loss" in verdict.reason
 
 
+def test_a_loss_scaled_by_a_python_number_behind_dropout():
+    model = nn.Sequential(mlp(), nn.Dropout())
+    verdict = lowmem.verify(
+        model, labelled(), [PIECES], forward_fn=lambda m, b: m(b[0]).square().sum() / len(b[0]), device="cpu"
+    )
+    assert verdict.ok
+
+
+def test_tensors_outside_the_model_are_compared_and_integer_weights_loosen_nothing():
+    model, prompt = mlp().requires_grad_(False), nn.Parameter(torch.randn(8))
+    model.codes = nn.Parameter(torch.zeros(1, dtype=torch.uint8), requires_grad=False)
+    options = {"optimizer": torch.optim.SGD([prompt]), "device": "cpu"}
+    verdict = lowmem.verify(
+        model, torch.randn(12, 8), [PIECES], forward_fn=lambda m, x: m(x + prompt).std(0).sum(), **options
+    )
+    assert (verdict.ok, verdict.tolerance) == (False, 1e-3)
+
+
+def test_says_when_there_was_nothing_to_check():
+    assert "too small to be split" in lowmem.verify(mlp(), labelled(4), [PIECES], **JOB).reason
+    with pytest.raises(lowmem.ConfigError, match="not finite"):
+        lowmem.verify(mlp(), (torch.full((4, 8), torch.nan), torch.arange(4)), [], **JOB)
+
+
 @dataclass(frozen=True)
 class Faulty(lowmem.Strategy):
     fault: str

@@ -16,35 +16,48 @@ from lowmem.strategies.checkpoint_sequential import CheckpointSequential
 from lowmem.strategies.gradient_accumulation import GradientAccumulation
 from lowmem.strategies.half import Half
 from lowmem.strategies.no_grad import NoGrad
+from lowmem.strategies.shard import Shard
+from lowmem.training.callbacks import Callback, EarlyStopping, SaveBest
 from lowmem.training.history import History
+from lowmem.training.log_to import LogTo
+from lowmem.training.save_state import SaveState
+from lowmem.training.saving.weights import load_weights, save_weights
 from lowmem.training.trainer import Trainer
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Autocast",
+    "Callback",
     "CheckpointBlocks",
     "CheckpointSequential",
     "Comparison",
     "ConfigError",
     "ConflictError",
     "Context",
+    "EarlyStopping",
     "GradientAccumulation",
     "Half",
     "History",
     "Hooks",
+    "LogTo",
     "LowmemError",
     "LowmemWarning",
     "MemoryReport",
     "NoGrad",
     "Runner",
+    "SaveBest",
+    "SaveState",
+    "Shard",
     "Strategy",
     "Trainer",
     "Verdict",
     "apply",
     "compare",
     "estimate",
+    "load_weights",
     "measure",
     "profile",
+    "save_weights",
     "verify",
 ]

@@ -62,12 +62,12 @@ class _Remedy(NamedTuple):
 
 def remedies(job: Job) -> Iterator[_Remedy]:
     """Every strategy that can lower a step's peak has an entry here."""
-    samples = max(job.piece_sizes) if _accumulation(job) else count_samples(job.batch)
+    samples = max(job.piece_sizes) if job.accumulation else count_samples(job.batch)
     if not job.inference:
         yield _Remedy((CheckpointSequential(),), "Checkpointing", "Recomputes activations in backward.")
         yield _Remedy((CheckpointBlocks(),), "Checkpointing", "Recomputes the repeated blocks in backward.")
     if samples > 1:
-        size, present = -(-samples // _PIECES), _accumulation(job)
+        size, present = -(-samples // _PIECES), job.accumulation
         pieces = (
             dataclasses.replace(present, micro_batch_size=size)
             if present
@@ -79,14 +79,10 @@ def remedies(job: Job) -> Iterator[_Remedy]:
     yield _Remedy((half,), "Half", "Keeps weights, state and activations in 16 bits.", shrinks_weights=True)
 
 
-def _accumulation(job: Job) -> GradientAccumulation | None:
-    return next((each for each in job.strategies if isinstance(each, GradientAccumulation)), None)
-
-
 def _added(job: Job, strategies: tuple[Strategy, ...]) -> list[Strategy]:
     """The job's strategies with more. Smaller pieces take the place of the present ones."""
     replaced = (
-        _accumulation(job) if any(isinstance(each, GradientAccumulation) for each in strategies) else None
+        job.accumulation if any(isinstance(each, GradientAccumulation) for each in strategies) else None
     )
     return [*(each for each in job.strategies if each is not replaced), *strategies]
 

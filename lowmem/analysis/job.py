@@ -25,6 +25,7 @@ from lowmem.core.setup import Setup, default_optimizer
 from lowmem.core.snapshot import copy_structure, generators_of, has_lazy_parameters
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.measuring.stand_ins import StandIns, lent, parked, real_copy
+from lowmem.strategies.gradient_accumulation import GradientAccumulation
 
 Make = Callable[[Tensor], Tensor]
 
@@ -73,13 +74,21 @@ class Job:
 
     def under(self, strategies: Any) -> "Job":
         """The same job with other strategies, which are checked now."""
-        Session(self.setup, strategies, self.device)
+        if Session(self.setup, strategies, self.device).parts.shard is not None:
+            raise ConfigError(
+                "A trial step cannot be sharded, since sharding is never undone. Leave Shard() out here, "
+                "and put lowmem.measure() around fit to see what it saves."
+            )
         return dataclasses.replace(self, strategies=tuple(strategies))
 
     @property
     def piece_sizes(self) -> list[int]:
         """The samples in each piece of the batch."""
         return list(map(count_samples, Session(self.setup, self.strategies, self.device).split(self.batch)))
+
+    @property
+    def accumulation(self) -> GradientAccumulation | None:
+        return next((each for each in self.strategies if isinstance(each, GradientAccumulation)), None)
 
     def require_values(self) -> None:
         if any(tensor.is_meta for tensor in (*self.setup.model.parameters(), *tensors_in(self.batch))):
@@ -171,7 +180,7 @@ class Stage:
 
     @property
     def batches_per_update(self) -> int:
-        return self._session.batches_per_update
+        return self._session.stepper.batches_per_update
 
     def update(
         self, batches: list[Any] | None = None, before_attempt: Callable[[], None] = lambda: None

@@ -1,4 +1,4 @@
-"""Pictures of reports. They use no pyplot, and so need no display and leave no global state."""
+"""Pictures of reports and runs. They use no pyplot, and so need no display and leave no global state."""
 
 import io
 from itertools import groupby, pairwise
@@ -96,6 +96,25 @@ def comparison(entries: "Comparison", path: PlotPath) -> "Figure":
     bars.set(xlim=(0, 1.5 * highest / scale), xlabel=f"peak {unit}")
     bars.invert_yaxis()
     bars.spines[["top", "right"]].set_visible(False)
+    return _saved(figure, path)
+
+
+def history(losses: list[float], epochs: list[dict[str, float]], ends: list[int], path: PlotPath) -> "Figure":
+    logged = [name.removeprefix("val_") for epoch in epochs for name in epoch if name != "seconds"]
+    names = list(dict.fromkeys(["loss", *logged]))
+    figure = _figure(path, height=1 + 2.2 * len(names))
+    panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
+    panels[0].plot(
+        range(1, len(losses) + 1), losses, color="C0", alpha=0.3, linewidth=0.8, label="each update"
+    )
+    for name, axes in zip(names, panels, strict=True):
+        for key, label, colour in ((name, "training", "C0"), (f"val_{name}", "validation", "C1")):
+            if points := [(end, epoch[key]) for end, epoch in zip(ends, epochs, strict=True) if key in epoch]:
+                axes.plot(*zip(*points, strict=True), ".-", color=colour, label=label)
+        axes.set_ylabel(_literal(name))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+    panels[-1].set_xlabel("update")
     return _saved(figure, path)
 
 

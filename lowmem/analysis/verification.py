@@ -93,7 +93,7 @@ def _verdict(job: Job) -> Verdict:
     setup = job.setup
     context = Context(model=setup.model, device=job.device, optimizer=setup.optimizer)
     splits = any(_unsplit(hooks := each.hooks(context)) != hooks for each in job.strategies)
-    accumulation = next((each for each in job.strategies if isinstance(each, GradientAccumulation)), None)
+    accumulation = job.accumulation
     if accumulation and len(job.piece_sizes) == 1 and min(accumulation.steps or 1, verdict.samples) == 1:
         return dataclasses.replace(
             verdict, reason=f"{verdict.reason} But this batch is too small to be split."

@@ -12,13 +12,14 @@ from lowmem.core.strategy import Context, Hooks, Stateful, Strategy, Target, Wra
 _SINGLE_PARTS = {
     "autocast": "set the precision of the forward pass",
     "cast_weights": "convert the weights",
+    "shard": "divide the weights among the processes",
     "split": "decide how a batch is split",
     "batches_per_update": "decide how many batches make an update",
     "weight_fn": "give the loss's denominator",
     "loss_scale": "scale the loss",
     "update": "update the weights",
 }
-_PARTS_OF_A_STEP = ("split", "batches_per_update", "loss_scale", "update")
+_PARTS_OF_A_STEP = ("split", "batches_per_update", "loss_scale", "update", "shard")
 
 
 def as_strategies(strategies: Any) -> list[Strategy]:
@@ -61,6 +62,10 @@ class Claims:
     @property
     def states(self) -> dict[str, Stateful]:
         return {type(strategy).__name__: state for strategy, state in self._giving("state")}
+
+    @property
+    def recomputed(self) -> set[nn.Module]:
+        return {_method(target)[0] for _, wrappers in self._giving("recompute") for target in wrappers}
 
     def wrappers(self) -> dict[tuple[nn.Module, str], list[Wrapper]]:
         """Each target's wrappers, outermost first."""

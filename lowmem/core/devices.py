@@ -1,6 +1,9 @@
 """Everything that differs between kinds of device, apart from the memory meter."""
 
+import cmath
+import os
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +20,10 @@ def choose_device(requested: Device) -> torch.device:
         # Unlike Accelerator, PartialState holds no settings that could leak between Trainers.
         from accelerate import PartialState
 
-        requested = PartialState().device
+        only_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+        requested = CPU if only_cpu else PartialState().device
+    elif str(requested) == "cuda" and "LOCAL_RANK" in os.environ and torch.cuda.device_count():
+        requested = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
     try:
         return torch.empty(0, device=requested).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
@@ -50,6 +56,33 @@ def is_out_of_memory(error: BaseException) -> bool:
 def synchronize(device: torch.device) -> None:
     if device.type not in ("cpu", "meta"):
         torch.accelerator.synchronize(device)
+
+
+class LateRead:
+    """A scalar on its way to the host. On CUDA, reading it waits for no work that was queued after it."""
+
+    def __init__(self, scalar: Tensor) -> None:
+        self._scalar, self._arrived = scalar, None
+        if scalar.is_cuda:
+            self._scalar = scalar.to(CPU, non_blocking=True)
+            self._arrived = torch.cuda.current_stream(scalar.device).record_event()
+
+    def is_finite(self) -> bool:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        value: Any = 0 if self._scalar.is_meta else self._scalar.tolist()
+        return cmath.isfinite(value)
+
+
+def used_bytes(device: torch.device) -> int:
+    """The allocator's peak on CUDA. Elsewhere, what the process holds now."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -23,6 +23,10 @@ class ConflictError(LowmemError):
     """Two strategies or settings that cannot be used together."""
 
 
+class DamagedFile(ConfigError):
+    """A file that is cut short, altered or of another kind."""
+
+
 class LowmemWarning(UserWarning):
     """Training goes on, but saves nothing or differs from the plain loop."""
 
@@ -30,13 +34,16 @@ class LowmemWarning(UserWarning):
 
 
 _LIBRARY_FOLDERS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
-_given: ContextVar[set[str] | None] = ContextVar("given", default=None)
+_given: ContextVar[tuple[set[str], bool] | None] = ContextVar("given", default=None)
 
 
 @contextmanager
-def without_repeating(given: set[str]) -> Iterator[None]:
-    """Inside, a warning that is already in `given` is dropped, and a new one is added to it."""
-    token = _given.set(given)
+def without_repeating(given: set[str], *, quiet: bool = False) -> Iterator[None]:
+    """Inside, a warning that is already in `given` is dropped, and a new one is added to it.
+
+    `quiet` drops them all, for a process whose warnings the main one gives too.
+    """
+    token = _given.set((given, quiet))
     try:
         yield
     finally:
@@ -45,8 +52,9 @@ def without_repeating(given: set[str]) -> Iterator[None]:
 
 def warn(message: str, *, inexact: bool = False) -> None:
     """Warn at the user's own line, however deep inside lowmem the cause was seen."""
-    if (given := _given.get()) is not None:
-        if message in given:
+    if (settings := _given.get()) is not None:
+        given, quiet = settings
+        if quiet or message in given:
             return
         given.add(message)
     frame, level = sys._getframe(), 1

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from lowmem.core.tensors import is_sharded, local
+
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _NORM_PIECE = 2**20
 
@@ -20,12 +22,23 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 def multiply(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
     if isinstance(factor, Tensor) or factor != 1:
         for gradient in gradients_of(parameters):
-            gradient.detach().mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
+            local(gradient).detach().mul_(
+                factor.to(gradient.device) if isinstance(factor, Tensor) else factor
+            )
 
 
 def total_norm(parameters: Iterable[Tensor]) -> Tensor:
     """The 2-norm of all gradients, in at least fp32, where fp16's range would overflow."""
-    gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients_of(parameters)]
+    gradients = gradients_of(parameters)
+    norm = _norm([g.coalesce().values() if g.is_sparse else g for g in gradients if not is_sharded(g)])
+    if shards := [local(gradient) for gradient in gradients if is_sharded(gradient)]:
+        squares = _norm(shards).square()
+        torch.distributed.all_reduce(squares)
+        return (squares + norm.square()).sqrt()
+    return norm
+
+
+def _norm(gradients: list[Tensor]) -> Tensor:
     full = [gradient for gradient in gradients if gradient.dtype not in HALF_DTYPES]
     norms = [torch.nn.utils.get_total_norm(full)] if full or not gradients else []
     for gradient in gradients:

@@ -2,14 +2,15 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 
 from lowmem.core import devices
+from lowmem.core.batches import map_leaves
 
 
 def generator_types() -> tuple[type, ...]:
@@ -27,17 +28,39 @@ class RandomState:
     """The state, now, of torch's generators on some devices and of any other generators given."""
 
     def __init__(self, on: Iterable[torch.device], generators: Iterable[Any]) -> None:
-        self._devices, self._generators = {devices.CPU, *on}, list(generators)
-        self._restorers = [
-            partial(devices.set_rng_state, device, devices.get_rng_state(device)) for device in self._devices
-        ]
-        self._restorers += [
-            _restorer(each) for each in self._generators if not isinstance(each, random.SystemRandom)
-        ]
+        self._devices = {devices.CPU, *on}
+        self._generators = [each for each in generators if not isinstance(each, random.SystemRandom)]
+        self._of_devices = {device: devices.get_rng_state(device) for device in self._devices}
+        self._of_generators = [_get_state(each) for each in self._generators]
 
     def restore(self) -> None:
-        for restore in self._restorers:
-            restore()
+        for device, state in self._of_devices.items():
+            devices.set_rng_state(device, state)
+        for generator, state in zip(self._generators, self._of_generators, strict=True):
+            _set_state(generator, state)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain lists and tensors, which load with weights_only."""
+        pairs = zip(self._labels(), self._of_generators, strict=True)
+        return {
+            **{device.type: state for device, state in self._of_devices.items()},
+            **{label: map_leaves(without_numpy, state) for label, state in pairs},
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> "RandomState":
+        """Take on what was saved for the same kinds of device and generator. `restore` then applies it."""
+        self._of_devices = {device: saved.get(device.type, own) for device, own in self._of_devices.items()}
+        pairs = zip(self._labels(), self._of_generators, strict=True)
+        self._of_generators = [saved.get(label, own) for label, own in pairs]
+        return self
+
+    def _labels(self) -> Iterator[str]:
+        seen: Counter[str] = Counter()
+        for each in self._generators:
+            kind = getattr(each, "__name__", None) or f"{type(each).__name__}{getattr(each, 'device', '')}"
+            kind = kind.partition(":")[0]  # Which GPU it is on does not matter.
+            seen[kind] += 1
+            yield f"{kind}#{seen[kind]}"
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
@@ -50,11 +73,30 @@ class RandomState:
             present.restore()
 
 
-def _restorer(source: Any) -> "partial[Any]":
+def reseed(*salt: int) -> None:
+    """Move the global generators to a stream of their own, which follows from their state and `salt`."""
+    seed = random.Random(repr((int(torch.randint(2**62, (), device="cpu")), salt))).getrandbits(32)
+    torch.manual_seed(seed)
+    for source in global_generators():
+        source.seed(seed)
+
+
+def _get_state(source: Any) -> Any:
     if hasattr(type(source), "bit_generator"):
-        return partial(setattr, source.bit_generator, "state", source.bit_generator.state)
+        return source.bit_generator.state
     if hasattr(source, "getstate"):
-        return partial(source.setstate, source.getstate())
-    restore: Callable[[Any], Any] = source.set_state
-    numpy_style = not isinstance(source, torch.Generator)
-    return partial(restore, source.get_state(legacy=False) if numpy_style else source.get_state())
+        return source.getstate()
+    return source.get_state() if isinstance(source, torch.Generator) else source.get_state(legacy=False)
+
+
+def _set_state(source: Any, state: Any) -> None:
+    if hasattr(type(source), "bit_generator"):
+        source.bit_generator.state = state
+    elif hasattr(source, "getstate"):
+        source.setstate(state)
+    else:
+        source.set_state(state)
+
+
+def without_numpy(leaf: Any) -> Any:
+    return leaf.tolist() if type(leaf).__module__ == "numpy" else leaf

@@ -1,281 +1,35 @@
-"""One training step, for `apply` and `Trainer` alike."""
+"""What `apply` hands to the user's own loop."""
 
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lowmem.core import activity
-from lowmem.core.batches import to_device
-from lowmem.core.claims import Claims
-from lowmem.core.devices import device_of
-from lowmem.core.errors import ConfigError, ConflictError, WarnOnce
-from lowmem.core.forward import Forward
-from lowmem.core.objective import Outcome, own_scalar
-from lowmem.core.probe import Adding, probe
-from lowmem.core.samples import count_samples
-from lowmem.core.scaling import BufferGuard
-from lowmem.core.setup import Setup
-from lowmem.core.updater import Updater
-from lowmem.core.weighing import Weigher
-from lowmem.core.window import Tally, Window
-
-_STATE_VERSION = 1
-_with_open_window: "weakref.WeakSet[Runner]" = weakref.WeakSet()
-
-
-@dataclass(frozen=True)
-class Update:
-    """What one update was made from. Values stay on the device, since reading them would wait for it."""
-
-    loss: Tensor
-    samples: int
-    scalars: dict[str, Tensor | float]
+from lowmem.core.stepper import Stepper
 
 
 class Runner:
     """Runs training steps under a set of strategies. `lowmem.apply` gives you one."""
 
-    def __init__(self, setup: Setup, claims: Claims, device: torch.device) -> None:
-        self._setup, self._parts, self._states = setup, claims.parts, claims.states
-        self._forward = Forward(claims, setup.model)
-        self._updater = Updater(setup, claims.parts, device)
-        self._weigher = Weigher(claims.parts.weight_fn)
-        self._batches_per_update = claims.parts.batches_per_update or 1
-        self._window = Window()
-        self._buffers: BufferGuard | None = None
-        self._on_update: Callable[[Update], None] | None = None
-        self._warn = WarnOnce()
-        self._closed = False
-        self._needs_closure = setup.needs_closure
-        rival = claims.claimant("batches_per_update", "loss_scale", "update")
-        if self._needs_closure and rival is not None:
-            raise ConflictError(
-                f"{rival!r} cannot be used with {type(setup.optimizer).__name__}, which evaluates each "
-                "batch several times within one update. Use another optimizer, or remove the strategy."
-            )
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
 
     @property
     def updates(self) -> int:
         """How many updates were made. One that the loss scaler skipped does not count."""
-        return self._updater.updates
+        return self._stepper.updater.updates
 
     def step(self, batch: Any) -> Tensor:
         """Run forward, backward and, when it is due, the update. Returns the batch's detached loss."""
-        if self._closed:
-            raise ConfigError(
-                "This runner's `with lowmem.apply(...)` block has ended, so its strategies are off. "
-                "Call step inside the block."
-            )
-        with activity.stepping(), _other_windows_set_aside(self):
-            pieces = self._pieces(batch)
-            if self._needs_closure:
-                return self._step_with_closure(batch, pieces)
-            loss = self._gather(batch, pieces)
-        if self._window.batches >= self._batches_per_update:
-            self.flush()
-        else:
-            _with_open_window.add(self)
-        return loss
+        return self._stepper.step(batch)
 
     def flush(self) -> None:
         """Update now from the batches gathered so far, if there are any."""
-        window = self._window
-        if not window.batches:
-            return
-        try:
-            with activity.stepping():
-                updated = self._update(window)
-        finally:
-            self._discard_window()
-        if updated:
-            self._report(window)
+        self._stepper.flush()
 
     def state_dict(self) -> dict[str, Any]:
         """The runner's own state. Save the model, optimizer and scheduler beside it."""
-        scaler, gathering = self._updater.scaler, self._window.batches > 0
-        parameters = self._updater.parameters() if gathering else []
-        return {
-            "version": _STATE_VERSION,
-            "updates": self.updates,
-            "scaler": scaler.state_dict() if scaler else None,
-            "strategies": {name: state.state_dict() for name, state in self._states.items()},
-            "window": self._window.state_dict(),
-            "gradients": [None if p.grad is None else p.grad.detach().cpu().clone() for p in parameters],
-        }
+        return self._stepper.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Carry on from `state_dict()`, also in the middle of an accumulation window."""
-        if not isinstance(state, dict) or state.get("version") != _STATE_VERSION:
-            raise ConfigError(
-                f"This is not a runner's state of version {_STATE_VERSION}. Pass what Runner.state_dict() "
-                "returned, and upgrade lowmem if a newer release saved it."
-            )
-        window, scaler = Window.from_state(state["window"]), self._updater.scaler
-        if window.batches:
-            self._load_gradients(state["gradients"], same_scaling=bool(scaler) == bool(state["scaler"]))
-            _with_open_window.add(self)
-        self._window, self._buffers = window, None
-        self._updater.updates = state["updates"]
-        if scaler and state["scaler"]:
-            scaler.load_state_dict(state["scaler"])
-        for name in self._states.keys() & state["strategies"].keys():
-            self._states[name].load_state_dict(state["strategies"][name])
-
-    def _load_gradients(self, saved: list[Tensor | None], same_scaling: bool) -> None:
-        parameters = self._updater.parameters()
-        fits = len(saved) == len(parameters) and all(
-            gradient is None or gradient.shape == p.shape
-            for gradient, p in zip(saved, parameters, strict=True)
-        )
-        if not (fits and same_scaling):
-            raise ConfigError(
-                "The state holds gradients of an unfinished update, made with other parameters or another "
-                "precision. Load it under the same set-up, or call flush() before saving."
-            )
-        for parameter, gradient in zip(parameters, saved, strict=True):
-            parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
-
-    def _pieces(self, batch: Any) -> list[Any]:
-        pieces = [batch] if self._parts.split is None else list(self._parts.split(batch))
-        if not pieces:
-            raise ConfigError("The batch was split into no pieces. Make split_fn return at least one.")
-        for piece in pieces:
-            self._setup.objective.check(piece)
-        return pieces
-
-    def _gather(self, batch: Any, pieces: list[Any]) -> Tensor:
-        """Add one batch's gradients to the window."""
-        window, batch_tally = self._window, Tally()
-        if not window.batches:
-            self._updater.clear_gradients()
-            self._buffers = BufferGuard(self._setup.modules) if self._updater.scaler else None
-        expected = len(pieces) * self._batches_per_update
-        device = device_of(self._setup.model)
-        backward_began = False
-        try:
-            for piece in pieces:
-                piece = to_device(piece, device)
-                outcome, samples = self._loss(piece), count_samples(piece)
-                value = own_scalar(outcome.loss)
-                weight, counted = 1.0, True
-                if expected > 1:
-                    first, try_out = not window.tally.pieces, partial(self._probe, batch, pieces)
-                    weight, counted = self._weigher.weigh(outcome.loss, piece, samples, first, try_out)
-                if weight:  # A fully masked piece has no weight, and its loss is 0/0.
-                    backward_began = True
-                    self._backward(outcome.loss, weight, counted, expected)
-                    window.tally.add(value, weight, counted)
-                    window.log(outcome.scalars, samples)
-                    batch_tally.add(value, weight, counted)
-                del outcome  # A skipped piece's graph must not last into the next forward.
-        except BaseException:
-            if backward_began:  # Part of a batch cannot be taken out of the gradients again.
-                self._discard_window()
-            raise
-        window.batches += 1
-        return batch_tally.loss if len(pieces) > 1 and batch_tally.pieces else value
-
-    def _probe(self, batch: Any, pieces: list[Any]) -> Adding | None:
-        sizes, device = list(map(count_samples, pieces)), device_of(self._setup.model)
-        if sum(sizes) != count_samples(batch):  # Only the user's split_fn knows where its samples are.
-            return None
-        # A GPU may round fp32 products to TF32.
-        tolerance = 2e-2 if self._parts.autocast else 1e-4 if device.type == "cpu" else 2e-3
-        return probe(
-            self._setup.modules,
-            lambda piece: self._loss(to_device(piece, device)).loss,
-            batch,
-            sizes[0],
-            tolerance,
-        )
-
-    def _loss(self, piece: Any) -> Outcome:
-        with torch.enable_grad():
-            outcome = self._setup.objective(self._setup.model, piece, self._forward)
-        if not outcome.loss.requires_grad:
-            raise ConfigError(
-                "The loss does not depend on any trainable parameter, so there is nothing to learn. Check "
-                "that some have requires_grad=True, and that the loss is not detached or under no_grad."
-            )
-        self._forward.check_loss(outcome.loss)
-        # Backward needs neither, and logits can be the largest tensor of the step.
-        outcome.output = outcome.target = None
-        return outcome
-
-    def _backward(self, loss: Tensor, weight: float, counted: bool, expected_pieces: int) -> None:
-        share = self._window.share(weight, counted, expected_pieces, self._updater.parameters())
-        with torch.enable_grad():
-            loss = loss if share == 1 else loss * share
-            (self._updater.scaler.scale(loss) if self._updater.scaler else loss).backward()
-
-    def _update(self, window: Window) -> bool:
-        if not window.tally.pieces:
-            cause = "every label was masked, which leaves nothing to learn. Check how the labels are made"
-            self._warn("masked", f"An update was skipped because {cause}.")
-            self._updater.skip(cause)
-            return False
-        self._weigher.check_precision(window.tally.pieces, self._updater.parameters())
-        updated = False
-        try:
-            updated = self._updater.update(window.gradient_factor, window.tally.loss)
-        finally:
-            if not updated and self._buffers is not None:
-                self._buffers.restore()
-        return updated
-
-    def _step_with_closure(self, batch: Any, pieces: list[Any]) -> Tensor:
-        windows: list[Window] = []
-
-        def closure() -> Tensor:
-            self._window = Window()
-            loss = self._gather(batch, pieces)
-            if self._window.tally.pieces:
-                self._updater.finish_gradients(self._window.gradient_factor)
-            windows.append(self._window)
-            return loss
-
-        try:
-            self._updater.update_with(closure)
-        finally:
-            self._discard_window()
-        self._report(windows[0])
-        return windows[0].tally.loss
-
-    def _report(self, window: Window) -> None:
-        if self._on_update is not None:
-            scalars = {name: total / count for name, (total, count) in window.scalars.items()}
-            self._on_update(Update(window.tally.loss, window.samples, scalars))
-
-    def _discard_window(self) -> None:
-        self._updater.clear_gradients()
-        self._window, self._buffers = Window(), None
-        _with_open_window.discard(self)
-
-    def _close(self) -> None:
-        self._closed = True
-        self._drop_open_window()
-
-    def _drop_open_window(self) -> None:
-        if self._window.batches:
-            self._discard_window()
-
-
-@contextmanager
-def _other_windows_set_aside(stepping: Runner) -> Iterator[None]:
-    """Keep a generator's backward out of the gradients that its discriminator is accumulating."""
-    others = [runner for runner in _with_open_window if runner is not stepping]
-    own = set(stepping._updater.parameters()) if others else set()
-    held = [(p, p.grad) for runner in others for p in runner._updater.parameters() if p not in own]
-    for parameter, _ in held:
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        for parameter, gradient in held:
-            parameter.grad = gradient
+        self._stepper.load_state_dict(state)

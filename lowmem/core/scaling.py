@@ -32,7 +32,7 @@ class LossScaler:
         scale, finite = self._scaler.get_scale(), bool(norm.isfinite())
         # A loss that is not finite says nothing about the scale, so the scale is left alone.
         if finite or loss.isfinite():
-            witness = torch.zeros((), dtype=torch.float32, device=loss.device)
+            witness = torch.zeros((), dtype=torch.float32, device=norm.device)
             witness.grad = torch.full_like(witness, 0.0 if finite else torch.inf)
             stand_in = SimpleNamespace(param_groups=[{"params": [witness]}])
             self._scaler.unscale_(cast(torch.optim.Optimizer, stand_in))

@@ -8,72 +8,91 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowmem.core import launching, replicas
 from lowmem.core.claims import Claims, as_strategies
 from lowmem.core.devices import device_of
+from lowmem.core.errors import ConfigError
 from lowmem.core.objective import Objective
+from lowmem.core.optimizer_state import beside
 from lowmem.core.patching import patched
-from lowmem.core.runner import Runner, Update
+from lowmem.core.processes import ALONE, Processes
+from lowmem.core.runner import Runner
 from lowmem.core.setup import Setup
+from lowmem.core.stepper import Stepper
 from lowmem.core.strategy import Context, Strategy
+from lowmem.core.tensors import is_sharded
 
 
 class Session:
     """Strategies resolved for a set-up. Building one checks everything and changes nothing."""
 
-    def __init__(self, setup: Setup, strategies: Any, move_to: torch.device | None = None) -> None:
+    def __init__(
+        self, setup: Setup, strategies: Any, move_to: torch.device | None = None, processes: Processes = ALONE
+    ) -> None:
         self._setup, self._move_to = setup, move_to
         device = move_to or device_of(setup.model)
         context = Context(
             model=setup.model, device=device, optimizer=setup.optimizer, forward_fn=setup.objective.forward_fn
         )
         self._claims = Claims(as_strategies(strategies), context)
-        self.runner = Runner(setup, self._claims, device)
+        self.parts = self._claims.parts
+        if self.parts.shard is not None:
+            processes = launching.join(device)
+        elif any(map(is_sharded, setup.model.parameters())):
+            raise ConfigError(
+                "The model's weights are divided among processes, which is never undone. Keep Shard() among "
+                "the strategies, or build a new model and give it the weights with load_weights."
+            )
+        self.stepper = Stepper(setup, self._claims, device, processes)
+        self.team = self.stepper.team
+        self._is_prepared = False
 
-    def check(self, batch: Any) -> None:
-        """Raise now for a batch that a step would refuse, if the weights are about to be cast for good."""
-        if self._claims.parts.cast_weights is not None:
-            self.runner._pieces(batch)
+    @property
+    def changes_weights_for_good(self) -> bool:
+        return self._claims.claimant("cast_weights", "shard") is not None
 
     def split(self, batch: Any) -> Iterable[Any]:
-        split = self._claims.parts.split
-        return [batch] if split is None else split(batch)
-
-    @property
-    def batches_per_update(self) -> int:
-        return self.runner._batches_per_update
-
-    @property
-    def weight_fn(self) -> Callable[[Any], float | Tensor] | None:
-        return self._claims.parts.weight_fn
-
-    def drop_unfinished_update(self) -> None:
-        self.runner._drop_open_window()
+        return [batch] if self.parts.split is None else self.parts.split(batch)
 
     @property
     def run(self) -> Callable[..., Any]:
         """`run(function, *args)` calls a function as the outermost forward."""
-        return self.runner._forward
+        return self.stepper.forward
+
+    def prepare(self) -> None:
+        """Do all that is never undone: cast, shard, move, and give every process the main one's weights."""
+        if self._is_prepared:
+            return
+        setup, processes = self._setup, self.team.processes
+        if processes.count > 1:
+            replicas.check_replicable(setup.modules, setup.weights, processes)
+        # In this order, so that the device never has to hold the weights at their old size.
+        if self.parts.cast_weights is not None:
+            self.parts.cast_weights()
+        if processes.count > 1:
+            replicas.copy_from_main([*setup.weights, *replicas.saved_buffers(setup.modules)], processes)
+        if self.parts.shard is not None:
+            self.parts.shard(self._claims.recomputed)
+        if self._move_to is not None:
+            _move(setup, self._move_to)
+        self._is_prepared = True
 
     @contextmanager
-    def applied(self, on_update: Callable[[Update], None] | None = None) -> Iterator[Runner]:
-        # Cast first, so that the device never has to hold the weights at their old size.
-        if self._claims.parts.cast_weights is not None:
-            self._claims.parts.cast_weights()
-        if self._move_to is not None:
-            _move(self._setup, self._move_to)
-        runner, optimizer = self.runner, self._setup.optimizer
-        runner._on_update = on_update
+    def applied(self) -> Iterator[Runner]:
+        self.prepare()
+        stepper, optimizer = self.stepper, self._setup.optimizer
         wrappers = self._claims.wrappers()
-        if runner._forward.wraps_model:
-            wrappers.setdefault((self._setup.model, "forward"), []).insert(0, runner._forward)
+        if stepper.forward.wraps_model:
+            wrappers.setdefault((self._setup.model, "forward"), []).insert(0, stepper.forward)
         with ExitStack() as undo:
-            undo.callback(runner._close)
+            undo.callback(setattr, stepper, "closed", True)
+            undo.callback(stepper.drop_unfinished_update)
             for (module, name), of_target in wrappers.items():
                 undo.enter_context(patched(module, name, of_target))
             if optimizer is not None and self._claims.needing_step is not None:
-                undo.enter_context(optimizer.register_step_pre_hook(runner._forward.refuse_outside_step))
-            yield runner
-            runner.flush()
+                undo.enter_context(optimizer.register_step_pre_hook(stepper.forward.refuse_outside_step))
+            yield Runner(stepper)
+            stepper.flush()
 
 
 def _move(setup: Setup, device: torch.device) -> None:
@@ -83,18 +102,13 @@ def _move(setup: Setup, device: torch.device) -> None:
     for module in setup.modules:
         if any(tensor.device != device for tensor in chain(module.parameters(), module.buffers())):
             module.to(device)
-    states = setup.optimizer.state.items() if setup.optimizer is not None else ()
-    for parameter, state in states:
-        if before.get(parameter, device) != device:
-            for name, value in state.items():
-                # Adam keeps `step` on the CPU unless it is fused or capturable.
-                if isinstance(value, Tensor) and (name != "step" or _steps_on_device(setup)):
-                    state[name] = value.to(device)
-
-
-def _steps_on_device(setup: Setup) -> bool:
-    defaults = setup.optimizer.defaults if setup.optimizer is not None else {}
-    return bool(defaults.get("fused") or defaults.get("capturable"))
+    if setup.optimizer is None:
+        return
+    for group in setup.optimizer.param_groups:
+        for weight in group["params"]:
+            if before.get(weight, device) != device and (state := setup.optimizer.state.get(weight)):
+                tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+                state.update({name: beside(value, name, weight, group) for name, value in tensors.items()})
 
 
 def apply(

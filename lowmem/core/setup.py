@@ -21,6 +21,7 @@ class Setup:
     optimizer: torch.optim.Optimizer | None = None
     scheduler: Any = None  # Stepped once per update.
     max_grad_norm: float | None = None
+    skips_non_finite: bool = False
 
     def __post_init__(self) -> None:
         require_instance("model", self.model)
@@ -50,6 +51,11 @@ class Setup:
         """What the optimizer trains beyond the model and the loss, such as a prompt that forward_fn uses."""
         own = {parameter for module in self.modules for parameter in module.parameters()}
         return [each for each in parameters_of(self.optimizer) if each not in own] if self.optimizer else []
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        own = dict.fromkeys(weight for module in self.modules for weight in module.parameters())
+        return [*own, *self.outside_parameters]
 
     @property
     def needs_closure(self) -> bool:

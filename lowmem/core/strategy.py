@@ -47,6 +47,8 @@ class Hooks:
 
     Attributes:
         cast_weights: Converts the weights, before they move to the device. It is never undone.
+        shard: Divides the weights among the processes, once they are cast. It is given the modules that
+            are recomputed, and is never undone.
         autocast: The dtype that forward runs in. The loss is computed from fp32 outputs.
         around_forward: Wraps the outermost forward: a call of the model, or of `forward_fn`.
         recompute: Wrappers that may run their target again. They go outside those of `wrap`.
@@ -61,6 +63,7 @@ class Hooks:
     """
 
     cast_weights: Callable[[], None] | None = None
+    shard: Callable[[set[nn.Module]], None] | None = None
     autocast: torch.dtype | None = None
     around_forward: Wrapper | None = None
     recompute: Mapping[Any, Wrapper] = field(default_factory=dict)

@@ -1,6 +1,6 @@
 """Questions about tensors that must have an answer for every kind of tensor."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,23 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
 
 def size_in_bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
+
+
+def is_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor, without importing that."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's part of a tensor, sharing its memory."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_plain(tensor: object) -> TypeGuard[Tensor]:
+    """Whether its values simply lie in memory, unlike a sparse, quantized or wrapped tensor's."""
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    return not tensor.is_quantized and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def is_weight(tensor: Tensor) -> bool:

@@ -7,18 +7,23 @@ import torch
 from torch import Tensor
 
 from lowmem.core import gradients
-from lowmem.core.errors import ConfigError, LowmemError
+from lowmem.core.errors import ConfigError, LowmemError, WarnOnce
+from lowmem.core.finite import FiniteGuard
 from lowmem.core.scaling import LossScaler
 from lowmem.core.setup import Setup
 from lowmem.core.strategy import Hooks
 
 _MOST_SKIPS_IN_A_ROW = 25
+_NOT_FINITE = "the loss or its gradients were not finite. Lower the learning rate, or check the data for NaN"
 
 
 class Updater:
-    def __init__(self, setup: Setup, parts: Hooks, device: torch.device) -> None:
+    def __init__(self, setup: Setup, parts: Hooks, device: torch.device, alone: bool) -> None:
         self._setup, self._replacement = setup, parts.update
         self.scaler = LossScaler(device, parts.loss_scale) if parts.loss_scale else None
+        guarded = setup.skips_non_finite and self.scaler is None
+        self._guard = FiniteGuard(may_defer=alone) if guarded else None
+        self._alone, self._warn = alone, WarnOnce()
         self.updates = 0
         self._skips = 0
 
@@ -31,12 +36,26 @@ class Updater:
     def parameters(self) -> list[Tensor]:
         return gradients.parameters_of(self.optimizer)
 
+    @property
+    def may_skip(self) -> bool:
+        return self.scaler is not None or self._guard is not None
+
+    def settle(self, weight: Tensor) -> None:
+        pass
+
+    def watch(self, loss: Tensor) -> None:
+        """Note a piece's loss, before its backward. With several processes, only their joint one counts."""
+        if self._guard is not None and self._alone:
+            self._guard.watch(loss)
+
     def clear_gradients(self) -> None:
+        if self._guard is not None:
+            self._guard.forget()
         for parameter in self.parameters():
             parameter.grad = None
 
     def update(self, factor: float, loss: Tensor) -> bool:
-        """Update with the gradients times `factor`. Returns False if the scaler skipped it."""
+        """Update with the gradients times `factor`. Returns False if it was skipped."""
         norm = None
         if self.scaler is not None:
             norm = self._norm()
@@ -45,6 +64,9 @@ class Updater:
                 self.skip("the loss or its gradients were not finite in fp16. Use bf16, or check the data")
                 return False
             factor *= unscale
+        elif self._guard is not None and not self._is_finite(self._guard, loss):
+            self.skip(_NOT_FINITE)
+            return False
         if self._replacement is None:
             self.finish_gradients(factor)
             self.optimizer.step()
@@ -70,10 +92,15 @@ class Updater:
         self._skips += 1
         if self._skips >= _MOST_SKIPS_IN_A_ROW:
             self._skips = 0
-            raise LowmemError(
-                f"{_MOST_SKIPS_IN_A_ROW} updates in a row were skipped, most recently because "
-                f"{cause_and_fix}. The weights are those of the last good update."
-            )
+            raise _too_many_skips(cause_and_fix)
+
+    def _is_finite(self, guard: FiniteGuard, loss: Tensor) -> bool:
+        passes = guard.passes(loss, self.parameters())
+        if guard.strikes >= _MOST_SKIPS_IN_A_ROW:
+            raise _too_many_skips(_NOT_FINITE)
+        if guard.strikes or not passes:
+            self._warn("not finite", f"An update was skipped because {_NOT_FINITE}.")
+        return passes
 
     def _count_update(self) -> None:
         self.updates += 1
@@ -88,3 +115,10 @@ class Updater:
             order = {p: index for index, p in enumerate(self._setup.model.parameters())}
             parameters.sort(key=lambda parameter: order.get(parameter, len(order)))  # type: ignore[call-overload]
         return gradients.total_norm(parameters)
+
+
+def _too_many_skips(cause_and_fix: str) -> LowmemError:
+    return LowmemError(
+        f"{_MOST_SKIPS_IN_A_ROW} updates in a row were skipped, most recently because "
+        f"{cause_and_fix}. The weights are those of the last good update."
+    )

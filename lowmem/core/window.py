@@ -1,9 +1,11 @@
 """The pieces that make one update, weighted so that they equal one large batch."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lowmem.core import gradients
@@ -24,6 +26,13 @@ class Tally:
         self.weighted_sum = self.weighted_sum + loss * weight
         self.total_weight += weight
         self.pieces += 1
+
+    def merge(self, other: "Tally") -> None:
+        if other.pieces:
+            self.constant = other.constant if self.pieces == 0 or self.constant == other.constant else None
+            self.weighted_sum = self.weighted_sum + other.weighted_sum
+            self.total_weight += other.total_weight
+            self.pieces += other.pieces
 
     @property
     def denominator(self) -> float:
@@ -48,15 +57,14 @@ class Window:
     unit: float = 0.0
     scalars: dict[str, list[Any]] = field(default_factory=dict)  # Each name's sum and sample count.
 
-    def share(self, weight: float, counted: bool, expected_pieces: int, parameters: list[Tensor]) -> float:
-        """What to multiply the next piece's loss by."""
+    def fit_unit(self, weight: float, counted: bool, expected_pieces: int, parameters: list[Tensor]) -> None:
+        """Set or grow `unit` for a piece of this weight."""
         if not self.unit:
             self.unit = weight * (expected_pieces if counted else 1)
         if weight > self.unit:
             growth = 2.0 ** math.ceil(math.log2(weight / self.unit))  # A power of two is free of rounding.
             gradients.multiply(parameters, 1 / growth)
             self.unit *= growth
-        return weight / self.unit
 
     @property
     def gradient_factor(self) -> float:
@@ -67,6 +75,24 @@ class Window:
         for name, value in scalars.items():
             total, count = self.scalars.get(name, (0.0, 0))
             self.scalars[name] = [total + value * samples, count + samples]
+
+    def as_numbers(self) -> "Window":
+        """A copy that holds no tensors, to send to other processes."""
+        scalars = {name: [float(total), count] for name, (total, count) in self.scalars.items()}
+        tally = replace(self.tally, weighted_sum=float(self.tally.weighted_sum))
+        return replace(self, tally=tally, scalars=scalars)
+
+    @classmethod
+    def joined(cls, windows: Sequence["Window"]) -> "Window":
+        whole = cls(Tally(torch.zeros((), dtype=torch.float64)), windows[0].batches)
+        for window in windows:
+            whole.tally.merge(window.tally)
+            whole.samples += window.samples
+            for name, (total, count) in window.scalars.items():
+                earlier_total, earlier_count = whole.scalars.get(name, (0.0, 0))
+                whole.scalars[name] = [earlier_total + total, earlier_count + count]
+        whole.unit = whole.tally.denominator
+        return whole
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

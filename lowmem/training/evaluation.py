@@ -2,19 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
-from lowmem.core.batches import describe, to_device
+from lowmem.core.batches import describe, map_tensors, to_device
 from lowmem.core.errors import ConfigError, require_function
 from lowmem.core.objective import Objective, read_loss, scalars_in
 from lowmem.core.samples import count_samples
 from lowmem.core.session import Session
+from lowmem.core.team import NO_BATCH
 from lowmem.core.weighing import given_weight
 from lowmem.core.window import Tally
+from lowmem.training.dealing import END
+from lowmem.training.feed import Feed
 from lowmem.training.loss_watcher import LossWatcher
 
 _TARGET_KEYS = ("labels", "label", "targets", "target")
@@ -37,24 +41,20 @@ class Evaluator:
             (self._objects if stateful else self._functions)[name] = metric
 
     def __call__(
-        self, model: nn.Module, session: Session, data: Iterable[Any], device: torch.device
+        self, model: nn.Module, session: Session, feed: Feed, device: torch.device
     ) -> dict[str, float]:
         for metric in self._objects.values():
             if isinstance(metric, nn.Module):
                 metric.to(device)
             metric.reset()
+        own: defaultdict[str, Tally] = defaultdict(Tally)
+        while feed.peek() is not END:
+            self._add_batch(own, model, session, feed.peek(), device)
+            feed.advance()
         totals: defaultdict[str, Tally] = defaultdict(Tally)
-        for batch in data:
-            of_batch: defaultdict[str, Tally] = defaultdict(Tally)
-            for piece in session.split(batch):
-                for name, (value, weight, counted) in self._score(
-                    model, session, to_device(piece, device)
-                ).items():
-                    # A fully masked piece has a loss of 0/0.
-                    of_batch[name].add(_number(name, value) if weight else 0.0, weight, counted)
-            for name, tally in of_batch.items():
-                weight = count_samples(batch) if tally.constant else tally.total_weight
-                totals[name].add(tally.loss if weight else 0.0, weight, counted=True)
+        for of_process in session.team.processes.exchange(own):
+            for name, tally in of_process.items():
+                totals[name].merge(tally)
         results = {
             name: float(tally.loss) if tally.total_weight else math.nan for name, tally in totals.items()
         }
@@ -69,7 +69,36 @@ class Evaluator:
             metric.reset()
         return results
 
-    def _score(self, model: nn.Module, session: Session, piece: Any) -> dict[str, tuple[Any, float, bool]]:
+    def _add_batch(
+        self, totals: dict[str, Tally], model: nn.Module, session: Session, batch: Any, device: torch.device
+    ) -> None:
+        of_batch: defaultdict[str, Tally] = defaultdict(Tally)
+        shared: list[Any] = []
+        for piece, counts in session.team.turns([] if batch is NO_BATCH else list(session.split(batch))):
+            with session.team.passing():
+                piece = to_device(piece, device)
+                if not counts:
+                    self._run(model, session, piece, self._objective)
+                    continue
+                for name, (value, weight, counted) in self._score(model, session, piece, shared).items():
+                    # A fully masked piece has a loss of 0/0.
+                    of_batch[name].add(_number(name, value) if weight else 0.0, weight, counted)
+        for name, tally in of_batch.items():
+            weight = count_samples(batch) if tally.constant else tally.total_weight
+            totals[name].add(tally.loss if weight else 0.0, weight, counted=True)
+        if unsynchronised := self._unsynchronised(session):
+            for output, target in chain(*session.team.processes.exchange(shared)):
+                for metric in unsynchronised:
+                    metric.update(*to_device((output, target), device))
+
+    def _unsynchronised(self, session: Session) -> list[Any]:
+        """Metric objects that must be shown every process's outputs. torchmetrics joins its own."""
+        several = session.team.processes.count > 1
+        return [each for each in self._objects.values() if several and not _joins_processes(each)]
+
+    def _score(
+        self, model: nn.Module, session: Session, piece: Any, shared: list[Any]
+    ) -> dict[str, tuple[Any, float, bool]]:
         """Each scalar of one piece, with its weight and whether that grows with the batch."""
         samples = count_samples(piece)
         with LossWatcher(piece, samples) as watcher:
@@ -79,8 +108,8 @@ class Evaluator:
         }
         if "loss" in scores:
             weight = (
-                (given_weight(session.weight_fn(piece)), True)
-                if session.weight_fn
+                (given_weight(session.parts.weight_fn(piece)), True)
+                if session.parts.weight_fn
                 else watcher.weight(scalars["loss"])
             )
             scores["loss"] = scalars["loss"], *weight
@@ -92,8 +121,11 @@ class Evaluator:
         scores.update(
             {name: (metric(output, target), samples, True) for name, metric in self._functions.items()}
         )
+        if unsynchronised := self._unsynchronised(session):
+            shared.append(map_tensors(lambda tensor: tensor.to("cpu", copy=True), (output, target)))
         for metric in self._objects.values():
-            metric.update(output, target)
+            if not any(metric is other for other in unsynchronised):
+                metric.update(output, target)
         return scores
 
     def _run(
@@ -125,6 +157,11 @@ class Evaluator:
             return {}, output, target
         outcome = read_loss(objective.loss_fn(output, target), "loss_fn")
         return {"loss": outcome.loss, **outcome.scalars}, output, target
+
+
+def _joins_processes(metric: Any) -> bool:
+    parts = metric.modules() if isinstance(metric, nn.Module) else [metric]
+    return any(getattr(part, "sync_on_compute", False) for part in parts)
 
 
 def _number(name: str, value: Any) -> float:

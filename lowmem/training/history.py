@@ -1,12 +1,17 @@
 """What a run has logged."""
 
 from collections import defaultdict
-from typing import Any
+from os import PathLike
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from lowmem.core.runner import Update
+from lowmem.analysis import plots
+from lowmem.core.stepper import Update
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MOST_UNREAD = 512
 
@@ -20,6 +25,7 @@ class History:
     def __init__(self) -> None:
         self._losses: list[float] = []
         self._epochs: list[dict[str, float]] = []
+        self._epoch_ends: list[int] = []  # How many updates had been made.
         self._unread: list[Update | dict[str, float]] = []  # A dict marks the end of an epoch.
         self._sums: defaultdict[str, list[float]] = defaultdict(_zero_sum_and_count)
 
@@ -34,6 +40,10 @@ class History:
         """For each finished epoch: "loss", the loss's other scalars, any "val_..." and "seconds"."""
         self._read()
         return self._epochs
+
+    def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
+        """The losses, above a panel for each other figure. It is saved if `path` is given, as PNG or SVG."""
+        return plots.history(self.losses, self.epochs, self._epoch_ends, path)
 
     def __repr__(self) -> str:
         last = f", last loss {self.losses[-1]:.4g}" if self.losses else ""
@@ -57,8 +67,22 @@ class History:
             else:
                 means = {name: total / samples for name, (total, samples) in self._sums.items()}
                 self._epochs.append({"loss": float("nan"), **means, **entry})
+                self._epoch_ends.append(len(self._losses))
                 self._sums.clear()
         self._unread.clear()
+
+    def _state_dict(self) -> dict[str, Any]:
+        return {
+            "losses": torch.tensor(self.losses, dtype=torch.float64, device="cpu"),
+            "epochs": self.epochs,
+            "epoch_ends": self._epoch_ends,
+            "sums": dict(self._sums),
+        }
+
+    def _load_state_dict(self, state: dict[str, Any]) -> None:
+        self._losses, self._epochs = state["losses"].tolist(), state["epochs"]
+        self._epoch_ends, self._unread = state["epoch_ends"], []
+        self._sums = defaultdict(_zero_sum_and_count, state["sums"])
 
 
 def _zero_sum_and_count() -> list[float]:

@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
+from lowmem.core.devices import used_bytes
+from lowmem.core.sizes import format_size
 from lowmem.training.history import History
 
 _SECONDS_BETWEEN_READS = 0.5
@@ -25,8 +29,9 @@ class Bar:
 
 
 class _RichBar(Bar):
-    def __init__(self, display: Any) -> None:
-        self._display = display
+    def __init__(self, display: Any, device: torch.device) -> None:
+        self._display, self._device = display, device
+        self._batches, self._counting_since = 0, time.monotonic()
         self._task: Any = None
         self._read_at = self._printed_at = -float("inf")
         self._unprinted: tuple[int, History] | None = None
@@ -34,16 +39,21 @@ class _RichBar(Bar):
     def start_epoch(self, epoch: int, done: int, total: int | None) -> None:
         description = f"epoch {epoch + 1}"
         if self._task is None:
-            self._task = self._display.add_task(description, total=total, completed=done, loss="")
+            self._task = self._display.add_task(description, total=total, completed=done, figures="")
         else:
             self._display.update(self._task, description=description, total=total, completed=done)
 
     def advance(self, history: History) -> None:
         self._display.advance(self._task)
+        self._batches += 1
         # Reading a loss waits for the device, so it is done by the clock and not for each step.
         if time.monotonic() - self._read_at > _SECONDS_BETWEEN_READS and history.losses:
-            self._display.update(self._task, loss=f"loss {history.losses[-1]:.4g}")
-            self._read_at = time.monotonic()
+            rate = self._batches / max(time.monotonic() - self._counting_since, 1e-9)
+            speed = f"{rate:,.1f} batches/s" if rate >= 1 else f"{1 / rate:.1f} s/batch"
+            figures = f"loss {history.losses[-1]:.4g}  {speed}  {format_size(used_bytes(self._device))}"
+            self._display.update(self._task, figures=figures)
+            self._batches = 0
+            self._read_at = self._counting_since = time.monotonic()
 
     def end_epoch(self, epoch: int, history: History) -> None:
         self._unprinted = epoch, history
@@ -61,7 +71,7 @@ class _RichBar(Bar):
 
 
 @contextmanager
-def progress_bar(wanted: bool | None) -> Iterator[Bar]:
+def progress_bar(wanted: bool | None, device: torch.device) -> Iterator[Bar]:
     """By default there is a bar only on a terminal or in a notebook."""
     interactive = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
     if not (interactive if wanted is None else wanted):
@@ -72,14 +82,14 @@ def progress_bar(wanted: bool | None) -> Iterator[Bar]:
 
     with progress.Progress(
         progress.TextColumn("{task.description}"),
-        progress.BarColumn(),
+        progress.BarColumn(bar_width=16),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),
-        progress.TextColumn("{task.fields[loss]}"),
+        progress.TextColumn("{task.fields[figures]}"),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),
     ) as display:
-        bar = _RichBar(display)
+        bar = _RichBar(display, device)
         yield bar
         bar.print_epoch()

@@ -1,31 +1,44 @@
 """The training loop."""
 
 import dataclasses
-import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from lowmem.core import launching, replicas
 from lowmem.core.batches import map_tensors, to_device
 from lowmem.core.claims import as_strategies
 from lowmem.core.devices import Device, choose_device
-from lowmem.core.errors import ConfigError, require_count, require_function, warn, without_repeating
+from lowmem.core.errors import (
+    ConfigError,
+    require_count,
+    require_function,
+    require_instance,
+    warn,
+    without_repeating,
+)
 from lowmem.core.modes import evaluating, start_training
 from lowmem.core.objective import Objective, call_model
-from lowmem.core.runner import Runner, Update
+from lowmem.core.processes import ALONE
 from lowmem.core.session import Session
 from lowmem.core.setup import Setup, check_scheduler, default_optimizer
 from lowmem.core.strategy import Strategy
+from lowmem.training.callbacks import Callback
+from lowmem.training.dealing import END
 from lowmem.training.evaluation import Evaluator
-from lowmem.training.feed import END, Feed, check_data, no_batches
+from lowmem.training.feed import Feed, check_data, length_of, no_batches
 from lowmem.training.history import History
-from lowmem.training.progress import Bar, progress_bar
+from lowmem.training.loop import Length, Loop
+from lowmem.training.progress import progress_bar
+from lowmem.training.run_state import RunState
+from lowmem.training.save_state import SaveState
+from lowmem.training.saving import disk, series
+from lowmem.training.saving.run import opened_run, save_run
+from lowmem.training.signals import deferred_signals
 
 
 class Trainer:
@@ -47,6 +60,7 @@ class Trainer:
         scheduler: A learning-rate scheduler of that optimizer.
         scheduler_interval: When it steps, "update" or "epoch". ReduceLROnPlateau needs none.
         max_grad_norm: Clips the gradients' total norm, once for each update.
+        callbacks: Such as EarlyStopping, SaveBest, SaveState and LogTo, or your own.
         device: By default, the best one available.
         progress: Whether to show a progress bar. By default, only on a terminal or in a notebook.
     """
@@ -66,10 +80,11 @@ class Trainer:
         scheduler: Any = None,
         scheduler_interval: Literal["update", "epoch"] | None = None,
         max_grad_norm: float | None = None,
+        callbacks: Iterable[Callback] = (),
         device: Device = None,
         progress: bool | None = None,
     ) -> None:
-        _refuse_several_processes()
+        launching.refuse_launcher_settings()
         setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, max_grad_norm=max_grad_norm)
         check_scheduler(scheduler, optimizer)
         _check_interval(scheduler, scheduler_interval)
@@ -77,19 +92,18 @@ class Trainer:
             setup,
             optimizer=optimizer or default_optimizer(setup),
             scheduler=scheduler if scheduler_interval == "update" else None,
+            skips_non_finite=True,
         )
         self._epoch_scheduler = None if scheduler_interval == "update" else scheduler
         self._evaluator = Evaluator(setup.objective, eval_fn, metrics)
+        self._callbacks = _in_order(callbacks)
         self._device, self._progress = choose_device(device), progress
+        self._processes = launching.join(self._device)
         self._train_data, self._val_data = train_data, val_data
-        self._feed: Feed | None = None
-        self._history = History()
-        self._step = self._epoch = 0
-        self._epoch_seconds = 0.0
-        self._stopping = False
+        self._run = RunState(self._setup, scheduler, self._device, self._processes)
+        self._stopping = self._interrupted = self._validates = False
         self._warnings: set[str] = set()
         self._active: Session | None = None
-        self._runner_state: dict[str, Any] | None = None
         self.strategies = as_strategies(strategies)
         self._session()  # So that a conflict or a wrong block name shows now.
 
@@ -103,20 +117,30 @@ class Trainer:
 
     @property
     def history(self) -> History:
-        return self._history
+        return self._run.history
 
     @property
     def step(self) -> int:
         """How many updates have been made."""
-        return self._step
+        return self._run.step
 
     @property
     def epoch(self) -> int:
         """How many epochs have been finished."""
-        return self._epoch
+        return self._run.epoch
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the one process that should print and write."""
+        return self._processes.is_main
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the latest `fit` ended on Ctrl-C or SIGTERM."""
+        return self._interrupted
 
     def stop(self) -> None:
-        """End the running `fit` after its next update. A later `fit` carries on from there."""
+        """End the running `fit` between two updates, in every process. A later `fit` carries on."""
         self._stopping = True
 
     def fit(
@@ -133,47 +157,70 @@ class Trainer:
         """
         require_count("epochs", epochs)
         require_count("max_steps", max_steps)
-        if self._reached(epochs, max_steps):
-            warn(
-                f"fit did nothing: the run already has {self._epoch} epochs and {self._step} updates, and "
-                "`epochs` and `max_steps` are totals over all calls. Pass a larger total to train on."
-            )
-            return self._history
-        val_data = self._val_data if val_data is None else val_data
+        length, val_data = Length(epochs, max_steps), self._val_data if val_data is None else val_data
+        if self._is_over(length):
+            return self.history
         self._check_validation(val_data)
-        feed, session = self._feed_for(train_data), self._session()
-        if epochs is None and max_steps is None:
-            # An epoch that `max_steps` left with no batches to go is closed on the way.
-            epochs = self._epoch + (2 if feed.peek() is END else 1)
-        elif epochs is not None and isinstance(feed.data, Iterator) and epochs > self._epoch + 1:
-            raise ConfigError(
-                "train_data is an iterator, which can be read only once, so it cannot fill several epochs. "
-                "Pass a DataLoader or a list."
-            )
-        if feed.peek() is not END:
-            session.check(feed.peek())
-        self._stopping = False
-        with self._applied(session) as runner, progress_bar(self._progress) as bar:
-            for module in self._setup.modules:
-                start_training(module)
-            while not (self._reached(epochs, max_steps) or self._stopping):
-                self._run_epoch(runner, feed, val_data, max_steps, bar)
-        return self._history
+        self._stopping = self._interrupted = False
+        with self._together(), deferred_signals(self._interrupt, quiet=not self.is_main):
+            feed, session = self._feed_for(train_data), self._session()
+            if session.changes_weights_for_good and feed.peek() is not END:
+                session.stepper.pieces(feed.peek())  # So that bad data shows first.
+                if not self._callbacks:  # One of them may yet load a later epoch.
+                    self._completed(length, feed)
+            session.prepare()
+            self._notify("on_fit_start")
+            feed.epoch = self.epoch
+            if self._run.resume(feed):
+                self._notify("_on_resume")
+            if not self._is_over(length):
+                self._train(session, feed, val_data, self._completed(length, feed))
+            self._notify("on_fit_end")
+        return self.history
 
     def evaluate(self, data: Iterable[Any] | None = None) -> dict[str, float]:
-        """The loss and each metric over all samples of `data`, by default `val_data`."""
+        """The loss and each metric over all samples of `data`, by default `val_data`.
+
+        Several processes share the work, so all must make the call.
+        """
         data = self._val_data if data is None else data
         if data is None:
             raise ConfigError("evaluate has no data. Pass it some, or give Trainer val_data=...")
-        check_data("The evaluation data", data)
-        batches = iter(data)
-        if (first := next(batches, END)) is END:
-            raise no_batches("The evaluation data")
-        # A list's iterator lets go of the first batch once it has moved on.
-        batches = chain(iter([first]), batches)
-        del first
-        with self._inference(self._active or self._session()) as session:
-            return self._evaluator(self.model, session, batches, self._device)
+        with self._together():
+            feed = Feed(data, "The evaluation data", self._processes, training=False)
+            feed.peek()
+            with self._inference(self._active or self._session()) as session:
+                self._share_buffers()
+                return self._evaluator(self.model, session, feed, self._device)
+
+    def save(self, path: disk.PathName) -> None:
+        """Save the whole run into the directory `path`, atomically. Every process must make the call."""
+        with self._together():
+            if self._active is not None:
+                self._run.runner = self._active.stepper.state_dict()
+            facts = {"run": self._run.name, "step": self.step, "epoch": self.epoch}
+            state = self._run.state_dict(self._callbacks)
+            save_run(disk.as_path("path", path), self._setup, state, facts, self._processes)
+
+    def load(self, path: disk.PathName) -> None:
+        """Carry on from what `save` wrote, or from the latest whole save in a `SaveState`'s directory.
+
+        All is checked before anything changes. Every process must make the call.
+        """
+        if self._active is not None:
+            raise ConfigError(
+                "A run cannot be loaded in the middle of fit. Load it before, or use load_weights."
+            )
+        with self._together():
+            given = disk.as_path("path", path)
+            source = self._processes.from_main(series.latest_whole(given) if self.is_main else None)
+            with opened_run(source, self._setup, self._processes) as saved:
+                self._run.check(saved.state)
+                session = self._session()
+                self._run.load_callbacks(saved.state, self._callbacks)
+                session.prepare()
+                saved.load_tensors(session.stepper.updater.settle)
+                self._run.load_state_dict(saved.state)
 
     def predict(
         self, data: Iterable[Any], *, forward_fn: Callable[[Any, Any], Any] | None = None
@@ -181,7 +228,7 @@ class Trainer:
         """Yield the output for each batch, on the CPU. A batch is all input, with no target."""
         check_data("The data to predict on", data)
         require_function("forward_fn", forward_fn)
-        prepared = self._session()
+        prepared = self._session(alone=True)
         return (self._predict(prepared, batch, forward_fn) for batch in data)
 
     def _predict(self, prepared: Session, batch: Any, forward_fn: Callable[[Any, Any], Any] | None) -> Any:
@@ -197,48 +244,80 @@ class Trainer:
                 output = call_model(self.model, batch, advice)
             return map_tensors(lambda tensor: tensor.detach().cpu(), output)
 
-    def _reached(self, epochs: int | None, max_steps: int | None) -> bool:
-        return (epochs is not None and self._epoch >= epochs) or (
-            max_steps is not None and self._step >= max_steps
-        )
+    def _is_over(self, length: Length) -> bool:
+        if length.is_reached(self._run):
+            warn(
+                f"fit did nothing: the run already has {self.epoch} epochs and {self.step} updates, and "
+                "`epochs` and `max_steps` are totals over all calls. Pass a larger total to train on."
+            )
+        return length.is_reached(self._run)
 
-    def _run_epoch(self, runner: Runner, feed: Feed, val_data: Any, max_steps: int | None, bar: Bar) -> None:
-        bar.start_epoch(self._epoch, feed.position, feed.length)
-        began = time.perf_counter()
-        while feed.peek() is not END:
-            step_before = self._step
-            runner.step(feed.peek())
-            feed.advance()
-            bar.advance(self._history)
-            pausing = self._step > step_before and (self._stopping or self._reached(None, max_steps))
-            # Only data with a length shows that it has ended without another batch being drawn.
-            if pausing and (feed.position != feed.length or feed.peek() is not END):
-                self._epoch_seconds += time.perf_counter() - began
-                return
-        runner.flush()
-        feed.restart()
-        scores = {} if val_data is None else self.evaluate(val_data)
-        self._end_epoch(scores, self._epoch_seconds + time.perf_counter() - began)
-        bar.end_epoch(self._epoch, self._history)
+    def _completed(self, length: Length, feed: Feed) -> Length:
+        if length.epochs is None and length.max_steps is None:
+            # An epoch that `max_steps` left with no batches to go is closed on the way.
+            return Length(self.epoch + (2 if feed.peek() is END else 1), None)
+        if length.epochs is not None and isinstance(feed.data, Iterator) and length.epochs > self.epoch + 1:
+            raise ConfigError(
+                "train_data is an iterator, which can be read only once, so it cannot fill several epochs. "
+                "Pass a DataLoader or a list."
+            )
+        return length
 
-    def _end_epoch(self, scores: dict[str, float], seconds: float) -> None:
-        self._epoch, self._epoch_seconds = self._epoch + 1, 0.0
-        self._history._add({**{f"val_{name}": value for name, value in scores.items()}, "seconds": seconds})
-        if isinstance(self._epoch_scheduler, ReduceLROnPlateau):
-            if "loss" not in scores:
-                raise ConfigError("ReduceLROnPlateau needs a validation loss. Return 'loss' from eval_fn.")
-            self._epoch_scheduler.step(scores["loss"])
-        elif self._epoch_scheduler is not None:
-            self._epoch_scheduler.step()
+    def _train(self, session: Session, feed: Feed, val_data: Any, length: Length) -> None:
+        def validate() -> dict[str, float]:
+            return {} if val_data is None else self.evaluate(val_data)
 
-    def _record(self, update: Update) -> None:
-        self._step += 1
-        self._history._add(update)
+        run, stepper, shown = self._run, session.stepper, self.is_main and self._progress
+        with session.applied(), progress_bar(shown, self._device) as bar:
+            if run.runner is not None:
+                stepper.load_state_dict(run.runner)
+            for module in self._setup.modules:
+                start_training(module)
+            self._active = session
+            try:
+                Loop(
+                    run,
+                    feed,
+                    stepper,
+                    length,
+                    bar,
+                    self._epoch_scheduler,
+                    validate,
+                    self._notify,
+                    self._should_stop,
+                )()
+            finally:
+                self._active = None
+                stepper.drop_unfinished_update()
+                run.runner = stepper.state_dict()
+        self._share_buffers()
+
+    def _notify(self, event: str) -> None:
+        for callback in self._callbacks:
+            if (method := getattr(callback, event, None)) is not None:
+                method(self)
+
+    def _interrupt(self) -> None:
+        self._stopping = self._interrupted = True
+
+    def _should_stop(self) -> bool:
+        wishes = self._processes.exchange((self._stopping, self._interrupted))
+        if any(interrupted for _, interrupted in wishes):
+            self._interrupted = True
+        return any(stopping for stopping, _ in wishes)
+
+    def _share_buffers(self) -> None:
+        """Each process's running statistics follow its own batches. The main one's count, as under DDP."""
+        if self._processes.count > 1:
+            replicas.copy_from_main(replicas.saved_buffers(self._setup.modules), self._processes)
+
+    def _check_state_can_be_saved(self) -> None:
+        self._run.users_state(self._callbacks)
 
     def _feed_for(self, data: Iterable[Any] | None) -> Feed:
         data = self._train_data if data is None else data
-        if data is None and self._feed is not None:
-            return self._feed
+        if data is None and self._run.feed is not None:
+            return self._run.feed
         if data is None:
             make_loader = getattr(self.model, "train_dataloader", None)
             if not callable(make_loader):
@@ -246,35 +325,29 @@ class Trainer:
                     "fit has no data. Pass train_data=..., or give the model a train_dataloader() method."
                 )
             data = make_loader()
-        if self._feed is None or self._feed.data is not data:
-            self._feed = Feed(data)
-        return self._feed
+        if self._run.feed is None or self._run.feed.data is not data:
+            self._run.feed = Feed(data, "train_data", self._processes, training=True)
+        self._run.feed.epoch = self.epoch
+        return self._run.feed
 
     def _check_validation(self, val_data: Any) -> None:
+        self._validates = val_data is not None
         if val_data is not None:
             check_data("val_data", val_data)
-            if Feed(val_data).length == 0:
+            if length_of(val_data) == 0 and self._processes.count == 1:
                 raise no_batches("val_data")
         elif isinstance(self._epoch_scheduler, ReduceLROnPlateau):
             raise ConfigError(
                 "ReduceLROnPlateau follows the validation loss, and there is none. Pass val_data=..."
             )
 
-    def _session(self) -> Session:
-        return Session(self._setup, self.strategies, self._device)
+    def _session(self, *, alone: bool = False) -> Session:
+        return Session(self._setup, self.strategies, self._device, ALONE if alone else self._processes)
 
     @contextmanager
-    def _applied(self, session: Session) -> Iterator[Runner]:
-        with without_repeating(self._warnings), session.applied(on_update=self._record) as runner:
-            if self._runner_state is not None:
-                runner.load_state_dict(self._runner_state)
-            self._active = session
-            try:
-                yield runner
-            finally:
-                self._active = None
-                session.drop_unfinished_update()
-                self._runner_state = runner.state_dict()
+    def _together(self) -> Iterator[None]:
+        with without_repeating(self._warnings, quiet=not self.is_main), self._processes.together():
+            yield
 
     @contextmanager
     def _inference(self, session: Session) -> Iterator[Session]:
@@ -299,9 +372,12 @@ def _check_interval(scheduler: Any, interval: str | None) -> None:
         )
 
 
-def _refuse_several_processes() -> None:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise ConfigError(
-            "Trainer was started in several processes, which it does not synchronise, so each would train "
-            "its own copy. Run the script with plain `python`."
-        )
+def _in_order(callbacks: Any) -> list[Callback]:
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks] * (callbacks is not None)
+    for callback in listed:
+        require_instance("A callback", callback)
+        if not isinstance(callback, Callback):
+            raise ConfigError(
+                f"{callback!r} is not a callback. Pass objects of a subclass of lowmem.Callback."
+            )
+    return sorted(listed, key=lambda callback: isinstance(callback, SaveState))

@@ -69,6 +69,7 @@ ENROLLED = {
     ),
     lowmem.NoGrad: Enrolment([lowmem.NoGrad()], 0.2, peak=in_inference),
 }
+NEED_SEVERAL_PROCESSES = [lowmem.Shard]  # Held to the same promises in tests/training/two_processes.py.
 EVERY = [strategy for entry in ENROLLED.values() for strategy in entry.strategies]
 ONE_OF_EACH = [entry.strategies[0] for entry in ENROLLED.values()]
 CONFLICTS = [{lowmem.Half, lowmem.Autocast}, {lowmem.CheckpointBlocks, lowmem.CheckpointSequential}]
@@ -77,7 +78,7 @@ CONFLICTS = [{lowmem.Half, lowmem.Autocast}, {lowmem.CheckpointBlocks, lowmem.Ch
 def test_every_exported_strategy_is_enrolled():
     exported = [getattr(lowmem, name) for name in lowmem.__all__]
     strategies = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, lowmem.Strategy)}
-    assert strategies - {lowmem.Strategy} == set(ENROLLED)
+    assert strategies - {lowmem.Strategy} == {*ENROLLED, *NEED_SEVERAL_PROCESSES}
 
 
 @pytest.mark.parametrize("strategy", EVERY, ids=repr)

@@ -238,7 +238,7 @@ def test_bad_set_ups(monkeypatch):
     with pytest.raises(lowmem.ConflictError, match="precision"):
         trainer_for(model, [Half(), Autocast()])
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(lowmem.ConfigError, match="several processes"):
+    with pytest.raises(lowmem.ConfigError, match="several processes, but they cannot be joined"):
         trainer_for(model)
 
 

@@ -1,0 +1,151 @@
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowmem.core.errors import warn
+from lowmem.core.launching import launched_count
+from lowmem.core.optimizer_state import is_per_element, shaped_like
+from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.core.tensors import in_backward, is_sharded, size_in_bytes
+from lowmem.strategies.layout.repeated import repeated_blocks
+from lowmem.strategies.worth import warn_of_no_saving
+
+_WITH_WHOLE_WEIGHTS = "_lowmem_with_whole_weights"
+
+
+@dataclass(frozen=True, repr=False)
+class Shard(Strategy):
+    """Divides weights, gradients and optimizer state among the processes, with torch's FSDP2. Exact.
+
+    Each block's weights are gathered only while it runs. The model stays sharded on exit, and the
+    optimizer holds the sharded weights.
+    """
+
+    def hooks(self, context: Context) -> Hooks:
+        if launched_count() == 1:
+            return Hooks(around_forward=_Alone(self))
+        return Hooks(
+            shard=partial(_shard, context),
+            around_forward=partial(_forward, context.model),
+            wrap={block: partial(_gathered_again, block) for block in _candidates(context.model)},
+        )
+
+
+@dataclass
+class _Alone:
+    strategy: Strategy
+    warned: bool = False
+
+    def __call__(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.warned:
+            self.warned = True
+            reason = "there is only one process. Start several with torchrun or accelerate launch."
+            warn_of_no_saving(self.strategy, reason)
+        return call(*args, **kwargs)
+
+
+def _candidates(model: nn.Module) -> list[nn.Module]:
+    """Modules whose weights only their own forward uses: repeated blocks, and layers of a Sequential."""
+    blocks = {block.modules[0] for block in repeated_blocks(model) if len(block.modules) == 1}
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+
+    def search(parent: nn.Module) -> list[nn.Module]:
+        found = []
+        for child in parent.children():
+            inner = [] if child in blocks else search(child)
+            is_called = child in blocks or type(parent).forward is nn.Sequential.forward
+            own = Counter(weight for _, weight in child.named_parameters(remove_duplicate=False))
+            alone = own and all(uses[weight] == count for weight, count in own.items())
+            found += inner or ([child] if is_called and alone else [])
+        return found
+
+    return search(model)
+
+
+def _units(model: nn.Module, recomputed: set[nn.Module]) -> list[nn.Module]:
+    """A recomputation that began inside or around a unit would go past FSDP's hooks, or run them again."""
+    inside_recomputed = {each for module in recomputed for each in module.modules() if each is not module}
+    return [
+        unit
+        for unit in _candidates(model)
+        if unit not in inside_recomputed and recomputed.intersection(unit.modules()) <= {unit}
+    ]
+
+
+def _shard(context: Context, recomputed: set[nn.Module]) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+
+    model = context.model
+    if isinstance(model, FSDPModule):
+        return
+    mesh = init_device_mesh(context.device.type, (launched_count(),))
+    replicated, units = _not_shardable(model), _units(model, recomputed)
+    if not units and len(list(model.parameters())) > 2:
+        warn(
+            "Shard() found no blocks to gather one at a time, so every step gathers all weights at once and "
+            "only the optimizer's state stays divided. Keep the layers in an nn.Sequential or as repeated "
+            "blocks, and checkpoint those whole, with CheckpointBlocks()."
+        )
+    for unit in [*units, model]:
+        whole = {
+            name: weight
+            for name, weight in unit.named_parameters()
+            if not is_sharded(weight) and weight not in replicated
+        }
+        for weight in whole.values():
+            weight.grad, weight.data = None, weight.data.contiguous()
+        fully_shard(unit, mesh=mesh, ignored_params=replicated)
+        if context.optimizer is not None:
+            _rebind(context.optimizer, {old: unit.get_parameter(name) for name, old in whole.items()})
+        for weight in whole.values():
+            weight.data = weight.new_empty(0)  # Whatever still refers to it must not keep the model whole.
+    for group in context.optimizer.param_groups if context.optimizer is not None else ():
+        if len(set(map(is_sharded, group["params"]))) > 1:  # No kernel takes both kinds of tensor at once.
+            group.update({name: False for name in ("foreach", "fused") if name in group})
+    vars(model)[_WITH_WHOLE_WEIGHTS] = MethodType(lambda _, call: call(), model)
+    register_fsdp_forward_method(model, _WITH_WHOLE_WEIGHTS)
+
+
+def _not_shardable(model: nn.Module) -> set[nn.Parameter]:
+    """FSDP2 divides the first dimension, and wants one dtype. The rest are summed as without Shard."""
+    sizes: Counter[torch.dtype] = Counter()
+    for weight in model.parameters():
+        sizes[weight.dtype] += size_in_bytes(weight)
+    usual = max(sizes, key=sizes.__getitem__, default=None)
+    sparse = {module.weight for module in model.modules() if getattr(module, "sparse", None) is True}
+    return {each for each in model.parameters() if not each.ndim or each.dtype != usual or each in sparse}
+
+
+def _rebind(optimizer: torch.optim.Optimizer, successors: dict[Any, Tensor]) -> None:
+    for group in optimizer.param_groups:
+        group["params"][:] = [successors.get(weight, weight) for weight in group["params"]]
+    for old, new in successors.items():
+        if old in optimizer.state:
+            optimizer.state[new] = {
+                name: shaped_like(value, new) if is_per_element(value, old) else value
+                for name, value in optimizer.state.pop(old).items()
+            }
+
+
+def _forward(model: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if args and args[0] is model:  # A forward_fn may use the weights without calling the model itself.
+        output = getattr(model, _WITH_WHOLE_WEIGHTS)(partial(call, *args, **kwargs))
+    else:
+        output = call(*args, **kwargs)
+    if not torch.is_grad_enabled():
+        model.reshard()  # type: ignore[operator]  # FSDP keeps these whole for a backward that will not come.
+    return output
+
+
+def _gathered_again(block: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A checkpoint over several blocks runs the earlier ones before backward has reached them."""
+    if in_backward() and hasattr(block, "unshard"):
+        block.unshard()
+    return call(*args, **kwargs)

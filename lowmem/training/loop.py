@@ -1,0 +1,108 @@
+"""One call of `fit`: epochs, updates, validation and callbacks, in that order of nesting."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from lowmem.core.errors import ConfigError
+from lowmem.core.stepper import Stepper, Update
+from lowmem.training.dealing import END
+from lowmem.training.feed import Feed
+from lowmem.training.progress import Bar
+from lowmem.training.run_state import RunState
+
+
+@dataclass(frozen=True)
+class Length:
+    """A run's totals, over all calls of `fit`."""
+
+    epochs: int | None
+    max_steps: int | None
+
+    def is_reached(self, run: RunState) -> bool:
+        return (self.epochs is not None and run.epoch >= self.epochs) or (
+            self.max_steps is not None and run.step >= self.max_steps
+        )
+
+
+@dataclass
+class Loop:
+    """Attributes:
+    notify: Calls a method of every callback, by name.
+    should_stop: Is asked by all processes at the same points, and gives them the same answer.
+    """
+
+    run: RunState
+    feed: Feed
+    stepper: Stepper
+    length: Length
+    bar: Bar
+    epoch_scheduler: Any
+    validate: Callable[[], dict[str, float]]
+    notify: Callable[[str], None]
+    should_stop: Callable[[], bool]
+    _clock: float = 0.0
+
+    def __call__(self) -> None:
+        self.stepper.on_update = self._record
+        try:
+            while not (self.length.is_reached(self.run) or self.should_stop()):
+                self._clock = time.perf_counter()
+                if self._train_to_end_of_epoch():
+                    self._end_epoch()
+        finally:
+            self.stepper.on_update = None  # A cycle would keep the model alive after its last use.
+
+    def _train_to_end_of_epoch(self) -> bool:
+        feed = self.feed
+        feed.peek()  # Its length is known once the epoch is open.
+        self.bar.start_epoch(self.run.epoch, feed.position, feed.length)
+        while feed.peek() is not END:
+            step_before = self.run.step
+            self.stepper.step(feed.peek())
+            feed.advance()
+            self.bar.advance(self.run.history)
+            self._after_any_update(step_before)
+            pausing = self.stepper.is_between_updates and (
+                self.length.is_reached(self.run) or self.should_stop()
+            )
+            if pausing and not feed.is_used_up:
+                return False
+        step_before = self.run.step
+        self.stepper.flush()
+        self._after_any_update(step_before)
+        return True
+
+    def _record(self, update: Update) -> None:
+        self.run.step += 1
+        self.run.history._add(update)
+
+    def _after_any_update(self, step_before: int) -> None:
+        self._count_time()
+        if self.run.step > step_before:
+            self.notify("on_update")
+
+    def _end_epoch(self) -> None:
+        run, scores = self.run, self.validate()
+        self._count_time()
+        run.history._add(
+            {**{f"val_{name}": value for name, value in scores.items()}, "seconds": run.epoch_seconds}
+        )
+        run.epoch, run.epoch_seconds = run.epoch + 1, 0.0
+        self.feed.restart()
+        self.feed.epoch = run.epoch
+        if isinstance(self.epoch_scheduler, ReduceLROnPlateau):
+            if "loss" not in scores:
+                raise ConfigError("ReduceLROnPlateau needs a validation loss. Return 'loss' from eval_fn.")
+            self.epoch_scheduler.step(scores["loss"])
+        elif self.epoch_scheduler is not None:
+            self.epoch_scheduler.step()
+        self.bar.end_epoch(run.epoch, run.history)
+        self.notify("on_epoch_end")
+
+    def _count_time(self) -> None:
+        before, self._clock = self._clock, time.perf_counter()
+        self.run.epoch_seconds += self._clock - before

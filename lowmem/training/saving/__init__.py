@@ -1,0 +1,1 @@
+"""Weights and whole runs on disk."""

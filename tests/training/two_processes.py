@@ -1,0 +1,410 @@
+"""Cases that need two real processes. test_processes.py launches this once and reads each outcome."""
+
+import copy
+import json
+import signal
+import sys
+import traceback
+import warnings
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
+
+import lowmem
+from lowmem import CheckpointBlocks, CheckpointSequential, GradientAccumulation, Shard
+from tests.support import assert_same_state, classify, flat, labelled, mlp, peak_of, seed, sgd, train_plainly
+from tests.training.runs import StopAt, build
+from tests.training.test_resume import files_limited_to
+
+CASES = {}
+
+
+def case(function, **variants):
+    for name, arguments in (variants or {"": ()}).items():
+        CASES[f"{function.__name__}{name and f'[{name}]'}"] = partial(function, *arguments)
+
+
+def cases(**variants):
+    return partial(case, **variants)
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.inner, self.outer = (
+            nn.LayerNorm(width),
+            nn.Linear(width, 2 * width),
+            nn.Linear(2 * width, width),
+        )
+
+    def forward(self, x):
+        return x + self.outer(F.gelu(self.inner(self.norm(x))))
+
+
+class Tagger(nn.Module):
+    """With a tied weight, an unused one, a scalar, and a dimension that two does not divide."""
+
+    def __init__(self, width=8, depth=3):
+        super().__init__()
+        self.embedding, self.head, self.unused = (
+            nn.Embedding(11, width),
+            nn.Linear(width, 11),
+            nn.Linear(2, 2),
+        )
+        self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
+        self.head.weight = self.embedding.weight
+        self.scale = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x) * self.scale
+
+
+def token_loss(logits, labels, **options):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
+
+
+def tagging(model, batch):
+    return token_loss(model(batch[0]), batch[1])
+
+
+def sentences(count):
+    """With uneven numbers of labels, and none at all in the second batch of four."""
+    tokens, labels = torch.randint(11, (2, count, 6))
+    labels[torch.arange(6) > torch.randint(6, (count, 1))] = -100
+    labels[4:8] = -100
+    return TensorDataset(tokens, labels)
+
+
+def whole(model):
+    state = model.state_dict()
+    return {
+        name: value.full_tensor() if hasattr(value, "full_tensor") else value for name, value in state.items()
+    }
+
+
+def assert_same_weights(model, reference, tolerance=2e-5):
+    torch.testing.assert_close(whole(model), whole(reference), rtol=tolerance, atol=tolerance)
+
+
+def trainer_for(model, strategies=(), **options):
+    options = {"loss_fn": None if "forward_fn" in options else token_loss, "optimizer": sgd(model)} | options
+    return lowmem.Trainer(model, strategies, device="cpu", **options)
+
+
+MICRO, STEPS = GradientAccumulation(micro_batch_size=3), GradientAccumulation(steps=2)
+EXACT = [
+    *([], [MICRO], [STEPS], [CheckpointBlocks()], [CheckpointSequential()], [lowmem.NoGrad()]),
+    *([Shard()], [Shard(), MICRO], [Shard(), STEPS], [Shard(), CheckpointBlocks()]),
+    [Shard(), CheckpointBlocks("blocks.0..2")],
+]
+
+
+@cases(**{repr(strategies): (strategies,) for strategies in EXACT})
+def matches_one_process_on_the_joined_batch(strategies, folder):
+    data, reference = sentences(18), Tagger()
+    model = copy.deepcopy(reference)
+    if dist.get_rank():
+        nn.init.normal_(model.blocks[0].inner.weight)  # The main process's weights count.
+    optimizer, expected = torch.optim.SGD(reference.parameters(), 0.1, 0.9, weight_decay=0.1), []
+    for batch in [*DataLoader(data, 16 if STEPS in strategies else 8)] * 2:
+        optimizer.zero_grad()
+        (loss := tagging(reference, batch)).backward()
+        nn.utils.clip_grad_norm_(reference.parameters(), 0.5)
+        optimizer.step()
+        expected.append(loss.item())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.1)
+    trainer = trainer_for(model, strategies, optimizer=optimizer, max_grad_norm=0.5)
+    history = trainer.fit(DataLoader(data, 4), DataLoader(data, 4), epochs=2)
+    assert history.losses == pytest.approx(expected, rel=1e-5)
+    assert history.epochs[-1]["val_loss"] == pytest.approx(tagging(reference, data.tensors).item(), rel=1e-5)
+    assert_same_weights(model, reference)
+    assert set(optimizer.param_groups[0]["params"]) == set(model.parameters())
+
+
+LOSSY = [[lowmem.Autocast(torch.float16)], [lowmem.Half(torch.bfloat16)], [lowmem.Half()]]
+
+
+@cases(**{repr(each): (each,) for each in LOSSY + [[Shard(), *each] for each in LOSSY]})
+def lossy_strategies_follow_one_process(strategies, folder):
+    data, reference = sentences(12), Tagger().bfloat16().float()
+    model, start = copy.deepcopy(reference), flat(reference.state_dict().values())
+    train_plainly(reference, [data.tensors] * 2, tagging)
+    trainer_for(model, strategies).fit(DataLoader(data, 7), max_steps=2)
+    moves = [flat(whole(each).values()) - start for each in (model, reference)]
+    assert (moves[0] - moves[1]).norm() < 0.1 * moves[1].norm()
+    assert_all_equal(flat(whole(model).values()).tolist())
+
+
+def assert_all_equal(value):
+    dist.all_gather_object(values := [None, None], value)
+    assert values[0] == values[1]
+
+
+@cases(
+    shuffled=(lambda data: DataLoader(data, 4, shuffle=True),),
+    workers=(lambda data: DataLoader(data, 4, shuffle=True, num_workers=1, persistent_workers=True),),
+    distributed_sampler=(lambda data: DataLoader(data, 4, sampler=DistributedSampler(data)),),
+    own_subset=(lambda data: DataLoader(Subset(data, range(15, 18) if dist.get_rank() else range(15)), 4),),
+    listed=(lambda data: list(DataLoader(data, 4)),),
+    own_list=(lambda data: list(DataLoader(data, 4))[dist.get_rank() :: 2],),
+    one_batch=(lambda data: [data.tensors],),
+)
+def an_epoch_has_each_sample_once(load, folder):
+    def note(model, batch):
+        seen.append((trainer.epoch, batch[2].tolist()))
+        return classify(model, batch)
+
+    seen, data = [], load(TensorDataset(*labelled(18), torch.arange(18)))
+    seed(dist.get_rank())
+    trainer = trainer_for(mlp(), forward_fn=note)
+    trainer.fit(data, epochs=2)
+    dist.all_gather_object(both := [None, None], seen)
+    for epoch in (0, 1):
+        assert sorted(i for at, part in both[0] + both[1] if at == epoch for i in part) == list(range(18))
+    assert_all_equal(flat(trainer.model.parameters()).tolist())
+
+
+@case
+def shuffles_as_one_process_would_and_draws_other_masks(folder):
+    data, reference = TensorDataset(*labelled(20)), mlp()
+    model = copy.deepcopy(reference)
+    seed()
+    for _ in range(2):
+        train_plainly(
+            reference,
+            DataLoader(data, 8, shuffle=True),
+            optimizer=torch.optim.SGD(reference.parameters(), 0.1),
+        )
+    seed()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    trainer_for(model, forward_fn=classify, optimizer=optimizer).fit(
+        DataLoader(data, 4, shuffle=True), epochs=2
+    )
+    assert_same_weights(model, reference)
+    with pytest.raises(AssertionError):
+        assert_all_equal(torch.rand(()).item())
+
+
+class Count:
+    def reset(self):
+        self.samples = 0
+
+    def update(self, output, target):
+        self.samples += len(target)
+
+    def compute(self):
+        return self.samples
+
+
+@cases(replicated=([],), sharded=([Shard()],))
+def evaluation_counts_each_sample_once(strategies, folder):
+    import torchmetrics
+
+    model, (inputs, target) = mlp(), labelled(11)
+    accuracy = (model(inputs).argmax(1) == target).float().mean().item()
+    expected = {
+        "loss": classify(model, (inputs, target)).item(),
+        "fn": accuracy,
+        "object": accuracy,
+        "count": 11,
+    }
+    metrics = {
+        "fn": lambda output, target: (output.argmax(1) == target).float().mean(),
+        "object": torchmetrics.Accuracy("multiclass", num_classes=4),
+        "count": Count(),
+    }
+    trainer, data = (
+        trainer_for(model, strategies, loss_fn=F.cross_entropy, metrics=metrics),
+        TensorDataset(inputs, target),
+    )
+    for loader in (
+        DataLoader(data, 4),
+        DataLoader(data, 16),
+        DataLoader(data, 4, sampler=DistributedSampler(data)),
+    ):
+        assert trainer.evaluate(loader) == pytest.approx(expected, rel=1e-5)
+    assert next(trainer.predict([inputs])).shape == (11, 4)
+
+
+@cases(
+    summed=(partial(token_loss, reduction="sum"), False, partial(torch.optim.SGD, lr=0.01)),
+    sparse=(token_loss, True, partial(torch.optim.SGD, lr=0.1)),
+    lbfgs=(token_loss, False, partial(torch.optim.LBFGS, lr=0.1, max_iter=3)),
+)
+def other_losses_gradients_and_optimizers(loss_fn, sparse, make_optimizer, folder):
+    data, reference = sentences(10), nn.Sequential(nn.Embedding(11, 4, sparse=sparse), nn.Linear(4, 11))
+    model, optimizer = copy.deepcopy(reference), make_optimizer(reference.parameters())
+
+    def closure(batch):
+        optimizer.zero_grad()
+        (loss := loss_fn(reference(batch[0]), batch[1])).backward()
+        return loss
+
+    for batch in DataLoader(data, 8):
+        optimizer.step(partial(closure, batch))
+    trainer_for(model, loss_fn=loss_fn, optimizer=make_optimizer(model.parameters())).fit(DataLoader(data, 4))
+    assert_same_weights(model, reference)
+
+
+@case
+def gradients_are_summed_once_for_each_update_and_never_copied(folder):
+    def run(steps):
+        model = mlp(8, 256)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        strategies = [GradientAccumulation(steps=steps)] * (steps > 1)
+        trainer = trainer_for(model, strategies, forward_fn=classify, optimizer=optimizer)
+        trainer.fit([labelled(2)] * 8 * steps, max_steps=2)
+
+    def sums(steps):
+        with torch.profiler.profile() as profile:
+            run(steps)
+        return sum(event.name == "c10d::allreduce_" for event in profile.events())
+
+    assert sums(3) == sums(1) > 0
+    assert peak_of(partial(run, 1)) < 2.2 * sum(weight.nbytes for weight in mlp(8, 256).parameters())
+
+
+@case
+def shard_holds_half_and_saves_whole_weights(folder):
+    model, data = Tagger(64, 4), [sentences(4).tensors] * 2
+    total = sum(weight.nbytes for weight in model.parameters())
+    trainer = trainer_for(model, [Shard()], optimizer=torch.optim.AdamW(model.parameters()))
+    trainer.fit(data, data)
+    state = [value for each in trainer.optimizer.state.values() for value in each.values()]
+    held = [getattr(each, "_local_tensor", each) for each in (*model.parameters(), *state)]
+    assert sum(each.untyped_storage().nbytes() for each in held) <= 0.55 * 3 * total
+    assert peak_of(lambda: trainer.save(folder / "run")) < total / 2
+    lowmem.save_weights(model, folder / "weights")
+    torch.testing.assert_close(load_file(folder / "weights"), whole(model), rtol=0, atol=0)
+    trainer.strategies = []
+    with pytest.raises(lowmem.ConfigError, match="Keep Shard"):
+        trainer.fit(data)
+
+
+@cases(
+    adam=(torch.optim.Adam, []),
+    adafactor=(torch.optim.Adafactor, []),
+    chain=(torch.optim.Adam, [CheckpointSequential()]),
+)
+def shard_takes_over_a_used_optimizer_in_an_own_loop(make_optimizer, more, folder):
+    def encode(model, batch):
+        hidden = batch[0]
+        for layer in model:
+            hidden = layer(hidden)
+        return F.cross_entropy(hidden, batch[1]) + classify(model, batch)
+
+    reference, batch = mlp(), labelled(8)
+    model = copy.deepcopy(reference)
+    train_plainly(reference, [batch] * 3, encode, make_optimizer(reference.parameters()))
+    train_plainly(model, [batch], encode, optimizer := make_optimizer(model.parameters()))
+    with lowmem.apply(model, [Shard(), *more], optimizer=optimizer, forward_fn=encode) as runner:
+        for _ in range(2):
+            runner.step([part[dist.get_rank() :: 2] for part in batch])
+    assert_same_weights(model, reference)
+
+
+@cases(
+    replicated=([],), sharded=([Shard()],), half=([Shard(), lowmem.Half(torch.bfloat16)],), workers=([], 1)
+)
+def resumes_bit_for_bit(strategies, *arguments):
+    *workers, folder = arguments
+    make = partial(build, strategies=[*strategies, STEPS], batch_size=2, num_workers=sum(workers))
+    unbroken = make()
+    unbroken.fit(epochs=2)
+    stop = [StopAt(4)] if dist.get_rank() else []
+    make(callbacks=[lowmem.SaveState(folder), *stop]).fit(epochs=2)
+    resumed = make(1, callbacks=[lowmem.SaveState(folder, resume=True)])
+    resumed.fit(epochs=2)
+    assert_same_weights(resumed.model, unbroken.model, tolerance=0)
+    assert resumed.history.losses == unbroken.history.losses
+
+
+def steady_run(strategies, batch_size):
+    seed()
+    data, model = sentences(24), Tagger()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)
+    return trainer_for(
+        model, strategies, train_data=DataLoader(data, batch_size, shuffle=True), optimizer=optimizer
+    )
+
+
+@case
+def resumes_what_one_process_saved(folder):
+    trainer = steady_run([Shard()], 4)
+    trainer.load(folder.parent / "from one")
+    trainer.fit(max_steps=4)
+    trainer.save(folder.parent / "from two")
+
+
+@case
+def a_signal_to_one_process_stops_both(folder):
+    trainer = build(callbacks=[lowmem.SaveState(folder)])
+    if dist.get_rank():
+        trainer.model.register_forward_hook(
+            lambda *_: None if trainer.interrupted else signal.raise_signal(signal.SIGTERM)
+        )
+    trainer.fit(epochs=3)
+    assert (trainer.step, trainer.interrupted) == (1, True)
+    assert [path.name for path in folder.iterdir()] == ["000001-step-1"]
+
+
+@case
+def one_failure_stops_both_and_they_can_go_on(folder):
+    def failing(model, batch):
+        if dist.get_rank() and trainer.step == 1 and not failures:
+            raise torch.OutOfMemoryError("out of memory")
+        return classify(model, batch)
+
+    failures, trainer = [], trainer_for(mlp(), forward_fn=failing, train_data=[labelled()] * 6)
+    with pytest.raises(
+        torch.OutOfMemoryError if dist.get_rank() else lowmem.LowmemError, match="out of memory"
+    ):
+        trainer.fit()
+    failures.append(None)
+    trainer.fit()
+    assert_all_equal((trainer.step, flat(trainer.model.parameters()).tolist()))
+    trainer.strategies = [Shard()]
+    trainer.fit()
+    with pytest.raises(lowmem.LowmemError, match="Cannot save"), files_limited_to(2000):
+        trainer.save(folder)
+
+
+@case
+def a_loss_that_is_not_finite_in_one_process_is_skipped_in_both(folder):
+    model, (inputs, target) = mlp(), labelled()
+    before = copy.deepcopy(model)
+    with warnings.catch_warnings(action="ignore"):
+        trainer_for(model, forward_fn=classify).fit([(inputs, target), (inputs * torch.nan, target)])
+    assert_same_state(model, before)
+
+
+def main(root, pattern=""):
+    warnings.simplefilter("error", lowmem.LowmemWarning)
+    warnings.filterwarnings("ignore", ".*(saves next to nothing|no blocks to gather)")
+    trainer = lowmem.Trainer(mlp(), progress=True, loss_fn=F.cross_entropy)
+    trainer.fit([labelled()] * 2)
+    print(f"is_main {trainer.is_main}", flush=True)
+    outcomes = {}
+    for number, (name, run) in enumerate(CASES.items()):
+        if pattern in name:
+            seed()
+            try:
+                run(Path(root) / str(number))
+                outcomes[name] = None
+            except BaseException:
+                outcomes[name] = traceback.format_exc()
+            (Path(root) / f"outcomes-{dist.get_rank()}.json").write_text(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -16,7 +16,10 @@ from lowmem.strategies.checkpoint_sequential import CheckpointSequential
 from lowmem.strategies.gradient_accumulation import GradientAccumulation
 from lowmem.strategies.half import Half
 from lowmem.strategies.no_grad import NoGrad
+from lowmem.strategies.offload_optimizer import OffloadOptimizer
+from lowmem.strategies.quantize_optimizer import QuantizeOptimizer
 from lowmem.strategies.shard import Shard
+from lowmem.strategies.step_in_backward import StepInBackward
 from lowmem.training.callbacks import Callback, EarlyStopping, SaveBest
 from lowmem.training.history import History
 from lowmem.training.log_to import LogTo
@@ -45,10 +48,13 @@ __all__ = [
     "LowmemWarning",
     "MemoryReport",
     "NoGrad",
+    "OffloadOptimizer",
+    "QuantizeOptimizer",
     "Runner",
     "SaveBest",
     "SaveState",
     "Shard",
+    "StepInBackward",
     "Strategy",
     "Trainer",
     "Verdict",

@@ -1,10 +1,10 @@
 """Turns a marked log of allocations into the account of one steady step."""
 
 from bisect import bisect_right
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lowmem.analysis.marks import Enter, Label, Leave, NodeRuns, Phase
+from lowmem.analysis.marks import Enter, Label, Leave, NodeRuns, Offloaded, Phase
 from lowmem.measuring.allocation_log import Allocation
 
 CATEGORIES = ("weights", "gradients", "optimizer", "activations", "batch", "other")
@@ -51,6 +51,7 @@ class Account:
     timeline: list[Moment]
     modules: list[ModuleCall]
     highest: dict[str, int]  # Each category's own highest point.
+    offloaded: int = 0
 
 
 @dataclass(eq=False)
@@ -91,7 +92,8 @@ def account(events: list[Any]) -> Account:
         ledger.read(event)
         if event == Phase("end"):
             break
-    return ledger.result()
+    offloaded = max((event.size for event in events if isinstance(event, Offloaded)), default=0)
+    return replace(ledger.result(), offloaded=offloaded)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,9 @@ from lowmem.strategies.checkpoint_blocks import CheckpointBlocks
 from lowmem.strategies.checkpoint_sequential import CheckpointSequential
 from lowmem.strategies.gradient_accumulation import GradientAccumulation
 from lowmem.strategies.half import Half
+from lowmem.strategies.offload_optimizer import OffloadOptimizer
+from lowmem.strategies.quantize_optimizer import QuantizeOptimizer
+from lowmem.strategies.step_in_backward import StepInBackward
 
 _HELPFUL_SHARE = 0.05
 _PIECES = 8
@@ -58,6 +61,20 @@ class _Remedy(NamedTuple):
     name: str
     effect: str
     shrinks_weights: bool = False
+    only_for: str | None = None  # A category. Unless that is large, the remedy is not worth a trial.
+
+
+_FOR_TRAINING = (
+    _Remedy(
+        (StepInBackward(),), "Stepping in backward", "Frees each gradient once it is used.", True, "gradients"
+    ),
+    _Remedy(
+        (OffloadOptimizer(),), "Offloading", "Keeps the optimizer's state off the device.", True, "optimizer"
+    ),
+    _Remedy(
+        (QuantizeOptimizer(),), "Quantizing", "Keeps the optimizer's state in 8 bits.", True, "optimizer"
+    ),
+)
 
 
 def remedies(job: Job) -> Iterator[_Remedy]:
@@ -74,6 +91,10 @@ def remedies(job: Job) -> Iterator[_Remedy]:
             else GradientAccumulation(micro_batch_size=size)
         )
         yield _Remedy((pieces,), "Splitting the batch", "Runs the batch in pieces.")
+    if not job.inference:
+        yield from (
+            each for each in _FOR_TRAINING if type(each.strategies[0]) not in map(type, job.strategies)
+        )
     yield _Remedy((Autocast(),), "Autocast", "Keeps activations in 16 bits.")
     half = Half(fast_low_precision(job.device))
     yield _Remedy((half,), "Half", "Keeps weights, state and activations in 16 bits.", shrinks_weights=True)
@@ -100,7 +121,12 @@ def advise(job: Job, account: Account, measured: bool) -> list[Advice]:
             )
         except Untraceable:
             adviser = _Adviser(job, account, account, real=True, measured=measured)
-    tried = {remedy: advice for remedy in remedies(job) if (advice := adviser.try_remedy(remedy))}
+    large = {
+        None,
+        *(name for name, size in account.highest.items() if size > _HELPFUL_SHARE * account.peak.bytes),
+    }
+    promising = [remedy for remedy in remedies(job) if remedy.only_for in large]
+    tried = {remedy: advice for remedy in promising if (advice := adviser.try_remedy(remedy))}
     found = [*tried.values(), adviser.try_fused_optimizer()]
     helpful = sorted((r for r in tried if tried[r].helps), key=lambda remedy: -tried[remedy].saves_bytes)
     exact = _compatible(job, [remedy for remedy in helpful if tried[remedy].exact])

@@ -14,6 +14,7 @@ from lowmem.core import graph
 from lowmem.core.batches import describe, tensors_in, to_device
 from lowmem.core.claims import as_strategies
 from lowmem.core.devices import Device, choose_device
+from lowmem.core.engine import Engine
 from lowmem.core.errors import ConfigError
 from lowmem.core.modes import start_training
 from lowmem.core.objective import Objective, Outcome, call_model
@@ -181,6 +182,10 @@ class Stage:
     @property
     def batches_per_update(self) -> int:
         return self._session.stepper.batches_per_update
+
+    @property
+    def engine(self) -> Engine | None:
+        return self._session.stepper.updater.engine
 
     def update(
         self, batches: list[Any] | None = None, before_attempt: Callable[[], None] = lambda: None

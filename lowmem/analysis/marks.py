@@ -22,6 +22,7 @@ from lowmem.core.tensors import in_backward
 from lowmem.measuring.allocation_log import AllocationLog
 from lowmem.measuring.dry_run import DryLog, fake_like
 from lowmem.measuring.meter import cuda_views, reset_allocator_peak
+from lowmem.measuring.offloaded import counting_offloaded
 
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
@@ -52,15 +53,21 @@ class Label(NamedTuple):
     addresses: list[int | None]
 
 
+class Offloaded(NamedTuple):
+    """The most that was held off the device at once."""
+
+    size: int
+
+
 def record_real(job: Job) -> tuple[list[Any], dict[str, int] | None]:
     """The events of real steps, and on CUDA the allocator's and driver's own figures."""
     log, views = AllocationLog(job.device, with_operations=True), None
     marker = _Marker(job, log)
-    with undisturbed(job), log.recording(), staged(job, marker) as stage:
+    with undisturbed(job), log.recording(), counting_offloaded() as away, staged(job, marker) as stage:
         marker.run(stage)
         if job.device.type == "cuda":
             views = cuda_views(job.device)
-    return log.events, views
+    return [*log.events, Offloaded(away.peak)], views
 
 
 def record_dry(job: Job) -> list[Any]:
@@ -76,6 +83,7 @@ def record_dry(job: Job) -> list[Any]:
         with (
             undisturbed(job, real=False),
             log.recording(),
+            counting_offloaded() as away,
             staged(job, marker, partial(fake_like, device=job.device), _where_it_is) as stage,
         ):
             marker.run(stage)
@@ -93,7 +101,7 @@ def record_dry(job: Job) -> list[Any]:
             "code that reads one, as .item() and boolean masks do, stops it. Use lowmem.profile, which "
             "runs real steps, on a batch that fits."
         ) from error
-    return list(log.events)
+    return [*log.events, Offloaded(away.peak)]
 
 
 class Untraceable(ConfigError):
@@ -127,6 +135,8 @@ class _Marker(Watcher):
         if self._job.device.type == "cuda" and isinstance(self._log, AllocationLog):
             torch.cuda.empty_cache()
             reset_allocator_peak(self._job.device)
+        if stage.engine is not None:
+            stage.engine.observer = lambda _, __, gradient: self._label("gradients", [gradient])
         with self._hooked():
             stage.update(before_attempt=partial(self._boundary, stage, "start"))
             self._boundary(stage, "end")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lowmem.analysis.job import Altered, Job, staged, undisturbed
 from lowmem.core.batches import tensors_in
+from lowmem.core.engine import Engine
 from lowmem.core.samples import count_samples, split_evenly
 from lowmem.core.steady import SteadyDraws
 from lowmem.core.strategy import Hooks
@@ -40,9 +41,15 @@ def observe(job: Job, *, steady: bool) -> Observation:
             if weight.grad is not None:
                 seen.gradients[name] = _on_host(weight.grad.to_dense()) * float(factor)
 
+    def keep_rows(names: dict[Tensor, str], weight: Tensor, rows: slice | None, gradient: Tensor) -> None:
+        part = _on_host(gradient.to_dense())
+        if names[weight] not in seen.gradients:
+            seen.gradients[names[weight]] = part.new_zeros(weight.shape)
+        seen.gradients[names[weight]][rows or ...] = part
+
     def watching_update(hooks: Hooks) -> Hooks:
         nonlocal replaces_update
-        if (update := hooks.update) is None:
+        if (update := hooks.update) is None or isinstance(update, Engine):
             return hooks
         replaces_update = True
 
@@ -58,7 +65,9 @@ def observe(job: Job, *, steady: bool) -> Observation:
     with undisturbed(job), staged(watched) as stage, ExitStack() as hooks:
         for name, module in setup.model.named_modules():
             hooks.enter_context(module.register_forward_hook(partial(_keep_output, seen.outputs, name)))
-        if setup.optimizer is not None and not replaces_update:
+        if stage.engine is not None:
+            stage.engine.observer = partial(keep_rows, {w: name for name, w in named_weights(job).items()})
+        elif setup.optimizer is not None and not replaces_update:
             # The first of LBFGS's several evaluations happens inside its step, so look after it.
             register = (
                 setup.optimizer.register_step_post_hook

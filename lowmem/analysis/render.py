@@ -51,6 +51,8 @@ def report(report: "MemoryReport") -> list[Part]:
     ]
     setting = f"{step}{under}, batch of {report.samples}, {how}."
     parts: list[Part] = [f"Peak: {format_size(peak)}, {place(report.peak)}.\n{setting}", breakdown]
+    if report.offloaded_bytes:
+        parts.append(f"Offloaded: {format_size(report.offloaded_bytes)} more, in host memory or files.")
     if report.cuda is not None:
         parts += [
             Table(

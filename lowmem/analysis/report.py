@@ -27,6 +27,7 @@ class MemoryReport:
         peak_bytes: The most that is allocated at once.
         measured: True from `profile`, False from `estimate`.
         breakdown: The bytes at the peak by category. They sum to `peak_bytes`.
+        offloaded_bytes: The most that strategies keep in host memory or files, outside `peak_bytes`.
         peak: The moment of the peak, with its `phase` and `module`.
         timeline: Memory before and after each module's forward, and after its backward.
         modules: Each call in the forward that holds the peak, with its change in bytes, its output's
@@ -43,6 +44,7 @@ class MemoryReport:
         self.peak: Moment = account.peak
         self.peak_bytes: int = account.peak.bytes
         self.breakdown: dict[str, int] = account.peak.breakdown
+        self.offloaded_bytes: int = account.offloaded
         self.timeline: list[Moment] = account.timeline
         self.modules: list[ModuleCall] = account.modules
         self.measured, self.cuda = measured, cuda
@@ -88,6 +90,7 @@ class MemoryReport:
             "inference": self._job.inference,
             "strategies": list(map(repr, self._job.strategies)),
             "breakdown": dict(self.breakdown),
+            "offloaded_bytes": self.offloaded_bytes,
             "peak": {"phase": self.peak.phase, "module": self.peak.module},
             "cuda": self.cuda,
             "modules": [

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from lowmem.core.engine import Engine
 from lowmem.core.errors import ConfigError, ConflictError, require_instance
 from lowmem.core.strategy import Context, Hooks, Stateful, Strategy, Target, Wrapper
 
@@ -84,12 +85,16 @@ class Claims:
 
     def _single(self, part: str) -> Any:
         given = list(self._giving(part))
-        if len(given) > 1:
-            raise ConflictError(
-                f"{given[0][0]!r} and {given[1][0]!r} both {_SINGLE_PARTS[part]}, "
-                "and only one strategy can. Keep one of them."
-            )
-        return given[0][1] if given else None
+        merged = given[0][1] if given else None
+        for index, (strategy, value) in enumerate(given[1:], 1):
+            merged = merged.joined(value) if isinstance(merged, Engine) else None
+            if merged is None:
+                rivals = (other for other, _ in given[:index] if type(other) is type(strategy))
+                raise ConflictError(
+                    f"{next(rivals, given[0][0])!r} and {strategy!r} both {_SINGLE_PARTS[part]}, "
+                    "and only one strategy can. Keep one of them."
+                )
+        return merged
 
     def _check_exclusions(self) -> None:
         parts = [field.name for field in dataclasses.fields(Hooks)]

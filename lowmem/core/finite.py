@@ -1,13 +1,13 @@
 """Keeps NaN and infinity out of the weights, without stalling a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from lowmem.core import gradients
 from lowmem.core.devices import LateRead
-from lowmem.core.tensors import local
 
 
 class FiniteGuard:
@@ -18,7 +18,7 @@ class FiniteGuard:
     def __init__(self, may_defer: bool) -> None:
         self._may_defer = may_defer
         self._losses: list[LateRead] = []
-        self._earlier_norm: LateRead | None = None
+        self._earlier: LateRead | None = None
         self.strikes = 0
 
     def watch(self, loss: Tensor) -> None:
@@ -28,17 +28,31 @@ class FiniteGuard:
     def forget(self) -> None:
         self._losses.clear()
 
-    def passes(self, loss: Tensor, weights: Sequence[Tensor]) -> bool:
-        if not all(each.is_finite() for each in self._losses or [LateRead(loss)]):
-            return False
-        norm = gradients.total_norm(weights)
-        if not (norm.is_cuda and self._may_defer):
+    def loss_passes(self, loss: Tensor) -> bool:
+        if self._earlier is not None:
+            self.strikes = 0 if self._earlier.is_finite() else self.strikes + 1
+            self._earlier = None
+        return all(each.is_finite() for each in self._losses or [LateRead(loss)])
+
+    def gradients_pass(self, norm: Tensor, weights: Sequence[Tensor] | None) -> bool:
+        """`weights` hold the gradients, unless those are yet to be computed."""
+        if weights is None or not (norm.is_cuda and self._may_defer):
             return LateRead(norm).is_finite()
         # Waiting for backward would idle the GPU. So bad gradients are zeroed there, and counted next time.
-        if self._earlier_norm is not None:
-            self.strikes = 0 if self._earlier_norm.is_finite() else self.strikes + 1
-        self._earlier_norm, spoilt = LateRead(norm), ~torch.isfinite(norm)
+        self._earlier, spoilt = LateRead(norm), ~torch.isfinite(norm)
         for gradient in gradients.gradients_of(weights):
-            values = gradient._values() if gradient.is_sparse else local(gradient)
-            values.masked_fill_(spoilt.to(values.device), 0)
+            gradients.values_of(gradient).masked_fill_(spoilt.to(gradient.device), 0)
         return True
+
+    @contextmanager
+    def repairing(self) -> Iterator[Callable[[Tensor], None]]:
+        """For gradients that are used one by one: what is not finite is zeroed, and counted next time."""
+        sums: list[Tensor] = []
+
+        def repair(gradient: Tensor) -> None:
+            values = gradients.values_of(gradient)
+            sums.append(gradients.norm_of([values]))
+            values.nan_to_num_(0, 0, 0)
+
+        yield repair
+        self._earlier = LateRead(torch.nn.utils.get_total_norm(sums))

@@ -19,26 +19,30 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
+def values_of(gradient: Tensor) -> Tensor:
+    """The numbers that this process stores, to change in place."""
+    return (gradient._values() if gradient.is_sparse else local(gradient)).detach()
+
+
 def multiply(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
     if isinstance(factor, Tensor) or factor != 1:
         for gradient in gradients_of(parameters):
-            local(gradient).detach().mul_(
-                factor.to(gradient.device) if isinstance(factor, Tensor) else factor
-            )
+            values_of(gradient).mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
 
 
 def total_norm(parameters: Iterable[Tensor]) -> Tensor:
     """The 2-norm of all gradients, in at least fp32, where fp16's range would overflow."""
     gradients = gradients_of(parameters)
-    norm = _norm([g.coalesce().values() if g.is_sparse else g for g in gradients if not is_sharded(g)])
+    norm = norm_of([gradient for gradient in gradients if not is_sharded(gradient)])
     if shards := [local(gradient) for gradient in gradients if is_sharded(gradient)]:
-        squares = _norm(shards).square()
+        squares = norm_of(shards).square()
         torch.distributed.all_reduce(squares)
         return (squares + norm.square()).sqrt()
     return norm
 
 
-def _norm(gradients: list[Tensor]) -> Tensor:
+def norm_of(gradients: list[Tensor]) -> Tensor:
+    gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
     full = [gradient for gradient in gradients if gradient.dtype not in HALF_DTYPES]
     norms = [torch.nn.utils.get_total_norm(full)] if full or not gradients else []
     for gradient in gradients:

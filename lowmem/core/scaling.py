@@ -25,7 +25,9 @@ class LossScaler:
         self._scaler = torch.amp.GradScaler(device.type, init_scale=initial)
 
     def scale(self, loss: Tensor) -> Tensor:
-        return self._scaler.scale(loss.float() if loss.element_size() < 4 else loss)
+        # By a copy of the scale, which may change between two backward passes of one loss.
+        scale = self._scaler.scale(torch.ones((), dtype=torch.float32, device=loss.device))
+        return (loss.float() if loss.element_size() < 4 else loss) * scale
 
     def settle(self, norm: Tensor, loss: Tensor) -> float | None:
         """Adjust the scale. Returns the factor that undoes it, or None if the update must be skipped."""

@@ -13,7 +13,7 @@ from lowmem.core.claims import Claims, as_strategies
 from lowmem.core.devices import device_of
 from lowmem.core.errors import ConfigError
 from lowmem.core.objective import Objective
-from lowmem.core.optimizer_state import beside
+from lowmem.core.optimizer_state import beside, loading_unchanged
 from lowmem.core.patching import patched
 from lowmem.core.processes import ALONE, Processes
 from lowmem.core.runner import Runner
@@ -59,27 +59,37 @@ class Session:
         """`run(function, *args)` calls a function as the outermost forward."""
         return self.stepper.forward
 
-    def prepare(self) -> None:
+    def prepare(self, *, training: bool = True) -> None:
         """Do all that is never undone: cast, shard, move, and give every process the main one's weights."""
         if self._is_prepared:
             return
         setup, processes = self._setup, self.team.processes
         if processes.count > 1:
             replicas.check_replicable(setup.modules, setup.weights, processes)
+        updater = self.stepper.updater
+        if training and updater.engine is not None:
+            updater.engine.check()
         # In this order, so that the device never has to hold the weights at their old size.
         if self.parts.cast_weights is not None:
             self.parts.cast_weights()
         if processes.count > 1:
             replicas.copy_from_main([*setup.weights, *replicas.saved_buffers(setup.modules)], processes)
+        if training or self.parts.cast_weights is not None:
+            self._settle_state()
         if self.parts.shard is not None:
             self.parts.shard(self._claims.recomputed)
         if self._move_to is not None:
             _move(setup, self._move_to)
         self._is_prepared = True
 
+    def _settle_state(self) -> None:
+        for weight in list(self._setup.optimizer.state) if self._setup.optimizer is not None else ():
+            if isinstance(weight, Tensor):
+                self.stepper.updater.settle(weight)
+
     @contextmanager
-    def applied(self) -> Iterator[Runner]:
-        self.prepare()
+    def applied(self, *, training: bool = True) -> Iterator[Runner]:
+        self.prepare(training=training)
         stepper, optimizer = self.stepper, self._setup.optimizer
         wrappers = self._claims.wrappers()
         if stepper.forward.wraps_model:
@@ -91,6 +101,8 @@ class Session:
                 undo.enter_context(patched(module, name, of_target))
             if optimizer is not None and self._claims.needing_step is not None:
                 undo.enter_context(optimizer.register_step_pre_hook(stepper.forward.refuse_outside_step))
+            if optimizer is not None and stepper.updater.engine is not None:
+                undo.enter_context(loading_unchanged(optimizer, stepper.updater.settle))
             yield Runner(stepper)
             stepper.flush()
 

@@ -2,6 +2,7 @@
 
 import enum
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -84,7 +85,7 @@ class Snapshot:
         # Saving these is slow, and torch's own layers never draw from them.
         if not all(map(_is_stock, modules)):
             self.generators += global_generators()
-        self._weights = [
+        self.weights = [
             parameter
             for attributes in self._attributes.values()
             for parameter in attributes["_parameters"].values()
@@ -96,12 +97,13 @@ class Snapshot:
         """Let go of what that forward turned out not to change."""
         for state in self._tensors.values():
             state.drop_needless_copy()
-        self._weight_versions = [version(weight) for weight in self._weights]
+        self._weight_versions = [version(weight) for weight in self.weights]
+        _awaiting_replay.add(self)
 
     @property
     def outdated(self) -> bool:
         """Whether a weight or a constant has been changed in place since the forward."""
-        pairs = zip(self._weights, self._weight_versions, strict=False)
+        pairs = zip(self.weights, self._weight_versions, strict=False)
         return any(version(weight) != before for weight, before in pairs) or any(
             state.outdated for state in self._tensors.values()
         )
@@ -138,6 +140,14 @@ class Snapshot:
             return self._tensors[id(value)]
 
         return copy_attributes(vars(module), capture, shared)
+
+
+_awaiting_replay: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+
+
+def awaiting_replay() -> list[Snapshot]:
+    """Those whose forward may yet run again. Each dies when backward has passed its checkpoint."""
+    return list(_awaiting_replay)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from lowmem.core import activity
 from lowmem.core.batches import to_device
 from lowmem.core.claims import Claims
 from lowmem.core.devices import device_of
+from lowmem.core.engine import Sweep
 from lowmem.core.errors import ConfigError, ConflictError, WarnOnce
 from lowmem.core.forward import Forward
 from lowmem.core.objective import Outcome, own_scalar
@@ -55,6 +56,14 @@ class Stepper:
         self._buffers: BufferGuard | None = None
         self._warn = WarnOnce()
         self._needs_closure = setup.needs_closure
+        engine = self.updater.engine
+        self._sweeping = engine if engine is not None and engine.in_backward else None
+        self._awaiting_backward: Tensor | None = None
+        if self._sweeping is not None and self.team.in_lockstep:
+            raise ConflictError(
+                "SyncBatchNorm communicates during backward, so the weights cannot be updated then as well. "
+                "Use plain BatchNorm, or update after backward."
+            )
         rival = claims.claimant("batches_per_update", "loss_scale", "update", "shard")
         if self._needs_closure and rival is not None:
             raise ConflictError(
@@ -87,7 +96,7 @@ class Stepper:
         if self.is_between_updates:
             return
         try:
-            with activity.stepping():
+            with activity.stepping(), _other_windows_set_aside(self):
                 window = self.team.join(self._window, self.updater.parameters())
                 updated = self._update(window)
         finally:
@@ -216,13 +225,25 @@ class Stepper:
         heaviest, counted = self.team.heaviest(weight, counted)
         if heaviest:
             self._window.fit_unit(heaviest, counted, expected_pieces, self.updater.parameters())
-        if weight:
-            share = weight / self._window.unit
-            with torch.enable_grad():
-                loss = loss if share == 1 else loss * share
-                (self.updater.scaler.scale(loss) if self.updater.scaler else loss).backward()
+        if weight and self._sweeping is not None:
+            self._awaiting_backward = loss
+        elif weight:
+            self._scaled(loss, weight / self._window.unit).backward()
         elif self.team.in_lockstep:
             idle_backward(loss)
+
+    @torch.enable_grad()
+    def _scaled(self, loss: Tensor, share: float) -> Tensor:
+        loss = loss if share == 1 else loss * share
+        return self.updater.scaler.scale(loss) if self.updater.scaler else loss
+
+    def _sweep(self, joined: Window) -> Sweep | None:
+        if self._sweeping is None:
+            return None
+        loss, self._awaiting_backward = self._awaiting_backward, None
+        if loss is not None:
+            loss = self._scaled(loss, self._window.tally.total_weight / joined.unit)
+        return self._sweeping.sweep(loss, self.team.processes)
 
     def _update(self, window: Window) -> bool:
         if not window.tally.pieces:
@@ -233,7 +254,7 @@ class Stepper:
         self._weigher.check_precision(window.tally.pieces, self.updater.parameters())
         updated = False
         try:
-            updated = self.updater.update(window.gradient_factor, window.tally.loss)
+            updated = self.updater.update(window.gradient_factor, window.tally.loss, self._sweep(window))
         finally:
             if not updated and self._buffers is not None:
                 self._buffers.restore()
@@ -265,7 +286,7 @@ class Stepper:
 
     def _discard_window(self) -> None:
         self.updater.clear_gradients()
-        self._window, self._buffers = Window(), None
+        self._window, self._buffers, self._awaiting_backward = Window(), None, None
         _with_open_window.discard(self)
 
     def drop_unfinished_update(self) -> None:

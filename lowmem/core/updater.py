@@ -1,14 +1,18 @@
 """Turns a window's gradients into an update: unscale, clip once, step, then schedule."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowmem.core import gradients
+from lowmem.core.engine import Engine, Sweep
 from lowmem.core.errors import ConfigError, LowmemError, WarnOnce
 from lowmem.core.finite import FiniteGuard
+from lowmem.core.optimizer_state import restore_plain_state
 from lowmem.core.scaling import LossScaler
 from lowmem.core.setup import Setup
 from lowmem.core.strategy import Hooks
@@ -20,6 +24,7 @@ _NOT_FINITE = "the loss or its gradients were not finite. Lower the learning rat
 class Updater:
     def __init__(self, setup: Setup, parts: Hooks, device: torch.device, alone: bool) -> None:
         self._setup, self._replacement = setup, parts.update
+        self.engine = parts.update if isinstance(parts.update, Engine) else None
         self.scaler = LossScaler(device, parts.loss_scale) if parts.loss_scale else None
         guarded = setup.skips_non_finite and self.scaler is None
         self._guard = FiniteGuard(may_defer=alone) if guarded else None
@@ -41,7 +46,11 @@ class Updater:
         return self.scaler is not None or self._guard is not None
 
     def settle(self, weight: Tensor) -> None:
-        pass
+        """Bring a weight's optimizer state into the form that the strategies keep it in."""
+        if self.engine is not None:
+            self.engine.settle(weight)
+        elif weight in self.optimizer.state:
+            restore_plain_state(self.optimizer.state[weight], weight)
 
     def watch(self, loss: Tensor) -> None:
         """Note a piece's loss, before its backward. With several processes, only their joint one counts."""
@@ -54,27 +63,31 @@ class Updater:
         for parameter in self.parameters():
             parameter.grad = None
 
-    def update(self, factor: float, loss: Tensor) -> bool:
-        """Update with the gradients times `factor`. Returns False if it was skipped."""
-        norm = None
+    def update(self, factor: float, loss: Tensor, sweep: Sweep | None = None) -> bool:
+        """Update with the gradients times `factor`, those of `sweep` if given. False if it was skipped."""
+        limit, norm = self._setup.max_grad_norm, cache(self._norm if sweep is None else sweep.norm)
         if self.scaler is not None:
-            norm = self._norm()
-            unscale = self.scaler.settle(norm, loss)
+            unscale = self.scaler.settle(norm(), loss)
             if unscale is None:
                 self.skip("the loss or its gradients were not finite in fp16. Use bf16, or check the data")
                 return False
             factor *= unscale
-        elif self._guard is not None and not self._is_finite(self._guard, loss):
+        # A sweep's norm costs a backward pass, so the guard asks for it only where clipping does anyway.
+        unmeasured = sweep is not None and limit is None
+        if self._guard is not None and not self._is_finite(
+            self._guard, loss, None if unmeasured else norm, sweep
+        ):
             self.skip(_NOT_FINITE)
             return False
         if self._replacement is None:
-            self.finish_gradients(factor)
+            self.finish_gradients(factor, norm if factor == 1 else None)
             self.optimizer.step()
-        elif self._setup.max_grad_norm is None:
-            self._replacement(factor)
         else:
-            true_norm = (self._norm() if norm is None else norm) * factor
-            self._replacement(factor * gradients.clip_factor(true_norm, self._setup.max_grad_norm))
+            clipped = factor if limit is None else factor * gradients.clip_factor(norm() * factor, limit)
+            with (
+                self._guard.repairing() if self._guard is not None and unmeasured else nullcontext() as repair
+            ):
+                self._replacement(clipped) if sweep is None else sweep.update(clipped, repair)
         self._count_update()
         return True
 
@@ -82,11 +95,13 @@ class Updater:
         self.optimizer.step(closure)
         self._count_update()
 
-    def finish_gradients(self, factor: float) -> None:
+    def finish_gradients(self, factor: float, norm: Callable[[], Tensor] | None = None) -> None:
         parameters = self.parameters()
         gradients.multiply(parameters, factor)
         if self._setup.max_grad_norm is not None:
-            gradients.multiply(parameters, gradients.clip_factor(self._norm(), self._setup.max_grad_norm))
+            gradients.multiply(
+                parameters, gradients.clip_factor((norm or self._norm)(), self._setup.max_grad_norm)
+            )
 
     def skip(self, cause_and_fix: str) -> None:
         self._skips += 1
@@ -94,8 +109,11 @@ class Updater:
             self._skips = 0
             raise _too_many_skips(cause_and_fix)
 
-    def _is_finite(self, guard: FiniteGuard, loss: Tensor) -> bool:
-        passes = guard.passes(loss, self.parameters())
+    def _is_finite(
+        self, guard: FiniteGuard, loss: Tensor, norm: Callable[[], Tensor] | None, sweep: Sweep | None
+    ) -> bool:
+        holders = self.parameters() if sweep is None else None
+        passes = guard.loss_passes(loss) and (norm is None or guard.gradients_pass(norm(), holders))
         if guard.strikes >= _MOST_SKIPS_IN_A_ROW:
             raise _too_many_skips(_NOT_FINITE)
         if guard.strikes or not passes:

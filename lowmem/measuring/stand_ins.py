@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lowmem.core.batches import map_tensors, tensors_in
+from lowmem.core.optimizer_state import home_of
 from lowmem.core.snapshot import copy_attributes, swapped
 
 
@@ -78,9 +79,10 @@ def _optimizer_attributes(optimizer: torch.optim.Optimizer, stand_in: StandIns) 
         if name.endswith("_hooks"):  # A step hook may update something real, such as an average.
             attributes[name] = type(value)()
     attributes["param_groups"] = [map_tensors(stand_in, dict(group)) for group in optimizer.param_groups]
+    # Offloaded state may be larger than memory, so trial steps begin that weight's state anew.
+    copied = {key: state for key, state in optimizer.state.items() if not any(map(home_of, state.values()))}
     attributes["state"] = defaultdict(
-        dict,
-        {stand_in(weight): map_tensors(stand_in, dict(state)) for weight, state in optimizer.state.items()},
+        dict, {stand_in(weight): map_tensors(stand_in, dict(state)) for weight, state in copied.items()}
     )
     return attributes
 

@@ -11,8 +11,10 @@ from torch.nn.modules.conv import _ConvNd
 from lowmem.core.batches import map_tensors, tensors_in
 from lowmem.core.errors import ConfigError
 from lowmem.core.strategy import Context, Hooks, Strategy, Wrapper
+from lowmem.core.tensors import is_sharded
 from lowmem.strategies.autocast import require_half_dtype
-from lowmem.strategies.updating.piecewise import PiecewiseUpdate, narrow_state
+from lowmem.strategies.updating.engine import update_part
+from lowmem.strategies.updating.rounding import StochasticRounder
 
 # Below GradScaler's default, since here the weight gradients must fit in fp16 too.
 _INITIAL_SCALE = 2.0**10
@@ -42,31 +44,26 @@ class Half(Strategy):
         return False
 
     def hooks(self, context: Context) -> Hooks:
-        model, optimizer = context.model, context.optimizer
-        if optimizer is not None and any(
-            isinstance(v, torch.optim.Optimizer) for v in vars(optimizer).values()
-        ):
-            raise ConfigError(
-                f"{self!r} cannot update through {type(optimizer).__name__}, which wraps another optimizer "
-                "and hides its weights. Pass the inner optimizer, or use Autocast()."
-            )
-        weights = _weights_to_cast(model)
+        model, rounder = context.model, StochasticRounder()
+        update, weights = update_part(self, context, narrower=rounder), _weights_to_cast(model)
         self._check_range(weights)
-        update = PiecewiseUpdate(optimizer) if optimizer is not None else None
         return Hooks(
-            cast_weights=partial(self._cast_weights, list(weights.values()), optimizer),
+            cast_weights=partial(self._cast_weights, list(weights.values())),
             # Reconciles the fp32 tensors that a model makes for itself, such as rotary embeddings.
             autocast=self.dtype,
             wrap={**self._layer_casts(context, set(weights.values())), model: self._input_cast(model)},
             loss_scale=_INITIAL_SCALE if self.dtype == torch.float16 else None,
-            # Without an optimizer nothing calls this, but it still tells a loop that it needs Runner.step.
-            update=update or (lambda _: None),
-            state=update.rounder if update else None,
+            update=update,
+            state=rounder,
         )
 
     def _check_range(self, weights: dict[str, nn.Parameter]) -> None:
         largest = torch.finfo(self.dtype).max
         for name, weight in weights.items():
+            if is_sharded(weight) and weight.dtype != self.dtype:
+                raise ConfigError(
+                    f"{self!r} cannot cast weights that are sharded already. Use it from the start."
+                )
             if self.dtype != torch.float16 or weight.dtype == self.dtype:
                 continue
             if type(weight) is nn.Parameter and weight.numel() and not weight.is_meta:
@@ -77,14 +74,12 @@ class Half(Strategy):
                         "infinity. Use Half(torch.bfloat16)."
                     )
 
-    def _cast_weights(self, weights: list[nn.Parameter], optimizer: torch.optim.Optimizer | None) -> None:
-        for weight in weights:
+    def _cast_weights(self, weights: list[nn.Parameter]) -> None:
+        for weight in [each for each in weights if each.dtype != self.dtype]:
             gradient, weight.grad = weight.grad, None
             weight.data = weight.data.to(self.dtype)
             if gradient is not None:
                 weight.grad = gradient.to(self.dtype)
-            if optimizer is not None:
-                narrow_state(optimizer, weight)
 
     def _cast(self, value: Any) -> Any:
         return map_tensors(

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowmem.core.errors import warn
+from lowmem.core.errors import ConflictError, warn
 from lowmem.core.launching import launched_count
-from lowmem.core.optimizer_state import is_per_element, shaped_like
+from lowmem.core.optimizer_state import beside
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.core.tensors import in_backward, is_sharded, size_in_bytes
 from lowmem.strategies.layout.repeated import repeated_blocks
-from lowmem.strategies.worth import warn_of_no_saving
+from lowmem.strategies.updating.traits import Granularity, granularity
+from lowmem.strategies.worth import warning_in_first_step
 
 _WITH_WHOLE_WEIGHTS = "_lowmem_with_whole_weights"
 
@@ -29,25 +30,18 @@ class Shard(Strategy):
 
     def hooks(self, context: Context) -> Hooks:
         if launched_count() == 1:
-            return Hooks(around_forward=_Alone(self))
+            reason = "there is only one process. Start several with torchrun or accelerate launch."
+            return Hooks(around_forward=warning_in_first_step(self, context, reason))
+        if context.optimizer is not None and granularity(context.optimizer) is not Granularity.ROWS:
+            raise ConflictError(
+                f"{self!r} gives each process some rows of each weight, but {type(context.optimizer).__name__} "
+                "needs whole tensors. Use an element-wise optimizer, such as AdamW or SGD."
+            )
         return Hooks(
             shard=partial(_shard, context),
             around_forward=partial(_forward, context.model),
             wrap={block: partial(_gathered_again, block) for block in _candidates(context.model)},
         )
-
-
-@dataclass
-class _Alone:
-    strategy: Strategy
-    warned: bool = False
-
-    def __call__(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self.warned:
-            self.warned = True
-            reason = "there is only one process. Start several with torchrun or accelerate launch."
-            warn_of_no_saving(self.strategy, reason)
-        return call(*args, **kwargs)
 
 
 def _candidates(model: nn.Module) -> list[nn.Module]:
@@ -125,13 +119,12 @@ def _not_shardable(model: nn.Module) -> set[nn.Parameter]:
 
 def _rebind(optimizer: torch.optim.Optimizer, successors: dict[Any, Tensor]) -> None:
     for group in optimizer.param_groups:
-        group["params"][:] = [successors.get(weight, weight) for weight in group["params"]]
-    for old, new in successors.items():
-        if old in optimizer.state:
-            optimizer.state[new] = {
-                name: shaped_like(value, new) if is_per_element(value, old) else value
-                for name, value in optimizer.state.pop(old).items()
-            }
+        for position, old in enumerate(group["params"]):
+            if old in successors:
+                new = group["params"][position] = successors[old]
+                for name, value in optimizer.state.pop(old, {}).items():
+                    is_tensor = isinstance(value, Tensor)
+                    optimizer.state[new][name] = beside(value, name, new, group) if is_tensor else value
 
 
 def _forward(model: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -146,6 +139,15 @@ def _forward(model: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs
 
 def _gathered_again(block: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A checkpoint over several blocks runs the earlier ones before backward has reached them."""
-    if in_backward() and hasattr(block, "unshard"):
-        block.unshard()
-    return call(*args, **kwargs)
+    is_freed = in_backward() and hasattr(block, "unshard") and any(map(_is_freed, block.parameters()))
+    if not is_freed:
+        return call(*args, **kwargs)
+    block.unshard()
+    try:
+        return call(*args, **kwargs)
+    finally:
+        block.reshard()
+
+
+def _is_freed(weight: Tensor) -> bool:
+    return is_sharded(weight) or weight.untyped_storage().nbytes() < size_in_bytes(weight)

@@ -1,7 +1,7 @@
 """Judges from a first forward whether a strategy that shrinks activations can be worth its while."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -17,6 +17,7 @@ from lowmem.core.tensors import is_weight, size_in_bytes, storage_of
 
 _WORTHWHILE_SHARE = 0.05
 _NOTICEABLE_BYTES = 8 * 2**20
+NO_STATE = "this optimizer keeps no state of the weights' size. Remove the strategy."
 
 
 def weights_and_state(context: Context) -> int:
@@ -32,8 +33,8 @@ def weights_dominate(freed: int, context: Context) -> str | None:
         return None
     return (
         f"it frees {format_size(max(freed, 0))} of activations, while weights, gradients and optimizer state "
-        f"take {format_size(fixed)}. Where weights dominate, use Half(torch.bfloat16) or an optimizer with "
-        "less state."
+        f"take {format_size(fixed)}. Where weights dominate, use StepInBackward(), OffloadOptimizer() "
+        "or Half(torch.bfloat16)."
     )
 
 
@@ -63,18 +64,52 @@ def judged_once(strategy: Strategy, context: Context, freed: Callable[[int, int]
     return forward
 
 
+def judged_by_activations(strategy: Strategy, context: Context) -> Wrapper:
+    """A forward wrapper for a strategy that frees gradients, which lowers no peak that activations set."""
+    judged = False
+
+    def forward(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal judged
+        output = call(*args, **kwargs)
+        if not judged and context.in_step and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            judged = True
+            activations = sum(_kept_for_backward(output, context) or ())
+            gradients = sum(size_in_bytes(each) for each in context.model.parameters() if each.requires_grad)
+            if activations >= _NOTICEABLE_BYTES and gradients < _WORTHWHILE_SHARE * activations:
+                warn_of_no_saving(
+                    strategy,
+                    f"it frees {format_size(gradients)} of gradients, while activations take "
+                    f"{format_size(activations)}. Where activations dominate, use CheckpointSequential().",
+                )
+        return output
+
+    return forward
+
+
+def warning_in_first_step(strategy: Strategy, context: Context, reason: str) -> Wrapper:
+    """A forward wrapper for a strategy that is known from the start to save nothing."""
+    warned = False
+
+    def forward(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal warned
+        if context.in_step and not warned:
+            warned = True
+            warn_of_no_saving(strategy, reason)
+        return call(*args, **kwargs)
+
+    return forward
+
+
 def _kept_for_backward(output: Any, context: Context) -> tuple[int, int] | None:
     """None where hooks, such as a checkpoint's, hide what is kept."""
     tensors = list(tensors_in(output))
     roots = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
     for node in {node for root in roots for node in graph.upstream(root)}:
-        for name in _saved_names(type(node)):  # type: ignore[arg-type]
-            saved = getattr(node, name)
-            for each in saved if isinstance(saved, tuple) else [saved]:
-                if each is not None and each.unpack_hook is not None:
-                    return None
-                if each is not None and isinstance(each.data, Tensor):
-                    tensors.append(each.data)
+        for saved in saved_by(node):
+            if saved.unpack_hook is not None:
+                return None
+            if isinstance(saved.data, Tensor):
+                tensors.append(saved.data)
     weights = list(context.model.parameters())
     own = {storage_of(weight) for weight in weights}
     uncast = Counter(tuple(sorted(weight.shape)) for weight in weights)
@@ -86,6 +121,13 @@ def _kept_for_backward(output: Any, context: Context) -> tuple[int, int] | None:
             uncast[shape] -= is_cast_weight
             sizes[is_cast_weight] += storage.nbytes()
     return (sizes[0], sizes[1]) if roots else None
+
+
+def saved_by(node: graph.Node) -> Iterator[Any]:
+    """What a node keeps for backward, without unpacking it."""
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        saved = getattr(node, name)
+        yield from (each for each in (saved if isinstance(saved, tuple) else [saved]) if each is not None)
 
 
 @cache

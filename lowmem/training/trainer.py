@@ -356,7 +356,7 @@ class Trainer:
             if self._active is not None:
                 yield self._active
             else:
-                with session.applied():
+                with session.applied(training=False):
                     yield session
 
 

@@ -353,7 +353,7 @@ def test_advice_knows_every_strategy_that_changes_a_step():
     advised = {type(strategy) for remedy in remedies(report._job) for strategy in remedy.strategies}
     exported = [getattr(lowmem, name) for name in lowmem.__all__]
     strategies = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, lowmem.Strategy)}
-    assert strategies - advised == {lowmem.Strategy, lowmem.NoGrad}
+    assert strategies - advised == {lowmem.Strategy, lowmem.NoGrad, lowmem.Shard}
 
 
 def test_pictures_json_and_html_keep_names_as_text(tmp_path):

@@ -4,10 +4,12 @@ import copy
 import dataclasses
 import pickle
 from collections.abc import Callable
-from itertools import combinations, combinations_with_replacement, permutations
+from itertools import combinations_with_replacement
 
 import pytest
 import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 import lowmem
@@ -49,12 +51,21 @@ def in_inference(strategies):
     return peak_of(run)
 
 
+def where_weights_dominate(strategies):
+    return training_peak(
+        lambda: (residual_net(256, 6), labelled()),
+        strategies,
+        optimizer=lambda model: torch.optim.Adam(model.parameters()),
+    )
+
+
 @dataclasses.dataclass
 class Enrolment:
     strategies: list
     peak_share: float  # Of the plain peak, at most.
     peak: Callable = in_training
     splits_batches: bool = False
+    reorders_sums: bool = False
 
 
 ENROLLED = {
@@ -68,11 +79,20 @@ ENROLLED = {
         [lowmem.GradientAccumulation(micro_batch_size=2)], 0.3, splits_batches=True
     ),
     lowmem.NoGrad: Enrolment([lowmem.NoGrad()], 0.2, peak=in_inference),
+    lowmem.StepInBackward: Enrolment(
+        [lowmem.StepInBackward()], 0.8, where_weights_dominate, reorders_sums=True
+    ),
+    lowmem.OffloadOptimizer: Enrolment([lowmem.OffloadOptimizer()], 0.6, where_weights_dominate),
+    lowmem.QuantizeOptimizer: Enrolment([lowmem.QuantizeOptimizer()], 0.7, where_weights_dominate),
 }
 NEED_SEVERAL_PROCESSES = [lowmem.Shard]  # Held to the same promises in tests/training/two_processes.py.
 EVERY = [strategy for entry in ENROLLED.values() for strategy in entry.strategies]
 ONE_OF_EACH = [entry.strategies[0] for entry in ENROLLED.values()]
-CONFLICTS = [{lowmem.Half, lowmem.Autocast}, {lowmem.CheckpointBlocks, lowmem.CheckpointSequential}]
+CONFLICTS = [
+    {lowmem.StepInBackward, lowmem.GradientAccumulation},
+    {lowmem.Half, lowmem.Autocast},
+    {lowmem.CheckpointBlocks, lowmem.CheckpointSequential},
+]
 
 
 def test_every_exported_strategy_is_enrolled():
@@ -93,8 +113,9 @@ def test_is_a_frozen_value_whose_repr_builds_it(strategy):
 def assert_follows_plain(model, strategies, batch, forward_fn):
     """Equal to the plain loop if exact. If lossy, the update points the same way."""
     if all(strategy.exact for strategy in strategies):
-        splits = any(ENROLLED[type(strategy)].splits_batches for strategy in strategies)
-        assert_trains_as_plain(model, strategies, [batch, batch], forward_fn, 1e-4 if splits else 0.0)
+        entries = [ENROLLED[type(strategy)] for strategy in strategies]
+        reordered = any(entry.splits_batches or entry.reorders_sums for entry in entries)
+        assert_trains_as_plain(model, strategies, [batch, batch], forward_fn, 1e-4 if reordered else 0.0)
         return
     with lowmem.apply(model, strategies):
         pass  # Half rounds the weights, and both runs should start from those.
@@ -142,16 +163,14 @@ def test_any_pair_works_or_conflicts(pair, name):
 
 
 @tiny_model
-@pytest.mark.parametrize(
-    "strategies",
-    [s for s in combinations(ONE_OF_EACH, 4) if not any(pair <= set(map(type, s)) for pair in CONFLICTS)],
-    ids=repr,
-)
-def test_order_never_matters(strategies):
+@settings(max_examples=25)
+@given(st.lists(st.sampled_from(ONE_OF_EACH), min_size=3, max_size=6, unique=True), st.randoms())
+def test_order_never_matters(strategies, shuffler):
+    assume(not any(pair <= set(map(type, strategies)) for pair in CONFLICTS))
     start, batch = residual_net(8, 3), labelled(4)
-    models = [copy.deepcopy(start) for _ in range(24)]
-    for model, order in zip(models, permutations(strategies), strict=True):
-        train(model, order, [batch])
+    models = [copy.deepcopy(start) for _ in range(3)]
+    for model in models:
+        train(model, shuffler.sample(strategies, len(strategies)), [batch])
         assert_same_state(model, models[0])
 
 

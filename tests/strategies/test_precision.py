@@ -13,8 +13,8 @@ from torch import nn
 
 import lowmem
 from lowmem import Autocast, GradientAccumulation, Half
-from lowmem.strategies.updating.granularity import Granularity, granularity
 from lowmem.strategies.updating.rounding import StochasticRounder
+from lowmem.strategies.updating.traits import Granularity, granularity
 from tests.support import (
     assert_same_state,
     classify,
@@ -178,13 +178,13 @@ def test_updates_below_half_a_rounding_step_add_up(dtype):
 @given(st.floats(-1000, 1000, width=32), st.sampled_from(DTYPES))
 def test_rounding_picks_a_neighbour_without_bias(value, dtype):
     rounded = torch.empty(20_000, dtype=dtype)
-    StochasticRounder().write(rounded, torch.full((20_000,), value))
+    rounded.copy_(StochasticRounder().rounded(torch.full((20_000,), value), dtype))
     low, high = rounded.min(), rounded.max()
     assert high in (low, torch.nextafter(low, high)) or abs(value) < 1e-37
     spacing = max(abs(value), torch.finfo(dtype).tiny, 2e-36) * torch.finfo(dtype).eps
     assert rounded.double().mean().item() == pytest.approx(value, abs=0.02 * spacing)
     same = torch.empty_like(rounded)
-    StochasticRounder().write(same, rounded.float())
+    same.copy_(StochasticRounder().rounded(rounded.float(), dtype))
     assert torch.equal(same, rounded)
 
 

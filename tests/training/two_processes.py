@@ -18,7 +18,14 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 import lowmem
-from lowmem import CheckpointBlocks, CheckpointSequential, GradientAccumulation, Shard
+from lowmem import (
+    CheckpointBlocks,
+    CheckpointSequential,
+    GradientAccumulation,
+    OffloadOptimizer,
+    Shard,
+    StepInBackward,
+)
 from tests.support import assert_same_state, classify, flat, labelled, mlp, peak_of, seed, sgd, train_plainly
 from tests.training.runs import StopAt, build
 from tests.training.test_resume import files_limited_to
@@ -106,6 +113,11 @@ EXACT = [
     *([], [MICRO], [STEPS], [CheckpointBlocks()], [CheckpointSequential()], [lowmem.NoGrad()]),
     *([Shard()], [Shard(), MICRO], [Shard(), STEPS], [Shard(), CheckpointBlocks()]),
     [Shard(), CheckpointBlocks("blocks.0..2")],
+    *(
+        [StepInBackward()],
+        [StepInBackward(), CheckpointBlocks(), OffloadOptimizer()],
+        [OffloadOptimizer(), MICRO],
+    ),
 ]
 
 
@@ -134,7 +146,12 @@ def matches_one_process_on_the_joined_batch(strategies, folder):
 LOSSY = [[lowmem.Autocast(torch.float16)], [lowmem.Half(torch.bfloat16)], [lowmem.Half()]]
 
 
-@cases(**{repr(each): (each,) for each in LOSSY + [[Shard(), *each] for each in LOSSY]})
+@cases(
+    **{
+        repr(each): (each,)
+        for each in [[*more, *each] for each in LOSSY for more in ([], [Shard()], [StepInBackward()])]
+    }
+)
 def lossy_strategies_follow_one_process(strategies, folder):
     data, reference = sentences(12), Tagger().bfloat16().float()
     model, start = copy.deepcopy(reference), flat(reference.state_dict().values())
@@ -257,6 +274,32 @@ def other_losses_gradients_and_optimizers(loss_fn, sparse, make_optimizer, folde
 
 
 @case
+def step_in_backward_sums_rows_and_weights_that_one_process_skips(folder):
+    def routed(model, batch):
+        hidden = model[1](model[0](batch[0]).mean(1)).tanh()
+        return F.cross_entropy(model[3](model[2](hidden) if batch[2] else hidden), batch[1])
+
+    reference = nn.Sequential(
+        nn.Embedding(9, 200, sparse=True), nn.Linear(200, 300), nn.Linear(300, 300), nn.Linear(300, 4)
+    )
+    model, optimizer = copy.deepcopy(reference), torch.optim.SGD(reference.parameters(), 0.1)
+    data = [(torch.randint(9, (4, 3)), torch.randint(4, (4,)), route) for route in (False, True, True)]
+    joined = lambda model, batches: sum(routed(model, batch) for batch in batches) / len(batches)  # noqa: E731
+    train_plainly(reference, [data[:2], data[2:]], joined, optimizer)
+    trainer_for(
+        model, [StepInBackward()], forward_fn=routed, optimizer=torch.optim.SGD(model.parameters(), 0.1)
+    ).fit(data)
+    assert_same_weights(model, reference)
+    with pytest.raises(lowmem.ConflictError, match="drift apart"):
+        lowmem.apply(nn.parallel.DistributedDataParallel(mlp()), [StepInBackward()])
+    with pytest.raises(lowmem.ConflictError, match="Adafactor needs whole tensors"):
+        trainer_for(model, [Shard()], optimizer=torch.optim.Adafactor(model.parameters()))
+    for other in (StepInBackward(), OffloadOptimizer(), lowmem.QuantizeOptimizer(), CheckpointSequential()):
+        with pytest.raises(lowmem.ConflictError, match="Shard"):
+            trainer_for(mlp(), [Shard(), other])
+
+
+@case
 def gradients_are_summed_once_for_each_update_and_never_copied(folder):
     def run(steps):
         model = mlp(8, 256)
@@ -293,8 +336,7 @@ def shard_holds_half_and_saves_whole_weights(folder):
 
 @cases(
     adam=(torch.optim.Adam, []),
-    adafactor=(torch.optim.Adafactor, []),
-    chain=(torch.optim.Adam, [CheckpointSequential()]),
+    runs=(torch.optim.Adam, [CheckpointBlocks()]),
 )
 def shard_takes_over_a_used_optimizer_in_an_own_loop(make_optimizer, more, folder):
     def encode(model, batch):
@@ -390,7 +432,7 @@ def a_loss_that_is_not_finite_in_one_process_is_skipped_in_both(folder):
 
 def main(root, pattern=""):
     warnings.simplefilter("error", lowmem.LowmemWarning)
-    warnings.filterwarnings("ignore", ".*(saves next to nothing|no blocks to gather)")
+    warnings.filterwarnings("ignore", ".*saves next to nothing")
     trainer = lowmem.Trainer(mlp(), progress=True, loss_fn=F.cross_entropy)
     trainer.fit([labelled()] * 2)
     print(f"is_main {trainer.is_main}", flush=True)

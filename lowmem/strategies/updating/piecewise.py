@@ -1,179 +1,162 @@
-"""Updates 16-bit weights in fp32, a few at a time, through the user's own optimizer.
+"""Steps the user's own optimizer on a few rows of the weights at a time.
 
-The optimizer is shown fp32 stand-ins for some rows of the weights and their state. The results are
-rounded back, so no fp32 copy outlives its piece. State is stored in bf16, whose range holds the
-squares of small gradients that fp16 would flush to zero.
+The optimizer is shown stand-ins for those rows and their state: on the device, unpacked, and in fp32
+where the weights are 16-bit. The results are stored back, so no such copy outlives its piece.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lowmem.core.errors import warn
-from lowmem.core.gradients import HALF_DTYPES, multiply, parameters_of, row_slices
-from lowmem.strategies.updating.granularity import Granularity, bare_step, granularity
-from lowmem.strategies.updating.rounding import StochasticRounder
+from lowmem.core.errors import LowmemError
+from lowmem.core.gradients import multiply, parameters_of
+from lowmem.core.tensors import local
+from lowmem.strategies.updating.keeper import Keeper, Rows, cut_rows, rows_of
+from lowmem.strategies.updating.traits import Granularity, bare_step
 
-STATE_DTYPE = torch.bfloat16
 _PIECES_PER_UPDATE = 64
-_PIECE_LIMITS = (2**15, 2**24)
+_SMALLEST_PIECE = 2**15
+_LARGEST_PIECE = {"cpu": 2**21}  # A CPU is fastest within its cache, and a GPU with few launches.
+_LARGEST_ELSEWHERE = 2**24
+
+Observer = Callable[[Tensor, Rows, Tensor], None]
+
+
+def piece_limit(optimizer: torch.optim.Optimizer, device: torch.device) -> int:
+    total = sum(
+        weight.numel() for weight in parameters_of(optimizer) if not torch.nn.parameter.is_lazy(weight)
+    )
+    largest = _LARGEST_PIECE.get(device.type, _LARGEST_ELSEWHERE)
+    return min(max(total // _PIECES_PER_UPDATE, _SMALLEST_PIECE), largest)
 
 
 @dataclass
 class _Piece:
-    group: int
     weight: Tensor
-    rows: Any  # A slice of the first dimension, or ... for all of it.
-    is_last: bool = True
+    rows: Rows
+    gradient: Tensor
 
 
-class PiecewiseUpdate:
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer = optimizer
-        self.rounder = StochasticRounder()
+class Pass:
+    """One update, fed one gradient at a time. Small weights share a step, as each has a fixed cost."""
 
-    def __call__(self, gradient_factor: float | Tensor) -> None:
-        hooks = self._optimizer._optimizer_step_pre_hooks.values()
-        if not all(getattr(hook, "__module__", "").startswith("lowmem.") for hook in hooks):
-            # The user's hooks must see true gradients, although the smallest then underflow in fp16.
-            multiply(parameters_of(self._optimizer), gradient_factor)
-            gradient_factor = 1.0
-        # The optimizer's step hooks run once, around all pieces, and see the real weights.
-        torch.optim.Optimizer.profile_hook_step(lambda _: self._update(gradient_factor))(self._optimizer)
-        self._optimizer._opt_called = True  # type: ignore[attr-defined]  # Schedulers look for this.
-        self.rounder.finish_round()
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        keeper: Keeper,
+        granularity: Granularity,
+        limit: int,
+        factor: float | Tensor,
+        observer: Observer | None,
+    ) -> None:
+        self._optimizer, self._keeper, self._granularity = optimizer, keeper, granularity
+        self._limit, self._factor, self._observer = limit, factor, observer
+        self._groups = {weight: group for group in optimizer.param_groups for weight in group["params"]}
+        self._waiting: list[_Piece] = []
+        self._waiting_size = 0
+        self._has_begun = False
 
-    @cached_property
-    def _granularity(self) -> Granularity:
-        found = granularity(self._optimizer)
-        if found is Granularity.WHOLE:
-            warn(
-                f"{type(self._optimizer).__name__} must see all weights in one step, so each update holds "
-                "fp32 copies of all weights, gradients and state, and Half saves only activations. "
-                "Use an optimizer that treats each tensor alone, such as AdamW, or use Autocast()."
-            )
-        return found
+    def add_whole(self, weight: Tensor, gradient: Tensor) -> None:
+        divisible = self._granularity is Granularity.ROWS and not gradient.is_sparse
+        for rows in self.cut(weight) if divisible else [None]:
+            self.add(weight, rows, rows_of(gradient, rows))
+
+    def cut(self, weight: Tensor) -> list[Rows]:
+        return cut_rows(weight, self._limit, aligned=bool(self._keeper.signs))
+
+    def add(self, weight: Tensor, rows: Rows, gradient: Tensor) -> None:
+        if rows is None or not rows.start:
+            self._keeper.settle(self._optimizer.state.get(weight, {}), weight)
+        if self._granularity is not Granularity.WHOLE and self._waiting_size + gradient.numel() > self._limit:
+            self.flush()
+        self._waiting.append(_Piece(weight, rows, gradient))
+        self._waiting_size += gradient.numel()
+        if self._granularity is not Granularity.WHOLE and 2 * self._waiting_size > self._limit:
+            self.flush()
 
     @torch.no_grad()
-    def _update(self, factor: float | Tensor) -> None:
+    def flush(self) -> None:
+        pieces, self._waiting, self._waiting_size = self._waiting, [], 0
+        if not pieces:
+            return
+        state = self._optimizer.state
+        shown = [self._stand_in(piece) for piece in pieces]
+        lent: defaultdict[Tensor, Any] = defaultdict(dict)
+        for piece, stand_in in zip(pieces, shown, strict=True):
+            own = state[piece.weight]
+            lent[stand_in] = self._keeper.lend(own, piece.weight, piece.rows) if self._lends(piece) else own
+        multiply(shown, self._factor)
+        for piece, stand_in in zip(pieces, shown, strict=True) if self._observer else ():
+            self._observer(piece.weight, piece.rows, stand_in.grad)  # type: ignore[misc, arg-type]
+        self._has_begun = True
+        with self._showing(pieces, shown, lent):
+            bare_step(self._optimizer)
+        for piece, stand_in in zip(pieces, shown, strict=True):
+            self._store(piece, stand_in, lent.pop(stand_in))
+
+    @contextmanager
+    def all_or_reported(self) -> Iterator[None]:
+        """Once a weight has changed, an error must not look like one that a retry could cure."""
+        try:
+            yield
+        except BaseException as error:
+            if not self._has_begun:
+                raise
+            message = (
+                "The step failed in the middle of an update, so some weights have been updated and others "
+                "have not, and repeating it would update the first twice. Load the last saved state."
+            )
+            if isinstance(error, Exception):
+                raise LowmemError(f"{message} The cause was {type(error).__name__}: {error}") from error
+            error.add_note(message)
+            raise
+
+    def _lends(self, piece: _Piece) -> bool:
+        return piece.rows is not None or self._keeper.converts(piece.weight)
+
+    def _stand_in(self, piece: _Piece) -> Tensor:
+        weight, gradient = piece.weight, piece.gradient
+        if self._keeper.widens(weight):
+            stand_in = rows_of(weight.detach(), piece.rows).float().requires_grad_()
+            gradient = gradient.float() if gradient.is_sparse else torch.empty_like(stand_in).copy_(gradient)
+        elif piece.rows is not None or local(weight) is not weight:
+            stand_in = rows_of(weight.detach(), piece.rows).detach().requires_grad_()
+        else:
+            stand_in = weight  # Some optimizers look a weight's settings up by its identity.
+        stand_in.grad = gradient
+        return stand_in
+
+    def _store(self, piece: _Piece, stand_in: Tensor, new_state: dict[str, Any]) -> None:
+        weight, narrower = piece.weight, self._keeper.narrower
+        stand_in.grad = None
+        if self._lends(piece):
+            self._keeper.take_back(self._optimizer.state[weight], weight, piece.rows, new_state)
+        else:
+            self._optimizer.state[weight] = new_state
+        if not self._optimizer.state[weight]:
+            del self._optimizer.state[weight]
+        if narrower is not None and self._keeper.widens(weight):
+            rows_of(weight.detach(), piece.rows).copy_(narrower.rounded(stand_in.detach(), weight.dtype))
+        # Fused kernels and writes to `.data` leave it alone, and a late reader must see the change.
+        torch.autograd.graph.increment_version(weight)
+
+    @contextmanager
+    def _showing(self, pieces: list[_Piece], shown: list[Tensor], lent: Any) -> Iterator[None]:
         optimizer = self._optimizer
         real_state, real_weights = optimizer.state, [group["params"] for group in optimizer.param_groups]
-        batches = list(self._batches())
         try:
-            for batch in batches:
-                self._step(batch, real_state, factor)
+            optimizer.state = lent
+            for group in optimizer.param_groups:
+                group["params"] = []
+            for piece, stand_in in zip(pieces, shown, strict=True):
+                self._groups[piece.weight]["params"].append(stand_in)
+            yield
         finally:
             optimizer.state = real_state
             for group, weights in zip(optimizer.param_groups, real_weights, strict=True):
                 group["params"] = weights
-
-    def _batches(self) -> Iterator[list[_Piece]]:
-        """Pieces that are stepped together. Small weights share a step, as each has a fixed cost."""
-        total = sum(weight.numel() for weight in parameters_of(self._optimizer))
-        limit = min(max(total // _PIECES_PER_UPDATE, _PIECE_LIMITS[0]), _PIECE_LIMITS[1])
-        batch: list[_Piece] = []
-        size = 0
-        for piece in self._pieces(limit):
-            elements = piece.weight[piece.rows].numel()
-            if batch and size + elements > limit and self._granularity is not Granularity.WHOLE:
-                yield batch
-                batch, size = [], 0
-            batch.append(piece)
-            size += elements
-        yield batch
-
-    def _pieces(self, limit: int) -> Iterator[_Piece]:
-        by_rows = self._granularity is Granularity.ROWS
-        for index, group in enumerate(self._optimizer.param_groups):
-            for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                divisible = by_rows and weight.dtype in HALF_DTYPES and not weight.grad.is_sparse
-                slices: list[Any] = (
-                    row_slices(weight, limit) if divisible and weight.numel() > limit else [...]
-                )
-                yield from (_Piece(index, weight, rows, rows is slices[-1]) for rows in slices)
-
-    def _step(self, batch: list[_Piece], real_state: Any, factor: float | Tensor) -> None:
-        optimizer = self._optimizer
-        optimizer.state = defaultdict(dict)
-        for group in optimizer.param_groups:
-            group["params"] = []
-        shown = []
-        for piece in batch:
-            weight, state = piece.weight, real_state[piece.weight]
-            shown.append(_widen(piece) if weight.dtype in HALF_DTYPES else weight)
-            optimizer.state[shown[-1]] = state if shown[-1] is weight else _widen_state(piece, state)
-            optimizer.param_groups[piece.group]["params"].append(shown[-1])
-        multiply(shown, factor)
-        bare_step(optimizer)
-        for piece, stand_in in zip(batch, shown, strict=True):
-            if stand_in is not piece.weight:
-                self._store(piece, stand_in, optimizer.state.pop(stand_in), real_state)
-
-    def _store(self, piece: _Piece, stand_in: Tensor, new_state: dict[str, Any], real_state: Any) -> None:
-        # Every piece must start from the old state, so a first step gathers its new one aside.
-        old_state = real_state[piece.weight]
-        gathered = old_state.setdefault(_GATHERED, {})
-        for name, value in new_state.items():
-            if _is_per_element(value, stand_in) and value.dtype == torch.float32:
-                if name not in gathered:
-                    old = old_state.get(name)
-                    reusable = _is_per_element(old, piece.weight) and old.dtype == STATE_DTYPE
-                    gathered[name] = old if reusable else torch.empty_like(piece.weight, dtype=STATE_DTYPE)
-                self.rounder.write(gathered[name][piece.rows], value)
-            elif _is_per_element(value, stand_in) and piece.rows is not ...:
-                if name not in gathered:
-                    gathered[name] = torch.empty_like(piece.weight, dtype=value.dtype)
-                gathered[name][piece.rows] = value
-            else:
-                gathered[name] = value
-        self.rounder.write(piece.weight[piece.rows], stand_in.detach())
-        if piece.is_last:
-            old_state.clear()
-            old_state.update(gathered)
-            piece.weight.grad = None
-
-
-_GATHERED = "lowmem.gathered"
-
-
-def _is_per_element(value: Any, weight: Tensor) -> bool:
-    dense = isinstance(value, Tensor) and value.layout == torch.strided
-    return dense and value.ndim > 0 and value.shape == weight.shape
-
-
-def _widen(piece: _Piece) -> Tensor:
-    gradient = piece.weight.grad
-    assert gradient is not None
-    stand_in = piece.weight[piece.rows].float().requires_grad_()
-    stand_in.grad = (
-        gradient.float() if gradient.is_sparse else torch.empty_like(stand_in).copy_(gradient[piece.rows])
-    )
-    return stand_in
-
-
-def _widen_state(piece: _Piece, state: dict[str, Any]) -> dict[str, Any]:
-    widened = {}
-    for name, value in state.items():
-        if _is_per_element(value, piece.weight):
-            value = value[piece.rows]
-        if isinstance(value, Tensor):
-            # A copy, since each piece advances counters such as `step` for itself.
-            value = value.to(torch.float32 if value.dtype in HALF_DTYPES else value.dtype, copy=True)
-        if name != _GATHERED:
-            widened[name] = value
-    return widened
-
-
-def narrow_state(optimizer: torch.optim.Optimizer, weight: Tensor) -> None:
-    """Convert the state that an optimizer already has for a weight."""
-    state = optimizer.state.get(weight, {})
-    for name, value in state.items():
-        if _is_per_element(value, weight) and value.is_floating_point():
-            state[name] = value.to(STATE_DTYPE)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from lowmem.core.batches import children, map_leaves, rebuild
+from lowmem.core.eight_bit import is_scales
 from lowmem.core.errors import ConfigError
 from lowmem.core.gradients import HALF_DTYPES, parameters_of
 from lowmem.core.optimizer_state import beside, is_per_element
-from lowmem.core.tensors import local
+from lowmem.core.tensors import is_plain, local
 from lowmem.training.saving.tensor_writer import is_storable
 
 _REFERENCE = "lowmem.tensor"
@@ -78,11 +79,10 @@ def load_optimizer(
     saved_dtypes = [dtype for group in outline["weights"] for _, dtype in group]
     for index, saved in outline["state"].items():
         group, weight = owners[index]
-        optimizer.state[weight] = {
-            name: _resolved(value, read, _placing(name, weight, group, saved_dtypes[index]))
-            for name, value in saved.items()
-        }
-        settle(weight)
+        state = optimizer.state[weight]
+        for name in sorted(saved, key=lambda name: not is_scales(name)):  # Codes mean nothing without them.
+            state[name] = _resolved(saved[name], read, _placing(name, weight, group, saved_dtypes[index]))
+            settle(weight)
 
 
 def _placing(
@@ -103,4 +103,5 @@ def _resolved(node: Any, read: Callable[[str], Tensor], place: Callable[[Tensor]
         return place(read(node[_REFERENCE]))
     if (parts := children(node)) is not None:
         return rebuild(node, [_resolved(part, read, place) for part in parts])
-    return place(node.clone()) if isinstance(node, Tensor) else node
+    # A copy, which outlasts the mapped file. A subclass may not know how to make one.
+    return place(node.clone() if is_plain(node) else node) if isinstance(node, Tensor) else node

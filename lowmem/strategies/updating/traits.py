@@ -1,0 +1,147 @@
+"""Learns what an optimizer does by stepping a blank copy of it on made-up weights."""
+
+import copy
+import enum
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, optim
+from torch.utils._python_dispatch import _disable_current_modes
+
+from lowmem.core.optimizer_state import is_per_element
+from lowmem.core.randomness import RandomState, global_generators
+
+_ELEMENT_WISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
+)
+# These treat each tensor alone and pack its state themselves. A trial would compile their kernels.
+_PACKING_LIBRARIES = ("bitsandbytes.", "torchao.")
+# Large enough for the optimizers that factor or quantize only large tensors.
+_TRIAL_SHAPES = {1: (4096,), 2: (256, 160)}
+_FAR_FROM_ANY_MOMENT = 1e4
+
+
+class Granularity(enum.Enum):
+    """How finely a step can be divided without changing its result."""
+
+    ROWS = enum.auto()
+    TENSORS = enum.auto()
+    WHOLE = enum.auto()
+
+
+class Moment(NamedTuple):
+    """An entry of state that has one number for each element of a weight."""
+
+    signed: bool
+    copies_weight: bool  # As an average of the weights does, which needs their precision.
+
+
+def bare_step(optimizer: optim.Optimizer) -> None:
+    """A step without the hooks and scheduler bookkeeping that belong once to each update."""
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def wraps_another(optimizer: optim.Optimizer) -> bool:
+    return any(isinstance(value, optim.Optimizer) for value in vars(optimizer).values())
+
+
+def packs_own_state(optimizer: optim.Optimizer) -> bool:
+    return type(optimizer).__module__.startswith(_PACKING_LIBRARIES) and hasattr(optimizer, "defaults")
+
+
+def granularity(optimizer: optim.Optimizer) -> Granularity:
+    """Known for torch's element-wise optimizers. Any other is tried."""
+    if type(optimizer) in _ELEMENT_WISE:
+        return Granularity.ROWS
+    if type(optimizer) is optim.SparseAdam or packs_own_state(optimizer):
+        return Granularity.TENSORS
+    try:
+        with _apart():
+            expected = _trial(optimizer, Granularity.WHOLE)
+            for finer in (Granularity.ROWS, Granularity.TENSORS):
+                if torch.allclose(_trial(optimizer, finer), expected, rtol=1e-4, atol=1e-9):
+                    return finer
+    except Exception:  # One that cannot be tried is not known to be divisible.
+        pass
+    return Granularity.WHOLE
+
+
+def moments(optimizer: optim.Optimizer) -> dict[str, Moment] | None:
+    """The state that it keeps for each element of a matrix. None if it cannot be tried."""
+    if packs_own_state(optimizer):
+        return None
+    try:
+        with _apart():
+            trial, generator = _blank(optimizer), torch.Generator().manual_seed(0)
+            weights = [
+                torch.full((16, 16), _FAR_FROM_ANY_MOMENT, requires_grad=True) for _ in trial.param_groups
+            ]
+            for group, weight in zip(trial.param_groups, weights, strict=True):
+                group["params"] = [weight]
+            for _ in range(3):
+                for weight in weights:
+                    gradient = torch.randn(weight.shape, generator=generator)
+                    weight.grad = gradient.to_sparse(1) if type(optimizer) is optim.SparseAdam else gradient
+                bare_step(trial)
+            return {
+                name: Moment(bool(value.min() < 0), bool(value.min() > _FAR_FROM_ANY_MOMENT / 2))
+                for weight in weights
+                for name, value in trial.state[weight].items()
+                if is_per_element(value, weight) and value.is_floating_point()
+            }
+    except Exception:
+        return None
+
+
+@contextmanager
+def _apart() -> Iterator[None]:
+    """With real values on the CPU, also during a dry run, and leaving the random state alone."""
+    with _disable_current_modes(), torch.device("cpu"), RandomState((), global_generators()).rewound():
+        yield
+
+
+def _blank(optimizer: optim.Optimizer) -> optim.Optimizer:
+    trial = object.__new__(type(optimizer))
+    own = {k: v for k, v in vars(optimizer).items() if k not in ("state", "param_groups", "step")}
+    vars(trial).update({k: {} if k.endswith("hooks") else copy.deepcopy(v) for k, v in own.items()})
+    trial.state, trial.param_groups = defaultdict(dict), []
+    for group in optimizer.param_groups:
+        settings = {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
+        settings |= {key: False for key in ("capturable", "fused") if key in settings}
+        # A warm-up may have the rate at 0 now, where every way of stepping looks the same.
+        trial.param_groups.append({**settings, "lr": settings.get("lr") or 1e-3})
+    return trial
+
+
+def _trial(optimizer: optim.Optimizer, cut: Granularity) -> Tensor:
+    """How far a blank copy of the optimizer moves fixed weights in three steps."""
+    trial, generator = _blank(optimizer), torch.Generator().manual_seed(0)
+
+    def draw(shape: torch.Size | tuple[int, ...]) -> Tensor:
+        # Uneven from row to row and tensor to tensor, so that any norm or mean over them shows.
+        rows = torch.linspace(0.1, 3, shape[0], dtype=torch.float64).view(-1, *[1] * (len(shape) - 1))
+        scale = 0.1 + torch.rand((), generator=generator, dtype=torch.float64)
+        return torch.randn(shape, generator=generator, dtype=torch.float64) * rows * scale
+
+    weights: list[tuple[dict[str, Any], Tensor, list[Tensor]]] = []
+    for group, real_group in zip(trial.param_groups, optimizer.param_groups, strict=True):
+        for rank in sorted({min(2, max(1, weight.ndim)) for weight in real_group["params"]}) * 2:
+            whole = draw(_TRIAL_SHAPES[rank])
+            parts = list(whole.chunk(2 if cut is Granularity.ROWS else 1))
+            weights.append((group, whole, [part.detach().requires_grad_() for part in parts]))
+    before = torch.cat([whole.flatten() for _, whole, _ in weights])
+    for _ in range(3):
+        for _, whole, parts in weights:
+            for part, gradient in zip(parts, draw(whole.shape).chunk(len(parts)), strict=True):
+                part.grad = gradient
+        pairs = [(group, part) for group, _, parts in weights for part in parts]
+        for batch in [pairs] if cut is Granularity.WHOLE else [[pair] for pair in pairs]:
+            for group in trial.param_groups:
+                group["params"] = [part for owner, part in batch if owner is group]
+            bare_step(trial)
+    return torch.cat([whole.flatten() for _, whole, _ in weights]) - before

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lowmem.core import deferred
 from lowmem.core.batches import describe, to_device
 from lowmem.core.errors import ConfigError, require_function
 from lowmem.core.objective import Objective, read_loss, scalars_in
@@ -72,7 +73,7 @@ class Evaluator:
     def _score(self, model: nn.Module, session: Session, piece: Any) -> dict[str, tuple[Any, float, bool]]:
         """Each scalar of one piece, with its weight and whether that grows with the batch."""
         samples = count_samples(piece)
-        with LossWatcher(piece, samples) as watcher:
+        with LossWatcher(piece, samples) as watcher, deferred.expecting():
             scalars, output, target = self._run(model, session, piece, watcher.watching(self._objective))
         scores: dict[str, tuple[Any, float, bool]] = {
             name: (value, samples, True) for name, value in scalars.items()
@@ -89,6 +90,8 @@ class Evaluator:
                 "metrics need each batch's output and target, which lowmem cannot tell apart here. "
                 "Pass eval_fn(model, batch) that returns (output, target)."
             )
+        if self._functions or self._objects:
+            output = deferred.computed(output)
         scores.update(
             {name: (metric(output, target), samples, True) for name, metric in self._functions.items()}
         )

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lowmem.core.batches import map_tensors
+from lowmem.core.deferred import Deferred
 from lowmem.core.denominators import lead_term, read_terms
 from lowmem.core.objective import Objective, find_loss
 
@@ -21,6 +22,16 @@ class _StartGraph(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, tensor: list[Tensor]) -> Tensor:
         return tensor[0].detach()
+
+
+def _with_new_graph(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Deferred):
+        return tensor.with_graph(_with_new_graph)
+    return (
+        _StartGraph.apply(torch.empty(0, requires_grad=True), [tensor])
+        if tensor.is_floating_point()
+        else tensor
+    )
 
 
 class LossWatcher(TorchFunctionMode):
@@ -44,12 +55,8 @@ class LossWatcher(TorchFunctionMode):
         return dataclasses.replace(objective, loss_fn=partial(self._with_graph, objective.loss_fn))
 
     def _with_graph(self, loss_fn: Any, output: Any, target: Any) -> Any:
-        anchor = torch.empty(0, requires_grad=True)
         with torch.enable_grad():
-            output = map_tensors(
-                lambda x: _StartGraph.apply(anchor, [x]) if x.is_floating_point() else x, output
-            )
-            result = loss_fn(output, target)
+            result = loss_fn(map_tensors(_with_new_graph, output), target)
         if isinstance(loss := find_loss(result), Tensor) and loss.numel() == 1:
             term = lead_term(read_terms(loss, self._piece, self._samples))
             self._seen = {(term.denominator, term.counted)}

@@ -1,0 +1,39 @@
+from dataclasses import dataclass
+from functools import partial
+
+from lowmem.core.errors import ConfigError, require_count
+from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.strategies.chunking.deferrer import Deferrer
+from lowmem.strategies.chunking.heads import find_heads
+
+
+@dataclass(frozen=True, repr=False)
+class ChunkedLoss(Strategy):
+    """Runs the output layer and its cross-entropy in chunks, so that the logits never exist whole. Exact.
+
+    The output layer returns a stand-in for its logits. Any use that cannot be done in chunks
+    computes the real ones, with a warning.
+
+    Args:
+        chunk_size: How many rows of logits (tokens or samples) exist at once. By default an eighth
+            of them, from 128 to 1,024, or more where that many would take less than 1 MiB.
+    """
+
+    chunk_size: int | None = None
+
+    def __post_init__(self) -> None:
+        require_count("chunk_size", self.chunk_size)
+
+    def hooks(self, context: Context) -> Hooks:
+        heads = find_heads(context.model)
+        if not heads:
+            raise ConfigError(
+                f"{self!r} found no nn.Linear in {type(context.model).__name__}, so there is no output layer "
+                "to run in chunks. Compute the logits with an nn.Linear, which may share an embedding's "
+                "weight, or remove the strategy."
+            )
+        deferrer = Deferrer(self, context, self.chunk_size, heads)
+        return Hooks(
+            around_forward=deferrer.around_forward,
+            wrap={head: partial(deferrer.run_head, head) for head in heads},
+        )

@@ -1,10 +1,10 @@
 from dataclasses import dataclass
-from functools import partial
 
 from lowmem.core.errors import ConfigError, require_count
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.strategies.chunking.deferrer import Deferrer
-from lowmem.strategies.chunking.heads import find_heads
+from lowmem.strategies.chunking.heads import find_heads, find_table
+from lowmem.strategies.chunking.no_saving import NoSaving
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,14 +26,15 @@ class ChunkedLoss(Strategy):
 
     def hooks(self, context: Context) -> Hooks:
         heads = find_heads(context.model)
-        if not heads:
+        table = find_table(context.model, heads)
+        if not heads and table is None:
             raise ConfigError(
                 f"{self!r} found no nn.Linear in {type(context.model).__name__}, so there is no output layer "
                 "to run in chunks. Compute the logits with an nn.Linear, which may share an embedding's "
                 "weight, or remove the strategy."
             )
-        deferrer = Deferrer(self, context, self.chunk_size, heads)
+        deferrer = Deferrer(NoSaving(self, context, heads), self.chunk_size, table)
         return Hooks(
             around_forward=deferrer.around_forward,
-            wrap={head: partial(deferrer.run_head, head) for head in heads},
+            wrap=dict.fromkeys(heads, deferrer.run_head),
         )

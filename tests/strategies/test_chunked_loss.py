@@ -1,5 +1,6 @@
 import copy
 import warnings
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -176,6 +177,7 @@ WHOLE = {
     "other classes": lambda x, y: F.cross_entropy(x, x.new_zeros(4, CLASSES, dtype=torch.long)),
     "across rows": lambda x, y: F.cross_entropy(x.view(-1, 7), y.new_ones(4 * CLASSES)),
     "scale for each row": lambda x, y: token_loss(x * (y > 3)[..., None], y),
+    "added in place": lambda x, y: x.new_ones(CLASSES).add_(x[0, 0]).sum(),
     "joined": lambda x, y: token_loss(torch.cat([x, x * 2]), torch.cat([y, y])),
     "custom function": lambda x, y: token_loss(Reversed.apply(x.mT * 2).mT, y),
     "in a checkpoint": lambda x, y: checkpoint(token_loss, x, y, use_reentrant=False),
@@ -214,6 +216,40 @@ def test_heads_with_a_forward_and_weights_of_their_own(head):
     assert_trains_as_plain(model, CHUNKED, [text()] * 2, through(token_loss), 1e-11)
 
 
+class TiedByHand(nn.Module):
+    def __init__(self, product):
+        super().__init__()
+        self.body, self.product = language_model()[:-1], product
+
+    def forward(self, ids):
+        return self.product(self.body(ids), self.body[0].weight)
+
+
+@pytest.mark.parametrize("product", [F.linear, lambda hidden, table: hidden @ table.T])
+@pytest.mark.parametrize("others", [[], [lowmem.CheckpointSequential(2)]], ids=repr)
+@pytest.mark.filterwarnings("ignore:Checkpoint.*saves next to nothing")
+def test_a_product_with_the_embedding_is_a_head(product, others):
+    model = TiedByHand(product)
+    with lowmem.apply(model, [*CHUNKED, *others]):
+        assert type(model(text()[0])) is not torch.Tensor
+    assert_trains_as_plain(model, [*CHUNKED, *others], [text()] * 2, through(token_loss), 1e-11)
+
+
+@pytest.mark.parametrize("change", [None, 0, 1])
+def test_two_layers_add_up(change):
+    model, (ids, labels) = nn.ModuleList([language_model(), language_model(width=3)]), text()
+
+    def run(model):
+        parts = [model[0](ids), model[1](ids).tanh() * 2]
+        logits = parts[0] + parts[1]
+        if change is not None:
+            parts[change][0] = 0
+        return IN_CHUNKS["shift"](logits, labels)
+
+    with nullcontext() if change is None else pytest.warns(lowmem.LowmemWarning, match="computed whole"):
+        assert_same_gradients(model, run)
+
+
 def gemma():
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
@@ -231,6 +267,11 @@ def bart():
     return model
 
 
+def lora_on_the_head():
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    return peft.get_peft_model(architectures.llama(), config)
+
+
 def lora_with_trained_head():
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"])
     return peft.get_peft_model(architectures.llama(), config)
@@ -239,7 +280,7 @@ def lora_with_trained_head():
 @pytest.mark.parametrize(
     "build",
     [getattr(architectures, name) for name in ("gpt2", "llama", "bert", "t5", "lora")]
-    + [gemma, bart, lora_with_trained_head],
+    + [gemma, bart, lora_on_the_head, lora_with_trained_head],
 )
 def test_transformers_models(build):
     assert_trains_as_plain(build().train(), CHUNKED, [tokens()] * 2, own_loss, 1e-5)

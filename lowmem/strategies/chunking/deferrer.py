@@ -1,7 +1,8 @@
-"""Makes the output layers return stand-ins, and warns where that saves nothing."""
+"""Makes the output layers return stand-ins."""
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,112 +14,85 @@ from torch.overrides import TorchFunctionMode
 
 from lowmem.core import deferred
 from lowmem.core.batches import map_tensors
-from lowmem.core.strategy import Context, Strategy
-from lowmem.strategies.chunking.family import Family, Origin
+from lowmem.core.tensors import active_pack_hook, is_weight
+from lowmem.strategies.chunking.family import Family, Origin, entered_a_checkpoint
 from lowmem.strategies.chunking.formula import Arithmetic, Formula, rows_per_chunk
+from lowmem.strategies.chunking.no_saving import NoSaving
 from lowmem.strategies.chunking.nodes import DeferredLinear
 from lowmem.strategies.chunking.stand_in import DeferredLogits, in_custom_function
 from lowmem.strategies.recompute.checkpointer import never_compiled
-from lowmem.strategies.worth import warn_of_no_saving, weights_dominate
 
-_COPIES_IN_PLAIN_BACKWARD = 3  # The log-probabilities, their gradient, and the logits' gradient.
+_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 class Deferrer:
-    def __init__(
-        self, strategy: Strategy, context: Context, chunk_size: int | None, heads: list[nn.Linear]
-    ) -> None:
-        self._strategy, self._context, self._chunk_size = strategy, context, chunk_size
-        self._widest = max(head.out_features for head in heads)
+    def __init__(self, no_saving: NoSaving, chunk_size: int | None, table: torch.Size | None) -> None:
+        self._no_saving, self._chunk_size, self._table = no_saving, chunk_size, table
         self._without_graph: list[Family] | None = None  # Of the outermost forward, while there is one.
-        self._freed_bytes: int | None = None  # None until an output layer runs in training.
-        self._why_whole = ""
-        self._training_forwards = 0
-        self._warned = False
 
     @never_compiled
     def around_forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         families = self._without_graph = []
+        products = _InPlaceOfTableProducts(self._linear, self._table) if self._table else nullcontext()
         try:
-            output = call(*args, **kwargs)
+            with self._no_saving.watching_forward(), products:
+                output = call(*args, **kwargs)
         finally:
             self._without_graph = None
-        if torch.is_grad_enabled() and (self._context.in_step or self._context.model.training):
-            self._judge()
         if deferred.are_expected() or all(family.has_loss for family in families):
             return output
         # With neither a graph nor a loss, the logits are what the caller came for.
         for family in families:
-            if not family.has_loss and family.members:
+            if family.members and not (family.has_loss or family.is_taken_in):
                 family.turn_real(cause=None)
         return map_tensors(
             lambda x: x.computed() if isinstance(x, DeferredLogits) and x._family.is_real else x, output
         )
 
     @never_compiled
-    def run_head(self, head: nn.Linear, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # With a graph, nothing but the call itself may decide, or a recomputation could decide otherwise.
-        if (not torch.is_grad_enabled() and self._without_graph is None) or _is_transformed():
-            return call(*args, **kwargs)
+    def run_head(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # A subclass, a parametrization or another strategy may have its own way to the product.
-        with _InPlaceOfLinear(partial(self._linear, head.out_features == self._widest)):
+        with _InPlaceOfLinear(self._linear):
             return call(*args, **kwargs)
 
-    def _linear(self, is_widest: bool, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """With a graph, nothing but the arguments may decide, or a recomputation could decide otherwise."""
         hidden, weight, bias = deferred.computed((input, weight, bias))
         product = partial(F.linear, hidden, weight, bias)
         tensors = [each for each in (hidden, weight, bias) if each is not None]
         training = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        is_inference = not training and self._without_graph is None and not deferred.are_expected()
+        if is_inference or in_custom_function() or _is_transformed():
+            return product()
+        if (reason := self._why_not(hidden, weight, bias)) is not None:
+            if training:
+                self._no_saving.never_deferred(reason)
+            return product()
+        formula = _formula(hidden, weight, bias, self._rows_per_chunk(hidden, weight))
+        on_real = partial(self._no_saving.computed, formula.classes) if training else None
+        family = Family(hidden, weight, bias, on_real)
         if training:
-            self._freed_bytes = self._freed_bytes or 0
+            self._no_saving.deferred(formula)
+        elif self._without_graph is not None:
+            self._without_graph.append(family)
+        return DeferredLogits.of(family, formula, Origin(None, product, hidden.device))
+
+    def _why_not(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
         if not _is_ordinary(hidden, weight, bias):
-            self._why_whole = (
+            return (
                 "the output layer is not a product of ordinary float tensors, so it runs whole. Leave that "
                 "layer unquantized, or remove the strategy."
             )
-            return product()
-        rows, classes = math.prod(hidden.shape[:-1]), len(weight)
-        chunk_size = rows_per_chunk(self._chunk_size, rows, classes)
-        if rows <= chunk_size or classes == 1:
-            self._why_whole = (
-                f"the logits have only {rows:,} rows of {classes:,} classes, which fit in one chunk. It is "
-                "meant for a large output layer. Give a smaller chunk_size, or remove the strategy."
+        rows = math.prod(hidden.shape[:-1])
+        if len(weight) == 1 or rows <= self._rows_per_chunk(hidden, weight):
+            return (
+                f"the logits have only {rows:,} rows of {len(weight):,} classes, which fit in one chunk. It "
+                "is meant for a large output layer. Give a smaller chunk_size, or remove the strategy."
             )
-            return product()
-        formula = _formula(hidden, weight, bias, chunk_size)
-        family = Family(hidden, weight, bias, self._turned_real if training and is_widest else lambda _: None)
-        if training:
-            saved = _COPIES_IN_PLAIN_BACKWARD * (rows - chunk_size) * classes * max(4, formula.dtype.itemsize)
-            self._freed_bytes = (self._freed_bytes or 0) + saved
-        elif self._without_graph is not None:
-            self._without_graph.append(family)
-        elif not deferred.are_expected():
-            return product()
-        return DeferredLogits.of(family, formula, Origin(None, product, hidden.device))
+        return None
 
-    def _judge(self) -> None:
-        self._training_forwards += 1
-        if self._freed_bytes is None:
-            if self._training_forwards == 2:  # After the first, the loss function could still call it.
-                self._warn(
-                    "the nn.Linear that it took for the output layer did not run in training. Compute the "
-                    "logits by calling the model's last nn.Linear, or remove the strategy."
-                )
-        elif self._training_forwards == 1:
-            freed = self._freed_bytes
-            self._warn(weights_dominate(freed, self._context) if freed else self._why_whole)
-
-    def _turned_real(self, cause: str) -> None:
-        self._warn(
-            f"the logits go into `{cause}`, which cannot be done in chunks, so they are computed whole. "
-            "Pass them to cross_entropy with no more than reshapes, slices and element-wise changes in "
-            "between, or remove the strategy."
-        )
-
-    def _warn(self, reason: str | None) -> None:
-        if reason and not self._warned:
-            self._warned = True
-            warn_of_no_saving(self._strategy, reason)
+    def _rows_per_chunk(self, hidden: Tensor, weight: Tensor) -> int:
+        return rows_per_chunk(self._chunk_size, math.prod(hidden.shape[:-1]), len(weight))
 
 
 class _InPlaceOfLinear(TorchFunctionMode):
@@ -127,8 +101,27 @@ class _InPlaceOfLinear(TorchFunctionMode):
         self._linear = linear
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        replaced = func is F.linear and not in_custom_function()
-        return (self._linear if replaced else func)(*args, **(kwargs or {}))
+        return (self._linear if func is F.linear else func)(*args, **(kwargs or {}))
+
+
+class _InPlaceOfTableProducts(TorchFunctionMode):
+    """For a head that is no module: `F.linear(x, embedding.weight)` or `x @ embedding.weight.T`."""
+
+    def __init__(self, linear: Callable[..., Tensor], table: torch.Size) -> None:
+        super().__init__()
+        self._linear, self._table, self._pack_hook = linear, table, active_pack_hook()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_product = (func is F.linear or func in _PRODUCTS) and len(args) > 1 and "out" not in kwargs
+        is_product = is_product and isinstance(args[1], Tensor)
+        # A recomputation would not pass through here.
+        if is_product and is_weight(args[1]) and not entered_a_checkpoint(self._pack_hook):
+            if func is F.linear and args[1].shape == self._table:
+                return self._linear(*args, **kwargs)
+            if func is not F.linear and args[1].shape == self._table[::-1]:
+                return self._linear(args[0], args[1].T)
+        return func(*args, **kwargs)
 
 
 def _formula(hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk_size: int) -> Formula:

@@ -20,6 +20,14 @@ from lowmem.strategies.chunking.passes import unseen_by_hooks
 from lowmem.strategies.recompute.scope import current_scope
 
 
+def entered_a_checkpoint(earlier_pack_hook: Any) -> bool:
+    """Whether what runs now will be recomputed apart from what ran under that hook."""
+    hook, scope = active_pack_hook(), current_scope()
+    if hook is None or hook == earlier_pack_hook:
+        return False
+    return (scope is not None and scope.in_frame) or "checkpoint" in getattr(hook, "__module__", "")
+
+
 class Origin:
     """How plain training would have made a tensor, from its parent if it has one."""
 
@@ -44,12 +52,13 @@ class Family:
     """
 
     def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, on_real: Callable[[str], None]
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, on_real: Callable[[str], None] | None
     ) -> None:
-        self.is_real = self.is_reduced = self.has_loss = False
+        self.is_real = self.is_reduced = self.has_loss = self._turning = False
         self.signals: list[Callable[..., Any]] = []
         self._on_real = on_real
         self._members: list[weakref.ref[Any]] = []
+        self._followers: weakref.WeakSet[Family] = weakref.WeakSet()
         self._pack_hook = active_pack_hook()
         self._versions: list[tuple[Tensor, int]] = []
         parts = [weight.detach()[:, 0], *([] if bias is None else [bias.detach()])]
@@ -67,6 +76,22 @@ class Family:
     def depend_on(self, tensors: Iterable[Tensor]) -> None:
         self._versions += [(tensor, version(tensor)) for tensor in tensors]
 
+    def take_in(self, other: "Family") -> None:
+        """A member is made from one of `other`'s, whose values nothing may change before that is done."""
+        other._followers.add(self)
+        self._versions += other._versions
+        self._samples += other._samples
+        self.signals += other.signals
+
+    def may_take_in(self, other: "Family") -> bool:
+        """Only in a line, so that no two wait for each other to turn real."""
+        is_free = other is not self and not (self.is_taken_in or other.is_taken_in)
+        return is_free and not (other.is_real or other.entered_a_checkpoint)
+
+    @property
+    def is_taken_in(self) -> bool:
+        return bool(self._followers)
+
     def signal_from(self, tensor: Tensor) -> None:
         for hook in self.signals if tensor.requires_grad else ():
             tensor.register_hook(hook)
@@ -74,10 +99,7 @@ class Family:
     @property
     def entered_a_checkpoint(self) -> bool:
         """Its recomputation would be handed real logits, so its first run must be too."""
-        hook, scope = active_pack_hook(), current_scope()
-        if hook is None or hook == self._pack_hook:
-            return False
-        return (scope is not None and scope.in_frame) or "checkpoint" in getattr(hook, "__module__", "")
+        return entered_a_checkpoint(self._pack_hook)
 
     def require_unchanged(self, *, by_value: bool) -> None:
         """Comparing values waits for the device."""
@@ -97,18 +119,24 @@ class Family:
             )
 
     def turn_real(self, cause: str | None) -> None:
-        if self.is_real:
+        if self.is_real or self._turning:
             return
         self.require_unchanged(by_value=True)
         members: list[Any] = self.members
         made: dict[Origin, Tensor] = {}
-        with unseen_by_hooks() if self.entered_a_checkpoint else nullcontext():
-            values = [member._origin.replay(made) for member in members]
+        self._turning = True
+        try:
+            with unseen_by_hooks() if self.entered_a_checkpoint else nullcontext():
+                values = [member._origin.replay(made) for member in members]
+        finally:
+            self._turning = False
         for member, value in zip(members, values, strict=True):
             member._become(value)
             self.signal_from(value)
         self.is_real = True
-        if cause is not None:
+        for follower in list(self._followers):
+            follower.turn_real(cause)
+        if cause is not None and self._on_real is not None:
             self._on_real(cause)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lowmem.core.batches import map_tensors, tensors_in
@@ -38,10 +39,34 @@ class Call:
 
 
 def follow(formula: Formula, call: Call) -> Formula | tuple[Formula, ...] | None:
-    if call.name in _ELEMENT_WISE or call.in_place:
+    if call.name in _ELEMENT_WISE or (call.in_place and call.position == 0):
         return _element_wise(formula, call)
     rule = _RULES.get(call.name)
     return rule(formula, call) if rule and call.position == 0 else None
+
+
+def added(first: Formula, second: Formula) -> Formula | None:
+    """The sum of two layers' outputs. Only the second's weight, an adapter's say, goes through autograd."""
+    if (first.shape, first.axis) != (second.shape, second.axis) or second.extra_features:
+        return None
+    own, at = second.arithmetic, len(first.operands)
+    columns = slice(first.extra_features, first.extra_features + second.weight.shape[1])
+    factors = [second.weight] if second.bias is None else [second.weight, second.bias]
+    end = at + len(factors)
+
+    def step(chunk: Tensor, extra: Tensor, given: Sequence[Tensor]) -> Tensor:
+        other = F.linear(*(each.to(own.product_dtype) for each in (extra[:, columns], *given[at:end])))
+        for each in own.steps:
+            other = each(other, extra, given[end:])
+        return chunk + other
+
+    arithmetic = replace(
+        first.arithmetic,
+        hidden_learns=first.arithmetic.hidden_learns or own.hidden_learns,
+        through_fp16=first.arithmetic.through_fp16 or own.through_fp16,
+    )
+    hidden = torch.cat([first.hidden, second.hidden], first.axis)
+    return replace(first, hidden=hidden, arithmetic=arithmetic).then(step, [*factors, *second.operands])
 
 
 def _reshaped(formula: Formula, call: Call) -> Formula | None:
@@ -89,7 +114,7 @@ def _indexed(formula: Formula, call: Call) -> Formula | None:
             classes, index[position] = part, slice(None)
         dim += formula.hidden.ndim - sum(spans) if part is Ellipsis else span
     moved: Formula = _moved(formula, lambda hidden: hidden[tuple(index)])
-    return moved if classes == slice(None) else moved.then(lambda chunk, _: chunk[:, classes])
+    return moved if classes == slice(None) else moved.then(lambda chunk, *_: chunk[:, classes])
 
 
 def _dimensions_taken(part: Any) -> int:
@@ -113,7 +138,7 @@ def _element_wise(formula: Formula, call: Call) -> Formula | None:
     # The step must not hold the operands, which are saved for backward like any other tensor.
     blank = replace(call, **_with_tensors(call, [torch.empty(0)] * len(operands)))
 
-    def step(chunk: Tensor, given: Sequence[Tensor]) -> Tensor:
+    def step(chunk: Tensor, _: Tensor, given: Sequence[Tensor]) -> Tensor:
         return replace(blank, **_with_tensors(blank, given[first:]))(chunk)
 
     changed = formula.then(step, [each.reshape(-1) if each.ndim else each for each in operands])
@@ -132,7 +157,7 @@ def _converted(formula: Formula, call: Call) -> Formula | None:
     if sample.device != formula.hidden.device or call.kwargs.get("copy"):
         return None
     dtype = sample.dtype
-    return formula if dtype == formula.dtype else formula.then(lambda chunk, _: chunk.to(dtype))
+    return formula if dtype == formula.dtype else formula.then(lambda chunk, *_: chunk.to(dtype))
 
 
 def _normalised(formula: Formula, call: Call) -> Formula | None:
@@ -140,7 +165,7 @@ def _normalised(formula: Formula, call: Call) -> Formula | None:
         return None
     normalise = torch.log_softmax if call.name == "log_softmax" else torch.softmax
     dtype = call.argument(1, "dtype")
-    return formula.then(lambda chunk, _: normalise(chunk, 1, dtype))
+    return formula.then(lambda chunk, *_: normalise(chunk, 1, dtype))
 
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "true_divide", "neg", "tanh", "sigmoid", "exp", "log")

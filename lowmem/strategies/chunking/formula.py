@@ -9,8 +9,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-# Changes a chunk of shape (rows, classes), each row by itself. It is handed the formula's operands.
-Step = Callable[[Tensor, Sequence[Tensor]], Tensor]
+# Changes a chunk of shape (rows, classes), each row by itself. It is also handed those rows' extra
+# features, and the formula's operands.
+Step = Callable[[Tensor, Tensor, Sequence[Tensor]], Tensor]
 
 _CHUNKS = 8
 _FEWEST_ROWS, _MOST_ROWS = 128, 1024  # Products are slow with fewer rows, and gain little from more.
@@ -61,7 +62,8 @@ class Formula:
     """`steps(linear(hidden, weight, bias))`.
 
     Whatever rearranges the logits' rows is done to `hidden` instead. So it has the logits' shape,
-    except at `axis`, where it has its features and they have their classes.
+    except at `axis`, where it has its features and they have their classes. Features beyond those that
+    `weight` takes are extra: the input of another layer, such as an adapter, which a step adds in.
     """
 
     hidden: Tensor
@@ -85,6 +87,10 @@ class Formula:
     def rows(self) -> int:
         return math.prod(self.row_shape)
 
+    @property
+    def extra_features(self) -> int:
+        return self.hidden.shape[self.axis] - self.weight.shape[1]
+
     def shape_with(self, *at_axis: int) -> tuple[int, ...]:
         return (*self.hidden.shape[: self.axis], *at_axis, *self.hidden.shape[self.axis + 1 :])
 
@@ -102,7 +108,8 @@ class Formula:
         """With one more step, whose `operands` follow the present ones."""
         step, operands = with_present_autocast(self.hidden.device, step), (*self.operands, *operands)
         with torch.no_grad():
-            sample = step(self.hidden.new_zeros((1, self.classes), dtype=self.dtype), operands)
+            row = self.hidden.new_zeros((1, self.classes), dtype=self.dtype)
+            sample = step(row, self.hidden.new_zeros((1, self.extra_features)), operands)
         arithmetic = replace(
             self.arithmetic,
             steps=(*self.arithmetic.steps, step),

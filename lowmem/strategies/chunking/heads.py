@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+import torch
 from torch import nn
 
 _WIDEST_HIDDEN_RATIO = 8  # That of a gated feed-forward layer with both its halves in one matrix.
@@ -9,33 +10,33 @@ _WIDEST_HIDDEN_RATIO = 8  # That of a gated feed-forward layer with both its hal
 
 def find_heads(model: nn.Module) -> list[nn.Linear]:
     layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    if not layers:
-        return []
-    declared = _declared(model)
+    declared = [layer for module in model.modules() for layer in _declared(module)]
+    if _declared(model) or not layers:
+        return list(dict.fromkeys(declared))
     # An output whose width another layer takes in is most likely hidden.
     taken_in = {layer.in_features for layer in layers}
     loose = [layer for layer in layers if layer.out_features not in taken_in]
-    heads = [*declared, *(each for each in loose if _is_wide(each))]
-    if model not in declared.values():
-        widest = max((layer.out_features for layer in loose), default=0)
-        heads += [layers[-1], *(layer for layer in loose if layer.out_features == widest)]
-    return list(dict.fromkeys(heads))
+    widest = max((layer.out_features for layer in loose), default=0)
+    wide = [layer for layer in loose if layer.out_features == widest or _is_wide(layer)]
+    return list(dict.fromkeys([*declared, *wide, layers[-1]]))
+
+
+def find_table(model: nn.Module, heads: list[nn.Linear]) -> torch.Size | None:
+    """The shape of the largest embedding, if the model may multiply by it in place of an output layer."""
+    shapes = [each.weight.shape for each in model.modules() if isinstance(each, nn.Embedding)]
+    largest = max(shapes, default=None)
+    return largest if largest and all(head.out_features < largest[0] for head in heads) else None
 
 
 def _is_wide(layer: nn.Linear) -> bool:
-    # An adapter's second half is as narrow as this too, and is told apart by its small output.
+    # An adapter widens its input far more than that, but its output is not as large.
     return layer.out_features > _WIDEST_HIDDEN_RATIO * max(layer.in_features, 512)
 
 
-def _declared(model: nn.Module) -> dict[nn.Linear, nn.Module]:
-    """The output layers that transformers models name, each with the outermost model that names it."""
-    found: dict[nn.Linear, nn.Module] = {}
-    own = set(model.modules())
-    for module in model.modules():
-        # Some composite models fail to answer, and the other rules then decide.
-        with suppress(AttributeError, NotImplementedError, TypeError):
-            head = module.get_output_embeddings()  # type: ignore[operator]
-            for layer in head.modules():
-                if isinstance(layer, nn.Linear) and layer in own:
-                    found.setdefault(layer, module)
-    return found
+def _declared(model: nn.Module) -> list[nn.Linear]:
+    """The output layer that a transformers model names, with any adapters inside it."""
+    # Some composite models fail to answer, and the other rules then decide.
+    with suppress(AttributeError, NotImplementedError, TypeError):
+        head = model.get_output_embeddings()  # type: ignore[operator]
+        return [layer for layer in head.modules() if isinstance(layer, nn.Linear)]
+    return []

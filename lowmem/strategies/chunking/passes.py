@@ -68,12 +68,11 @@ class Pass:
         """Differentiable in grad mode, where it keeps what plain training would."""
         with on_its_own(inputs.hidden.device):
             weight, bias = self._cast(inputs.weight), self._cast(inputs.bias)
-            return torch.cat(
-                [
-                    self._rest(F.linear(self._cast(inputs.hidden[rows]), weight, bias), inputs, rows)
-                    for rows in self._chunks(inputs)
-                ]
-            )
+            values = []
+            for rows in self._chunks(inputs):
+                hidden, extra = self._features(inputs, rows)
+                values.append(self._rest(F.linear(hidden, weight, bias), extra, inputs, rows))
+            return torch.cat(values)
 
     def gradients(self, inputs: Inputs, wanted: Inputs, upstream: Tensor) -> tuple[Tensor | None, Inputs]:
         """`upstream` is the values' gradient. If one number serves all rows, they are returned too."""
@@ -91,15 +90,18 @@ class Pass:
             weight, bias = self._cast(inputs.weight), self._cast(inputs.bias)
             anchor = torch.empty(0, requires_grad=True)
             for rows in chunks:
-                hidden = self._cast(inputs.hidden[rows])
+                hidden, extra = self._features(inputs, rows)
+                extra = extra.detach().requires_grad_()
                 with torch.enable_grad():
                     logits = _Product.apply(anchor, [hidden, weight, bias])
-                    edge = get_gradient_edge(logits)
-                    value = self._rest(logits, inputs._replace(operands=operands), rows)
+                    sought = [get_gradient_edge(each) for each in (logits, extra, *learned)]
+                    value = self._rest(logits, extra, inputs._replace(operands=operands), rows)
                     del logits
-                seed = upstream[rows] if upstream.ndim else upstream.expand(value.shape)
-                of_logits, *of_operands = torch.autograd.grad(value, [edge, *learned], seed.to(value.dtype))
-                sums.add(rows, of_logits, hidden, weight)
+                seed = (upstream[rows] if upstream.ndim else upstream.expand(value.shape)).to(value.dtype)
+                of_logits, of_extra, *of_operands = torch.autograd.grad(
+                    value, sought, seed, allow_unused=True
+                )
+                sums.add(rows, of_logits, of_extra, hidden, weight)
                 for total, gradient in zip(totals, of_operands, strict=True):
                     total += gradient
                 if not upstream.ndim:
@@ -126,9 +128,14 @@ class Pass:
     def _cast(self, tensor: Tensor | None) -> Any:
         return None if tensor is None else tensor.to(self.arithmetic.product_dtype)
 
-    def _rest(self, logits: Tensor, inputs: Inputs, rows: slice) -> Tensor:
+    def _features(self, inputs: Inputs, rows: slice) -> tuple[Tensor, Tensor]:
+        """The output layer's, and the extra ones."""
+        width = inputs.weight.shape[1]
+        return self._cast(inputs.hidden[rows, :width]), inputs.hidden[rows, width:]
+
+    def _rest(self, logits: Tensor, extra: Tensor, inputs: Inputs, rows: slice) -> Tensor:
         for step in self.arithmetic.steps:
-            logits = step(logits, inputs.operands)
+            logits = step(logits, extra, inputs.operands)
         return self.finish(logits, None if inputs.target is None else inputs.target[rows], inputs.operands)
 
 
@@ -143,9 +150,12 @@ class _Sums:
         self._weight = weight.new_zeros(weight.shape, dtype=dtype) if wanted.weight else None
         self._bias = bias.new_zeros(bias.shape, dtype=_wide(bias.dtype)) if wanted.bias else None
 
-    def add(self, rows: slice, of_logits: Tensor, hidden: Tensor, weight: Tensor) -> None:
+    def add(
+        self, rows: slice, of_logits: Tensor, of_extra: Tensor | None, hidden: Tensor, weight: Tensor
+    ) -> None:
         if self._hidden is not None:
-            self._hidden[rows] = of_logits @ weight
+            self._hidden[rows, : weight.shape[1]] = of_logits @ weight
+            self._hidden[rows, weight.shape[1] :] = 0 if of_extra is None else of_extra
         if self._bias is not None:
             self._bias += of_logits.sum(0)
         if self._weight is not None and self._weight.dtype == of_logits.dtype:

@@ -15,10 +15,9 @@ from lowmem.core.deferred import Deferred
 from lowmem.core.errors import LowmemError
 from lowmem.core.tensors import version
 from lowmem.strategies.chunking.family import Family, Origin
-from lowmem.strategies.chunking.following import Call, follow
+from lowmem.strategies.chunking.following import Call, added, follow
 from lowmem.strategies.chunking.formula import Formula
-from lowmem.strategies.chunking.nodes import wanted_gradients
-from lowmem.strategies.chunking.passes import Inputs, Pass
+from lowmem.strategies.chunking.links import link_to_formula, link_to_real
 from lowmem.strategies.chunking.reducing import LOSSES, reduce
 from lowmem.strategies.recompute.checkpointer import never_compiled
 
@@ -46,9 +45,14 @@ class DeferredLogits(Deferred):
 
     @staticmethod
     def of(family: Family, formula: Formula, origin: Origin) -> "DeferredLogits":
-        new = _Stand.apply(
-            family, formula, None, formula.hidden, formula.weight, formula.bias, *formula.operands
+        empty = Tensor._make_wrapper_subclass(
+            DeferredLogits,
+            formula.shape,
+            [0] * len(formula.shape),
+            dtype=formula.dtype,
+            device=formula.hidden.device,
         )
+        new: Any = link_to_formula(empty, formula, family)
         new._family, new._formula, new._origin = family, formula, origin
         new._note_node()
         family.add(new)
@@ -76,6 +80,9 @@ class DeferredLogits(Deferred):
             call = _without(stand_ins[0], func, name, args, kwargs)
             if call is not None and (result := stand_ins[0]._without_values(call)) is not None:
                 return result
+        is_sum = name in ("add", "__add__") and len(stand_ins) == 2 and not kwargs
+        if is_sum and (result := stand_ins[0]._plus(stand_ins[1])) is not None:
+            return result
         if func is torch.autograd.grad or name in _READ_THE_GRADIENT:
             for each in stand_ins:
                 each._require_gradient()
@@ -120,14 +127,25 @@ class DeferredLogits(Deferred):
             family.signal_from(result)
         return result
 
+    def _plus(self, other: "DeferredLogits") -> Tensor | None:
+        family = self._family
+        if family.is_real or family.entered_a_checkpoint or in_custom_function():
+            return None
+        if not family.may_take_in(other._family):
+            return None
+        other = other._child(other._formula, torch.clone)  # Its values as they are now.
+        if (formula := added(self._formula, other._formula)) is None:
+            return None
+        family.take_in(other._family)
+        formula = formula if torch.is_grad_enabled() else formula.detached()
+        return self._child(formula, lambda logits: logits + other.computed())
+
     def _child(self, formula: Formula, make: Callable[[Tensor], Tensor]) -> "DeferredLogits":
         return self.of(self._family, formula, Origin(self._origin, make, formula.hidden.device))
 
     def _change(self, formula: Formula, call: Call) -> "DeferredLogits":
         self._formula, self._origin = formula, Origin(self._origin, call, formula.hidden.device)
-        with DisableTorchFunctionSubclass():
-            tensors = formula.hidden, formula.weight, formula.bias, *formula.operands
-            _Stand.apply(self._family, formula, self, *tensors)
+        link_to_formula(self, formula, self._family)
         self._note_node()
         return self
 
@@ -152,8 +170,7 @@ class DeferredLogits(Deferred):
         """Its own node knows only the formula, so from now on gradients go through the real tensor."""
         self._real_version = version(self._real)
         if self._real.requires_grad:
-            with DisableTorchFunctionSubclass():
-                _Forward.apply(self, self._real)
+            link_to_real(self, self._real)
             self._note_node()
 
     def _note_node(self) -> None:
@@ -167,46 +184,6 @@ class DeferredLogits(Deferred):
                 "chunks, so it never exists. Call retain_grad() or register_hook() on them before the "
                 "loss, as in a forward hook of the output layer, or remove the strategy."
             )
-
-
-class _Stand(torch.autograd.Function):
-    """Makes a stand-in, or renews `changed`. Only code that goes around Python sends a gradient here."""
-
-    @staticmethod
-    def forward(ctx: Any, family: Family, formula: Formula, changed: Any, *tensors: Any) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.family, ctx.formula = family, formula
-        if changed is not None:
-            ctx.mark_dirty(changed)
-            return changed
-        shape = formula.shape
-        return Tensor._make_wrapper_subclass(
-            DeferredLogits, shape, [0] * len(shape), dtype=formula.dtype, device=formula.hidden.device
-        )
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Any) -> Any:
-        if upstream is None:
-            return (None,) * len(ctx.needs_input_grad)
-        formula, needed = ctx.formula, ctx.needs_input_grad[3:]
-        ctx.family.require_unchanged(by_value=False)
-        work = Pass(formula.arithmetic, lambda logits, *_: logits)
-        inputs = Inputs(formula.as_rows(formula.hidden), formula.weight, formula.bias, None, formula.operands)
-        wanted = wanted_gradients(work, (*needed[:3], False, *needed[3:]))
-        _, found = work.gradients(inputs, wanted, formula.as_rows(upstream))
-        hidden = None if found.hidden is None else formula.from_rows(found.hidden)
-        return None, None, None, hidden, found.weight, found.bias, *found.operands
-
-
-class _Forward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, stand_in: Tensor, real: Tensor) -> Tensor:
-        ctx.mark_dirty(stand_in)
-        return stand_in
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
-        return None, gradient
 
 
 def _name(function: Any) -> str:

@@ -16,7 +16,7 @@ class ChunkedLoss(Strategy):
 
     Args:
         chunk_size: How many rows of logits (tokens or samples) exist at once. By default an eighth
-            of them, from 128 to 1,024, or more where that many would take less than 1 MiB.
+            of them, from 128 to 1,024, or more where that many would take less than 1 MiB in fp32.
     """
 
     chunk_size: int | None = None

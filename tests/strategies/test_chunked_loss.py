@@ -286,6 +286,14 @@ def test_transformers_models(build):
     assert_trains_as_plain(build().train(), CHUNKED, [tokens()] * 2, own_loss, 1e-5)
 
 
+def test_an_adapter_on_a_frozen_model_saves_with_a_loss_outside_it():
+    def build():
+        model, batch = large()
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["3"])), batch
+
+    assert training_peak(build, [ChunkedLoss()], through(token_loss)) < 0.7 * LOGIT_BYTES
+
+
 def test_a_count_of_items_from_the_transformers_trainer():
     batch = tokens() | {"num_items_in_batch": torch.tensor(77)}
     assert_same_gradients(architectures.llama(), lambda model: model(**batch).loss, tolerance=1e-6)
@@ -503,6 +511,17 @@ def test_warns_when_there_is_nothing_to_chunk():
         warnings.simplefilter("always")
         train(language_model(width=64), CHUNKED, [text()] * 2, through(token_loss))
     assert ["weights dominate" in str(each.message) for each in caught] == [True]
+
+
+def test_a_custom_function_that_works_in_place_is_refused():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            return x.mul_(2)
+
+    with pytest.raises(lowmem.LowmemError, match="out of place"):
+        train(language_model(), CHUNKED, [text()], through(lambda x, y: token_loss(Doubled.apply(x), y)))
 
 
 def test_bad_input_is_refused():

@@ -59,8 +59,7 @@ class Deferrer:
         """With a graph, nothing but the arguments may decide, or a recomputation could decide otherwise."""
         hidden, weight, bias = deferred.computed((input, weight, bias))
         product = partial(F.linear, hidden, weight, bias)
-        tensors = [each for each in (hidden, weight, bias) if each is not None]
-        training = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        training = torch.is_grad_enabled()  # Even if all is frozen: an adapter may still be added.
         is_inference = not training and self._without_graph is None and not deferred.are_expected()
         if is_inference or in_custom_function() or _is_transformed():
             return product()

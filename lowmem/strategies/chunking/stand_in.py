@@ -90,6 +90,8 @@ class DeferredLogits(Deferred):
         # One that lies in an unknown container is left to __torch_dispatch__.
         with nullcontext() if stand_ins else DisableTorchFunctionSubclass():
             result = func(*real_args, **real_kwargs)
+        # An in-place operation returns the very tensor that it was given.
+        result = next((each for each in stand_ins if each._real is result and each._was_changed()), result)
         for member in (member for each in stand_ins for member in each._family.members):
             if torch.is_grad_enabled() and (member._was_changed() or name in _READ_THE_GRADIENT):
                 member._follow_real()
@@ -155,7 +157,7 @@ class DeferredLogits(Deferred):
         if node is not self._node:
             raise LowmemError(
                 "An autograd.Function changed the logits in place, which ChunkedLoss cannot follow. "
-                "Hand that function `logits + 0 * logits.min()`, or remove the strategy."
+                "Write that function out of place, or remove the strategy."
             )
         self._family.turn_real(cause)
         return self._real

@@ -26,6 +26,7 @@ _READ_NO_VALUES = frozenset(
     | {"itemsize", "nbytes", "device", "get_device", "layout", "is_floating_point", "is_complex", "__hash__"}
     | {"is_cpu", "is_cuda", "is_mps", "is_xpu", "is_meta", "is_nested", "is_sparse", "is_quantized", "grad"}
     | {"requires_grad", "grad_fn", "is_leaf", "is_inference", "_version", "_base", "untyped_storage"}
+    | {"_backward_hooks ="}  # Autograd does this where it cannot pass on an error.
 )
 _READ_THE_GRADIENT = ("register_hook", "retain_grad")
 
@@ -73,10 +74,10 @@ class DeferredLogits(Deferred):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, _name(func)
         stand_ins = [each for each in tensors_in((args, kwargs)) if isinstance(each, DeferredLogits)]
+        if name in _READ_NO_VALUES and args and isinstance(args[0], DeferredLogits):
+            with DisableTorchFunctionSubclass():
+                return func(args[0] if args[0]._real is None else args[0]._real, *args[1:], **kwargs)
         if len(stand_ins) == 1 and not stand_ins[0]._family.is_real:
-            if name in _READ_NO_VALUES:
-                with DisableTorchFunctionSubclass():
-                    return func(*args, **kwargs)
             call = _without(stand_ins[0], func, name, args, kwargs)
             if call is not None and (result := stand_ins[0]._without_values(call)) is not None:
                 return result
@@ -190,6 +191,8 @@ class DeferredLogits(Deferred):
 
 def _name(function: Any) -> str:
     name = getattr(function, "__name__", "")
+    if name == "__set__":
+        return f"{function.__self__.__name__} ="
     return function.__self__.__name__ if name == "__get__" else name
 
 

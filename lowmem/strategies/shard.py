@@ -34,8 +34,9 @@ class Shard(Strategy):
             return Hooks(around_forward=warning_in_first_step(self, context, reason))
         if context.optimizer is not None and granularity(context.optimizer) is not Granularity.ROWS:
             raise ConflictError(
-                f"{self!r} gives each process some rows of each weight, but {type(context.optimizer).__name__} "
-                "needs whole tensors. Use an element-wise optimizer, such as AdamW or SGD."
+                f"{self!r} gives each process some rows of each weight, but "
+                f"{type(context.optimizer).__name__} needs whole tensors. Use an element-wise optimizer, "
+                "such as AdamW or SGD."
             )
         return Hooks(
             shard=partial(_shard, context),

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any
 
 from torch import nn
 
 from lowmem.core.errors import ConfigError, ConflictError, require_instance
+from lowmem.core.packing import Packer
 from lowmem.core.strategy import Context, Hooks, Stateful, Strategy, Target, Wrapper
 
 _SINGLE_PARTS = {
@@ -45,6 +47,7 @@ class Claims:
         self._check_exclusions()
         self._check_recomputed(context.model)
         self.parts = Hooks(**{part: self._single(part) for part in _SINGLE_PARTS})
+        self.packers = self._packers()
 
     def claimant(self, *parts: str) -> Strategy | None:
         """A strategy that gives any of these parts."""
@@ -85,6 +88,16 @@ class Claims:
                 "and only one strategy can. Keep one of them."
             )
         return given[0][1] if given else None
+
+    def _packers(self) -> list[Packer]:
+        given = sorted(self._giving("pack"), key=lambda claim: claim[1].moves)
+        for (first, packer), (second, other) in pairwise(given):
+            if packer.moves == other.moves:
+                raise ConflictError(
+                    f"{first!r} and {second!r} both {'move' if packer.moves else 'shrink'} the activations "
+                    "that backward needs, and only one strategy can. Keep one of them."
+                )
+        return [packer for _, packer in given]
 
     def _check_exclusions(self) -> None:
         parts = [field.name for field in dataclasses.fields(Hooks)]

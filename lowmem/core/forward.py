@@ -13,6 +13,7 @@ from lowmem.core.devices import device_of
 from lowmem.core.errors import ConfigError, warn
 from lowmem.core.gradients import HALF_DTYPES
 from lowmem.core.objective import find_loss
+from lowmem.core.pack_chain import PackChain
 from lowmem.core.patching import chain
 
 _BCE_ADVICE = (
@@ -23,7 +24,7 @@ _BCE_ADVICE = (
 
 class Forward:
     def __init__(self, claims: Claims, model: torch.nn.Module) -> None:
-        self._wrappers = claims.around_forward
+        self._wrappers = PackChain(claims.packers, model).around(claims.around_forward)
         self._dtype = claims.parts.autocast
         self._needing_step = claims.needing_step
         self._model = model

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lowmem.core import activity
+from lowmem.core.packing import Packer
 
 # Called as wrapper(call, *args, **kwargs), in place of call(*args, **kwargs).
 Wrapper = Callable[..., Any]
@@ -51,6 +52,7 @@ class Hooks:
         around_forward: Wraps the outermost forward: a call of the model, or of `forward_fn`.
         recompute: Wrappers that may run their target again. They go outside those of `wrap`.
         wrap: Wrappers that run their target once.
+        pack: Stores the activations that backward needs. One strategy may shrink them, and one move them.
         split: Cuts a batch into pieces, which run one after another.
         batches_per_update: How many batches make one update.
         weight_fn: Gives the denominator of a piece's loss.
@@ -65,6 +67,7 @@ class Hooks:
     around_forward: Wrapper | None = None
     recompute: Mapping[Any, Wrapper] = field(default_factory=dict)
     wrap: Mapping[Any, Wrapper] = field(default_factory=dict)
+    pack: Packer | None = None
     split: Callable[[Any], Iterable[Any]] | None = None
     batches_per_update: int | None = None
     weight_fn: Callable[[Any], float | Tensor] | None = None

@@ -1,0 +1,46 @@
+"""Counts what a packer freed in the first forward, to warn where that is next to nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lowmem.core.sizes import format_size
+from lowmem.core.strategy import Context, Strategy
+from lowmem.core.tensors import in_backward
+from lowmem.strategies.worth import warn_of_no_saving, weights_dominate
+
+_WORTHWHILE_SHARE = 0.05
+
+
+class Tally:
+    """Args:
+    advice: Why activations that the packer saw stayed as large as they were, and what to do.
+    """
+
+    def __init__(self, strategy: Strategy, context: Context, advice: str) -> None:
+        self._strategy, self._context, self._advice = strategy, context, advice
+        self._judged = False
+        self.seen = self.kept = 0
+
+    def around_forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = call(*args, **kwargs)
+        # An eval-mode call may have run under NoGrad, which is no fault of this strategy.
+        trains = self.seen or self._context.in_step or self._context.model.training
+        if not self._judged and trains and torch.is_grad_enabled() and not in_backward():
+            self._judged = True
+            if complaint := self._complaint():
+                warn_of_no_saving(self._strategy, complaint)
+        return output
+
+    def _complaint(self) -> str | None:
+        if not self.seen:
+            return (
+                "no activation reached it in this forward. They are tiny, or the model holds on to them, or "
+                "other saved-tensor hooks, such as save_on_cpu or a checkpoint around the model, took them "
+                "first. Remove those, or this strategy."
+            )
+        freed = self.seen - self.kept
+        if freed < _WORTHWHILE_SHARE * self.seen:
+            return f"it frees {format_size(freed)} of {format_size(self.seen)}. {self._advice}"
+        return weights_dominate(freed, self._context)

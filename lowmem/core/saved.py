@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lowmem.core.packing import Restore, Use
@@ -19,7 +19,7 @@ class Slot:
 
     def __init__(self, tensor: Tensor, use: Use | None = None) -> None:
         # A weight is held itself, as autograd would, in case its `.data` is swapped before backward.
-        self.tensor: Tensor | None = tensor if use is None and tensor.is_leaf else tensor.detach()
+        self.tensor: Tensor | None = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
         self.shape = () if tensor.is_nested else tuple(tensor.shape)
         self.version, self.use = version(tensor), use
         self.activation: Activation | None = None

@@ -10,6 +10,7 @@ from lowmem.core.packing import Keep, Restore, Use
 from lowmem.core.tensors import size_in_bytes
 from lowmem.strategies.packing import masks, readers
 from lowmem.strategies.packing.gates import clamps_that_include_bounds, gate_of
+from lowmem.strategies.packing.grouping import grouping_for
 from lowmem.strategies.packing.indices import pack_indices
 from lowmem.strategies.packing.quantizer import Quantizer
 from lowmem.strategies.packing.tally import Tally
@@ -51,8 +52,9 @@ class Compressor:
         if restore := _without_loss(tensor, uses, keep):
             return restore, True
         roundable = tensor.dtype in _FLOATS and all(map(readers.bears_rounding, uses))
-        if self._quantizer is not None and roundable and readers.cover(uses, len(tensor)):
-            return self._quantizer.pack(tensor, readers.grouping_for(uses, len(tensor)), keep), False
+        grouping = grouping_for(uses, len(tensor)) if roundable and readers.cover(uses, len(tensor)) else None
+        if self._quantizer is not None and grouping is not None:
+            return self._quantizer.pack(tensor, grouping, keep), False
         return keep(tensor), True
 
 

@@ -1,7 +1,5 @@
 """Rounds activations at random to 8 or 4 bits, so that each is right on average."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,37 +7,9 @@ import torch
 from torch import Tensor
 
 from lowmem.core.packing import Keep, Restore
-from lowmem.strategies.packing.chunks import chunks
+from lowmem.strategies.packing.grouping import Grouping
 
-_GROUP = 256  # Elements that share a range, which takes 8 bytes.
 _SEED_STEP = 0x9E3779B1  # Keeps the seeds away from the small ones that users give their own generators.
-
-
-@dataclass(frozen=True)
-class Grouping:
-    """Reads a flat tensor as (rows, channels, inner). A group is some rows of one channel."""
-
-    channels: int = 1
-    inner: int = 1
-
-    @property
-    def rows(self) -> int:
-        return max(1, _GROUP // self.inner)
-
-    def ranges_shape(self, length: int) -> tuple[int, ...]:
-        return 2, -(-length // (self.rows * self.channels * self.inner)), 1, self.channels, 1
-
-    def walk(self, values: Tensor, codes: Tensor, ranges: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """Matching chunks of the values and codes, and of their groups' lowest values and steps."""
-        tile = self.rows, self.channels, self.inner
-        whole, rest = divmod(len(values), self.rows * self.channels * self.inner)
-        end = len(values) - rest
-        tiles = values[:end].view(whole, *tile), codes[:end].view(whole, *tile), ranges[0], ranges[1]
-        for chunk in chunks(tiles[0]):
-            yield tuple(each[chunk] for each in tiles)
-        if rest:
-            last = 1, -1, self.channels, self.inner
-            yield values[end:].view(last), codes[end:].view(last), ranges[0, whole:], ranges[1, whole:]
 
 
 class Quantizer:
@@ -58,9 +28,12 @@ class Quantizer:
         wide = torch.promote_types(tensor.dtype, torch.float32)
         ranges = tensor.new_empty(grouping.ranges_shape(length), dtype=wide)
         for values, target, low, step in grouping.walk(tensor, codes[:length], ranges):
-            _fit_range(values, low, step, top)
-            levels = _plus_noise((values - low).div_(step), generator)
+            # A NaN that the model masks out later, as after a softmax over nothing, must not spoil its group.
+            levels = values.nan_to_num(0, 0, 0).to(wide)
+            _fit_range(levels, low, step, top, on_grid=tensor.dtype != wide)
+            _add_noise(levels.sub_(low).div_(step), generator)
             target.copy_(levels.to(torch.int16).clamp_(0, top))  # Much faster than straight to bytes.
+            del levels
         if self._bits == 4:
             first, second = codes.chunk(2)
             codes = first | second.bitwise_left_shift_(4)
@@ -73,10 +46,10 @@ class Quantizer:
         self._tensors = state["tensors"]
 
 
-def _fit_range(values: Tensor, low: Tensor, step: Tensor, top: int) -> None:
+def _fit_range(values: Tensor, low: Tensor, step: Tensor, top: int, on_grid: bool) -> None:
     low.copy_(values.amin((1, 3), keepdim=True))
     step.copy_(values.amax((1, 3), keepdim=True)).sub_(low)
-    if values.dtype == low.dtype:
+    if not on_grid:
         step.div_(top).clamp_(min=torch.finfo(step.dtype).tiny)
         return
     # Levels that 16 bits cannot hold would be rounded again, with a bias. They hold every multiple of a
@@ -86,14 +59,15 @@ def _fit_range(values: Tensor, low: Tensor, step: Tensor, top: int) -> None:
     low.div_(step).floor_().mul_(step)
 
 
-def _plus_noise(levels: Tensor, generator: torch.Generator) -> Tensor:
-    """Add a number between 0 and 1 to each, in place."""
+def _add_noise(levels: Tensor, generator: torch.Generator) -> None:
+    """Add a number between 0 and 1 to each."""
     if not levels.is_cpu:
-        return levels.add_(torch.empty_like(levels).uniform_(generator=generator))
+        levels.add_(torch.empty_like(levels).uniform_(generator=generator))
+        return
     # A CPU draws slowly, so each draw serves four elements.
     draws = levels.new_empty(-(-levels.numel() // 4), dtype=torch.int64)
     noise = draws.random_(-(2**63), None, generator=generator).view(torch.int16)[: levels.numel()]
-    return levels.add_(noise.view_as(levels), alpha=2.0**-16).add_(0.5 + 2.0**-17)
+    levels.add_(noise.view_as(levels).to(levels.dtype), alpha=2.0**-16).add_(0.5 + 2.0**-17)
 
 
 def _restore(

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from lowmem.core.packing import Use
-from lowmem.strategies.packing.quantizer import Grouping
 
 _POOLS = ("AvgPool{}D", "AdaptiveAvgPool{}D", "MaxPool{}DWithIndices", "AdaptiveMaxPool{}D")
 _SHAPE_OF_SELF = {
@@ -13,20 +12,20 @@ _SHAPE_OF_SELF = {
     *(f"{mode}Pad{dims}D" for mode in ("Reflection", "Replication") for dims in (1, 2, 3)),
     *("Gather", "NllLoss", "NllLoss2D"),
 }
-_BATCH_NORMS = ("NativeBatchNorm", "NativeBatchNormLegit", "CudnnBatchNorm", "MiopenBatchNorm")
+BATCH_NORMS = ("NativeBatchNorm", "NativeBatchNormLegit", "CudnnBatchNorm", "MiopenBatchNorm")
 # Backward is linear in these, so rounding without bias gives gradients without bias.
 _LINEAR = {"Mm", "Addmm", "Bmm", "Baddbmm", "Mv", "Addmv", "Matmul", "Linear", "Convolution", "Mul"}
 # It is smooth and bounded in these, which leaves a bias of the order of the rounding's square.
 _SMOOTH = {"Gelu", "Silu", "Mish", "Softplus", "Glu", "Tanh", "Sigmoid", "Softmax", "SafeSoftmax"}
 _SMOOTH |= {"Elu", "Celu", "Hardswish"}
-_NORMS = {"NativeLayerNorm", "NativeGroupNorm", "FusedRmsNorm", *_BATCH_NORMS}
+_NORMS = {"NativeLayerNorm", "NativeGroupNorm", "FusedRmsNorm", *BATCH_NORMS}
 
 
 def reads_only_shape(use: Use) -> bool:
     operation = use.operation
     if use.name == "input" and operation.kind == "Convolution":
         return not operation.needs_grad[1]
-    if use.name == "input" and operation.kind in _BATCH_NORMS:
+    if use.name == "input" and operation.kind in BATCH_NORMS:
         return not (operation.settings["training"] or operation.needs_grad[1])
     return use.name == "self" and operation.kind in _SHAPE_OF_SELF
 
@@ -54,14 +53,3 @@ def cover(uses: Sequence[Use], length: int) -> bool:
         size = math.prod(size for size, stride in zip(use.shape, use.stride, strict=True) if stride)
         sizes[use.offset] = max(size, sizes.get(use.offset, 0))
     return sum(sizes.values()) >= length
-
-
-def grouping_for(uses: Sequence[Use], length: int) -> Grouping:
-    """BatchNorm magnifies each channel by its own scale, so one channel's range must not serve another."""
-    for use in uses:
-        if use.operation.kind in _BATCH_NORMS:
-            channels, inner = use.shape[1], use.stride[1]
-            if inner and length % (channels * inner) == 0:
-                grouping = Grouping(channels, inner)
-                return Grouping(1, inner) if grouping.rows == 1 else grouping
-    return Grouping()

@@ -13,9 +13,12 @@ from lowmem.measuring.meter import measure
 from lowmem.strategies.autocast import Autocast
 from lowmem.strategies.checkpoint_blocks import CheckpointBlocks
 from lowmem.strategies.checkpoint_sequential import CheckpointSequential
+from lowmem.strategies.chunked_loss import ChunkedLoss
+from lowmem.strategies.compress_activations import CompressActivations
 from lowmem.strategies.gradient_accumulation import GradientAccumulation
 from lowmem.strategies.half import Half
 from lowmem.strategies.no_grad import NoGrad
+from lowmem.strategies.offload_activations import OffloadActivations
 from lowmem.strategies.offload_optimizer import OffloadOptimizer
 from lowmem.strategies.quantize_optimizer import QuantizeOptimizer
 from lowmem.strategies.shard import Shard
@@ -34,7 +37,9 @@ __all__ = [
     "Callback",
     "CheckpointBlocks",
     "CheckpointSequential",
+    "ChunkedLoss",
     "Comparison",
+    "CompressActivations",
     "ConfigError",
     "ConflictError",
     "Context",
@@ -48,6 +53,7 @@ __all__ = [
     "LowmemWarning",
     "MemoryReport",
     "NoGrad",
+    "OffloadActivations",
     "OffloadOptimizer",
     "QuantizeOptimizer",
     "Runner",

@@ -1,7 +1,9 @@
 """The code that the docs, recipes and benchmarks show keeps running."""
 
 import json
+import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,8 +17,9 @@ PAGES = [
 ]
 
 
-def run(*arguments):
-    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
+def run(*arguments, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "LowmemWarning" not in done.stderr
     return done.stdout
@@ -72,3 +75,47 @@ def test_step_stages_recipe():
     rows = [line.split() for line in run("recipes/step_stages.py", "--small").splitlines()[1:]]
     sgd, rmsprop, adam, inference = (int(row[1]) for row in rows)
     assert (rmsprop - sgd, adam - sgd, inference) == pytest.approx((45, 90, sgd), abs=1)
+
+
+def test_image_recipe_resumes(tmp_path):
+    run("recipes/image_classification.py", "--epochs", 1, "--out", tmp_path)
+    printed = run("recipes/image_classification.py", "--epochs", 2, "--out", tmp_path)
+    assert float(re.fullmatch(r"2 epochs; .* ([\d.]+)%\n", printed)[1]) > 80
+    assert sorted(path.name for path in tmp_path.glob("0*")) == ["000001-step-23", "000002-step-46"]
+
+
+def test_language_model_recipe_lowers_perplexity(tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("distilbert/distilgpt2", "config.json")
+    except Exception:
+        pytest.skip("needs distilgpt2 from the Hugging Face hub")
+    printed = run("recipes/finetune_language_model.py", "--steps", 3, "--length", 48, "--out", tmp_path)
+    before, after = map(float, re.findall(r"([\d.]+) (?:before|after)", printed))
+    assert after < before < 500
+
+
+def test_untouched_loop_recipe():
+    plain, *others = re.findall(r"loss ([\d.]+) +peak ([\d.]+)", run("recipes/untouched_loop.py"))
+    assert [loss for loss, _ in others] == [plain[0]] * 2
+    assert all(float(peak) < 0.5 * float(plain[1]) for _, peak in others)
+
+
+def test_two_process_recipe_under_accelerate():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launcher = [
+        "-m",
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes=2",
+        f"--main_process_port={port}",
+    ]
+    printed = run(*launcher, "recipes/two_processes.py", "--shard", "--epochs", 2, CUDA_VISIBLE_DEVICES="")
+    assert float(re.fullmatch(r"46 updates; accuracy ([\d.]+)%\n", printed)[1]) > 70
+
+
+def test_large_model_recipe():
+    peak, weights = map(int, re.findall(r"(\d+) MiB", run("recipes/large_model.py", "--small")))
+    assert peak < 1.2 * weights

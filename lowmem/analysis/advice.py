@@ -20,8 +20,11 @@ from lowmem.core.strategy import Strategy
 from lowmem.strategies.autocast import Autocast
 from lowmem.strategies.checkpoint_blocks import CheckpointBlocks
 from lowmem.strategies.checkpoint_sequential import CheckpointSequential
+from lowmem.strategies.chunked_loss import ChunkedLoss
+from lowmem.strategies.compress_activations import CompressActivations
 from lowmem.strategies.gradient_accumulation import GradientAccumulation
 from lowmem.strategies.half import Half
+from lowmem.strategies.offload_activations import OffloadActivations
 from lowmem.strategies.offload_optimizer import OffloadOptimizer
 from lowmem.strategies.quantize_optimizer import QuantizeOptimizer
 from lowmem.strategies.step_in_backward import StepInBackward
@@ -65,6 +68,10 @@ class _Remedy(NamedTuple):
 
 
 _FOR_TRAINING = (
+    _Remedy((ChunkedLoss(),), "Chunking the loss", "Never holds the whole logits.", False, "activations"),
+    _Remedy((CompressActivations(),), "Compressing", "Keeps only what backward reads.", False, "activations"),
+    _Remedy((CompressActivations(8),), "Compressing", "Rounds activations to 8 bits.", False, "activations"),
+    _Remedy((OffloadActivations(),), "Offloading", "Keeps activations off the device.", False, "activations"),
     _Remedy(
         (StepInBackward(),), "Stepping in backward", "Frees each gradient once it is used.", True, "gradients"
     ),

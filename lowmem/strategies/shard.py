@@ -13,6 +13,7 @@ from lowmem.core.launching import launched_count
 from lowmem.core.optimizer_state import beside
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.core.tensors import in_backward, is_sharded, size_in_bytes
+from lowmem.strategies.chunking.heads import find_heads
 from lowmem.strategies.layout.repeated import repeated_blocks
 from lowmem.strategies.updating.traits import Granularity, granularity
 from lowmem.strategies.worth import warning_in_first_step
@@ -60,7 +61,9 @@ def _candidates(model: nn.Module) -> list[nn.Module]:
             found += inner or ([child] if is_called and alone else [])
         return found
 
-    return search(model)
+    # An output layer's backward comes right after its forward, and its loss may still need its weights.
+    heads = set(find_heads(model))
+    return [unit for unit in search(model) if unit not in heads]
 
 
 def _units(model: nn.Module, recomputed: set[nn.Module]) -> list[nn.Module]:

@@ -21,6 +21,7 @@ from tests.support import (
     fingerprint,
     flat,
     labelled,
+    mlp,
     peak_of,
     sgd,
     tiny_model,
@@ -59,6 +60,20 @@ def where_weights_dominate(strategies):
     )
 
 
+def with_many_classes(strategies):
+    def build():
+        return nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 2000)), labelled(2048, classes=2000)
+
+    return training_peak(build, strategies)
+
+
+def with_relu_and_dropout(strategies):
+    def build():
+        return mlp(12, 32, activation=lambda: nn.Sequential(nn.ReLU(), nn.Dropout())), labelled(2048)
+
+    return training_peak(build, strategies)
+
+
 @dataclasses.dataclass
 class Enrolment:
     strategies: list
@@ -79,6 +94,13 @@ ENROLLED = {
         [lowmem.GradientAccumulation(micro_batch_size=2)], 0.3, splits_batches=True
     ),
     lowmem.NoGrad: Enrolment([lowmem.NoGrad()], 0.2, peak=in_inference),
+    lowmem.ChunkedLoss: Enrolment(
+        [lowmem.ChunkedLoss(3), lowmem.ChunkedLoss()], 0.1, with_many_classes, reorders_sums=True
+    ),
+    lowmem.CompressActivations: Enrolment(
+        [lowmem.CompressActivations(), lowmem.CompressActivations(bits=8)], 0.7, with_relu_and_dropout
+    ),
+    lowmem.OffloadActivations: Enrolment([lowmem.OffloadActivations()], 0.2),
     lowmem.StepInBackward: Enrolment(
         [lowmem.StepInBackward()], 0.8, where_weights_dominate, reorders_sums=True
     ),
@@ -151,7 +173,7 @@ def test_follows_the_plain_loop_on_real_architectures(strategy, name):
 def test_any_pair_works_or_conflicts(pair, name):
     model, batch, forward_fn = architectures.build(name)
     kinds = set(map(type, pair))
-    if kinds in CONFLICTS or (len(kinds) == 1 and kinds != {lowmem.NoGrad}):
+    if kinds in CONFLICTS or (len(kinds) == 1 and kinds.isdisjoint({lowmem.NoGrad, lowmem.ChunkedLoss})):
         before, weights = fingerprint(model), copy.deepcopy(model)
         with pytest.raises(lowmem.ConflictError, match="Keep one") as error:
             lowmem.apply(model, pair)

@@ -58,7 +58,7 @@ class Block(nn.Module):
 class Tagger(nn.Module):
     """With a tied weight, an unused one, a scalar, and a dimension that two does not divide."""
 
-    def __init__(self, width=8, depth=3):
+    def __init__(self, width=24, depth=3):
         super().__init__()
         self.embedding, self.head, self.unused = (
             nn.Embedding(11, width),
@@ -66,7 +66,7 @@ class Tagger(nn.Module):
             nn.Linear(2, 2),
         )
         self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
-        self.head.weight = self.embedding.weight
+        self.head.weight = nn.init.normal_(self.embedding.weight, std=0.3)
         self.scale = nn.Parameter(torch.tensor(0.5))
 
     def forward(self, tokens):
@@ -109,10 +109,12 @@ def trainer_for(model, strategies=(), **options):
 
 
 MICRO, STEPS = GradientAccumulation(micro_batch_size=3), GradientAccumulation(steps=2)
+ON_ACTIVATIONS = [lowmem.ChunkedLoss(5), lowmem.CompressActivations(), lowmem.OffloadActivations()]
 EXACT = [
     *([], [MICRO], [STEPS], [CheckpointBlocks()], [CheckpointSequential()], [lowmem.NoGrad()]),
     *([Shard()], [Shard(), MICRO], [Shard(), STEPS], [Shard(), CheckpointBlocks()]),
     [Shard(), CheckpointBlocks("blocks.0..2")],
+    *([*ON_ACTIVATIONS, *more] for more in ([], [Shard()], [StepInBackward()])),
     *(
         [StepInBackward()],
         [StepInBackward(), CheckpointBlocks(), OffloadOptimizer()],
@@ -297,6 +299,18 @@ def step_in_backward_sums_rows_and_weights_that_one_process_skips(folder):
     for other in (StepInBackward(), OffloadOptimizer(), lowmem.QuantizeOptimizer(), CheckpointSequential()):
         with pytest.raises(lowmem.ConflictError, match="Shard"):
             trainer_for(mlp(), [Shard(), other])
+
+
+@case
+def a_sharded_output_layer_is_chunked(folder):
+    data, reference = sentences(12), nn.Sequential(nn.Embedding(11, 8), nn.Linear(8, 8), nn.Linear(8, 11))
+    model = copy.deepcopy(reference)
+    train_plainly(reference, DataLoader(data, 8), tagging)
+    trainer = trainer_for(model, [Shard(), lowmem.ChunkedLoss(5)])
+    assert trainer.fit(DataLoader(data, 4), DataLoader(data, 4)).epochs[0]["val_loss"] == pytest.approx(
+        tagging(reference, data.tensors).item(), rel=1e-5
+    )
+    assert_same_weights(model, reference)
 
 
 @case

@@ -24,9 +24,8 @@ def main() -> int:
     )
     resident = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**10
     outcome = "Failed" if done.returncode else "Finished"
-    print(
-        f"{outcome} under {options.gib:g} GiB in {time.perf_counter() - start:.0f} s, at most {resident:.0f} MiB resident"
-    )
+    seconds = time.perf_counter() - start
+    print(f"{outcome} under {options.gib:g} GiB in {seconds:.0f} s, at most {resident:.0f} MiB resident")
     return done.returncode
 
 

@@ -12,12 +12,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 256
+_CODES = ".codes"
 _SUFFIXES = {True: ".signed_scales", False: ".unsigned_scales"}
 
 
 def scales_name(name: str, signed: bool) -> str:
-    """The key beside `name` in a weight's state. It tells the sign too, as load_state_dict loses dtypes."""
+    """The key of the scales in a weight's state. It tells the sign too, as load_state_dict loses dtypes."""
     return name + _SUFFIXES[signed]
+
+
+def codes_name(name: str) -> str:
+    """Not `name` itself, so that a plain optimizer never takes the codes for its moments."""
+    return name + _CODES
+
+
+def plain_name(key: Any) -> Any:
+    return key.removesuffix(_CODES) if isinstance(key, str) else key
 
 
 def is_scales(name: Any) -> bool:

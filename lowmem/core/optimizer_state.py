@@ -64,12 +64,13 @@ def home_of(value: Any) -> Any:
 
 def restore_plain_state(state: dict[str, Any], weight: Tensor) -> None:
     """Undo quantizing and offloading, for a run that goes on without them."""
-    for name, value in list(state.items()):
+    for key, value in list(state.items()):
+        name = eight_bit.plain_name(key)
         if (signed := eight_bit.signedness(state, name)) is not None:
-            values = eight_bit.decode(value, state.pop(eight_bit.scales_name(name, signed)), signed)
+            values = eight_bit.decode(state.pop(key), state.pop(eight_bit.scales_name(name, signed)), signed)
             state[name] = shaped_like(values.to(weight.dtype), weight)
-        elif home_of(value) is not None and not eight_bit.is_scales(name):
-            state[name] = shaped_like(value.clone(), weight)
+        elif home_of(value) is not None and not eight_bit.is_scales(key):
+            state[key] = shaped_like(value.clone(), weight)
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from lowmem.core.errors import ConfigError
 from lowmem.core.processes import Processes
@@ -18,6 +20,7 @@ from lowmem.core.tensors import is_sharded, size_in_bytes
 
 _LARGEST_BUCKET = 16 * 2**20
 _FEWEST_BUCKETS = 32
+_used_shards = WeakTensorKeyDictionary()
 
 
 def check_replicable(modules: Sequence[nn.Module], weights: Sequence[Tensor], processes: Processes) -> None:
@@ -44,14 +47,24 @@ def copy_from_main(tensors: Sequence[Tensor], processes: Processes) -> None:
     _in_buckets(alike, lambda flat: dist.broadcast(flat.view(torch.uint8), 0, _group(flat, processes)))
 
 
-def saved_buffers(modules: Sequence[nn.Module]) -> list[Tensor]:
+def saved_buffers(modules: Sequence[nn.Module], running_averages: bool = True) -> list[Tensor]:
     return [
         buffer
         for module in modules
         for owner in module.modules()
+        if running_averages or not isinstance(owner, _BatchNorm)
         for name, buffer in owner.named_buffers(recurse=False)
         if name not in owner._non_persistent_buffers_set
     ]
+
+
+def note_used(shard: Tensor) -> None:
+    _used_shards[shard] = True
+
+
+def was_used(shard: Tensor) -> bool:
+    """Whether this process has computed a gradient for it since the last time this was asked."""
+    return _used_shards.pop(shard, False)
 
 
 def gradient_layouts(weights: Sequence[Tensor]) -> list[int | None]:

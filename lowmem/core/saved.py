@@ -15,13 +15,14 @@ from lowmem.core.tensors import in_backward, version
 class Slot:
     """One saved tensor. Hooks turn off autograd's in-place check, so it is made here."""
 
-    __slots__ = ("__weakref__", "activation", "packed", "shape", "tensor", "use", "version")
+    __slots__ = ("__weakref__", "activation", "is_constant", "packed", "shape", "tensor", "use", "version")
 
     def __init__(self, tensor: Tensor, use: Use | None = None) -> None:
         # A weight is held itself, as autograd would, in case its `.data` is swapped before backward.
         self.tensor: Tensor | None = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
         self.shape = () if tensor.is_nested else tuple(tensor.shape)
         self.version, self.use = version(tensor), use
+        self.is_constant = not tensor.requires_grad
         self.activation: Activation | None = None
         self.packed: _Packed | None = None
 

@@ -20,7 +20,7 @@ from lowmem.core.runner import Runner
 from lowmem.core.setup import Setup
 from lowmem.core.stepper import Stepper
 from lowmem.core.strategy import Context, Strategy
-from lowmem.core.tensors import is_sharded
+from lowmem.core.tensors import has_shards
 
 
 class Session:
@@ -38,7 +38,7 @@ class Session:
         self.parts = self._claims.parts
         if self.parts.shard is not None:
             processes = launching.join(device)
-        elif any(map(is_sharded, setup.model.parameters())):
+        elif has_shards(setup.model):
             raise ConfigError(
                 "The model's weights are divided among processes, which is never undone. Keep Shard() among "
                 "the strategies, or build a new model and give it the weights with load_weights."

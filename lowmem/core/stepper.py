@@ -272,14 +272,19 @@ class Stepper:
             self.updater.finish_gradients(window.gradient_factor)
             return window.tally.loss
 
+        buffers, updated = BufferGuard(self._setup.modules), False
         try:
-            self.updater.update_with(closure)
+            updated = self.updater.update_with(closure)
         finally:
             self._discard_window()
-        self._report(windows[0])
+            if not updated:
+                buffers.restore()
+        if updated:
+            self._report(windows[0])
         return windows[0].tally.loss
 
     def _report(self, window: Window) -> None:
+        self.team.share_buffers(running_averages=False)
         if self.on_update is not None:
             scalars = {name: total / count for name, (total, count) in window.scalars.items()}
             self.on_update(Update(window.tally.loss, window.samples, scalars))

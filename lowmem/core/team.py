@@ -59,19 +59,28 @@ class Team:
         if guard is not None:
             guard.restore()
 
+    def share_buffers(self, *, running_averages: bool) -> None:
+        """The main process's buffers count, as under DDP. Training never reads BatchNorm's."""
+        if self.processes.count > 1 and (buffers := replicas.saved_buffers(self._modules, running_averages)):
+            replicas.copy_from_main(buffers, self.processes)
+
     def join(self, window: Window, weights: Sequence[Tensor]) -> Window:
         """The window of all processes together, whose gradients the weights then hold."""
         if self.processes.count == 1:
             return window
         whole = [weight for weight in weights if not is_sharded(weight)]
-        messages = self.processes.exchange((window.as_numbers(), replicas.gradient_layouts(whole)))
-        joined = Window.joined([theirs for theirs, _ in messages])
+        shards = list(filter(is_sharded, weights))
+        message = window.as_numbers(), replicas.gradient_layouts(whole), list(map(replicas.was_used, shards))
+        windows, layouts, uses = zip(*self.processes.exchange(message), strict=True)
+        for shard, *used in zip(shards, *uses, strict=True):
+            shard.grad = shard.grad if any(used) else None  # FSDP has filled in zeros.
+        joined = Window.joined(windows)
         if joined.tally.pieces:
             factor = window.unit / joined.unit
             gradients.multiply(whole, factor)
-            replicas.sum_gradients(whole, [layouts for _, layouts in messages], self.processes)
+            replicas.sum_gradients(whole, layouts, self.processes)
             # FSDP takes the mean over the processes.
-            gradients.multiply(filter(is_sharded, weights), factor * self.processes.count)
+            gradients.multiply(shards, factor * self.processes.count)
         return joined
 
 

@@ -28,6 +28,11 @@ def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "_local_tensor")
 
 
+def has_shards(model: nn.Module) -> bool:
+    """Also while FSDP has gathered them."""
+    return hasattr(model, "unshard") or any(map(is_sharded, model.parameters()))
+
+
 def local(tensor: Tensor) -> Tensor:
     """This process's part of a tensor, sharing its memory."""
     return getattr(tensor, "_local_tensor", tensor)

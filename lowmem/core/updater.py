@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lowmem.core import gradients
+from lowmem.core.devices import LateRead
 from lowmem.core.engine import Engine, Sweep
 from lowmem.core.errors import ConfigError, LowmemError, WarnOnce
 from lowmem.core.finite import FiniteGuard
@@ -91,9 +92,22 @@ class Updater:
         self._count_update()
         return True
 
-    def update_with(self, closure: Callable[[], Any]) -> None:
+    def update_with(self, closure: Callable[[], Any]) -> bool:
+        # Such an optimizer moves the weights between evaluations, so only a copy can undo a bad step.
+        before = [weight.detach().clone() for weight in self.parameters()] if self._guard else None
         self.optimizer.step(closure)
+        if (
+            before is not None
+            and not LateRead(gradients.norm_of([w.detach() for w in self.parameters()])).is_finite()
+        ):
+            for weight, copy in zip(self.parameters(), before, strict=True):
+                weight.detach().copy_(copy)
+            self.optimizer.state.clear()
+            self._warn("not finite", f"An update was skipped because {_NOT_FINITE}.")
+            self.skip(_NOT_FINITE)
+            return False
         self._count_update()
+        return True
 
     def finish_gradients(self, factor: float, norm: Callable[[], Tensor] | None = None) -> None:
         parameters = self.parameters()
@@ -107,7 +121,10 @@ class Updater:
         self._skips += 1
         if self._skips >= _MOST_SKIPS_IN_A_ROW:
             self._skips = 0
-            raise _too_many_skips(cause_and_fix)
+            raise LowmemError(
+                f"{_MOST_SKIPS_IN_A_ROW} updates in a row were skipped, most recently because "
+                f"{cause_and_fix}. The weights are those of the last good update."
+            )
 
     def _is_finite(
         self, guard: FiniteGuard, loss: Tensor, norm: Callable[[], Tensor] | None, sweep: Sweep | None
@@ -115,8 +132,13 @@ class Updater:
         holders = self.parameters() if sweep is None else None
         passes = guard.loss_passes(loss) and (norm is None or guard.gradients_pass(norm(), holders))
         if guard.strikes >= _MOST_SKIPS_IN_A_ROW:
-            raise _too_many_skips(_NOT_FINITE)
-        if guard.strikes or not passes:
+            raise LowmemError(
+                f"The gradients were not finite in {_MOST_SKIPS_IN_A_ROW} updates in a row, and were set to "
+                "zero. The weights are finite. Look for an infinite slope, such as sqrt's at 0."
+            )
+        if guard.strikes:
+            self._warn("zeroed", "Gradients that were not finite were set to zero for an update.")
+        if not passes:
             self._warn("not finite", f"An update was skipped because {_NOT_FINITE}.")
         return passes
 
@@ -133,10 +155,3 @@ class Updater:
             order = {p: index for index, p in enumerate(self._setup.model.parameters())}
             parameters.sort(key=lambda parameter: order.get(parameter, len(order)))  # type: ignore[call-overload]
         return gradients.total_norm(parameters)
-
-
-def _too_many_skips(cause_and_fix: str) -> LowmemError:
-    return LowmemError(
-        f"{_MOST_SKIPS_IN_A_ROW} updates in a row were skipped, most recently because "
-        f"{cause_and_fix}. The weights are those of the last good update."
-    )

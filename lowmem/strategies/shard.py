@@ -8,17 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowmem.core.errors import ConflictError, warn
+from lowmem.core import deferred
+from lowmem.core.errors import ConfigError, ConflictError, warn
 from lowmem.core.launching import launched_count
 from lowmem.core.optimizer_state import beside
+from lowmem.core.replicas import note_used
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.core.tensors import in_backward, is_sharded, size_in_bytes
 from lowmem.strategies.chunking.heads import find_heads
+from lowmem.strategies.layout.names import has_forward
 from lowmem.strategies.layout.repeated import repeated_blocks
 from lowmem.strategies.updating.traits import Granularity, granularity
 from lowmem.strategies.worth import warning_in_first_step
 
 _WITH_WHOLE_WEIGHTS = "_lowmem_with_whole_weights"
+_in_forward_fn: set[nn.Module] = set()
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,6 +37,10 @@ class Shard(Strategy):
         if launched_count() == 1:
             reason = "there is only one process. Start several with torchrun or accelerate launch."
             return Hooks(around_forward=warning_in_first_step(self, context, reason))
+        if not has_forward(context.model) and isinstance(context.model, nn.ModuleList | nn.ModuleDict):
+            raise ConfigError(
+                f"{self!r} cannot shard a bare container. Make it an attribute of an nn.Module."
+            )
         if context.optimizer is not None and granularity(context.optimizer) is not Granularity.ROWS:
             raise ConflictError(
                 f"{self!r} gives each process some rows of each weight, but "
@@ -100,14 +108,20 @@ def _shard(context: Context, recomputed: set[nn.Module]) -> None:
         for weight in whole.values():
             weight.grad, weight.data = None, weight.data.contiguous()
         fully_shard(unit, mesh=mesh, ignored_params=replicated)
+        shards = {name: unit.get_parameter(name) for name in whole}
+        watch = partial(_watch_uses, unit, shards)
+        unit.register_forward_pre_hook(watch)
         if context.optimizer is not None:
-            _rebind(context.optimizer, {old: unit.get_parameter(name) for name, old in whole.items()})
+            _rebind(context.optimizer, {old: shards[name] for name, old in whole.items()})
         for weight in whole.values():
             weight.data = weight.new_empty(0)  # Whatever still refers to it must not keep the model whole.
     for group in context.optimizer.param_groups if context.optimizer is not None else ():
         if len(set(map(is_sharded, group["params"]))) > 1:  # No kernel takes both kinds of tensor at once.
             group.update({name: False for name in ("foreach", "fused") if name in group})
-    vars(model)[_WITH_WHOLE_WEIGHTS] = MethodType(lambda _, call: call(), model)
+    # Or processes that used different weights would sum the gradients of one into another's.
+    model.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+    model.register_forward_hook(_reshard_without_backward)
+    vars(model)[_WITH_WHOLE_WEIGHTS] = MethodType(lambda _, call: (watch(), call())[1], model)
     register_fsdp_forward_method(model, _WITH_WHOLE_WEIGHTS)
 
 
@@ -131,14 +145,34 @@ def _rebind(optimizer: torch.optim.Optimizer, successors: dict[Any, Tensor]) -> 
                     optimizer.state[new][name] = beside(value, name, new, group) if is_tensor else value
 
 
+def _watch_uses(unit: nn.Module, unwatched: dict[str, nn.Parameter], *_: Any) -> None:
+    """Gradients arrive at the gathered weights, which are the same objects in every step."""
+    for name in list(unwatched):
+        if (gathered := unit.get_parameter(name)).requires_grad:
+            gathered.register_post_accumulate_grad_hook(partial(_note_use, unwatched.pop(name)))
+
+
+def _note_use(shard: Tensor, gathered: Tensor) -> None:
+    if gathered.grad is not None:
+        note_used(shard)
+
+
 def _forward(model: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if args and args[0] is model:  # A forward_fn may use the weights without calling the model itself.
+    if not (args and args[0] is model):
+        return call(*args, **kwargs)
+    _in_forward_fn.add(model)  # It may use the weights without calling the model itself.
+    try:
         output = getattr(model, _WITH_WHOLE_WEIGHTS)(partial(call, *args, **kwargs))
-    else:
-        output = call(*args, **kwargs)
-    if not torch.is_grad_enabled():
-        model.reshard()  # type: ignore[operator]  # FSDP keeps these whole for a backward that will not come.
+    finally:
+        _in_forward_fn.discard(model)
+    _reshard_without_backward(model)
     return output
+
+
+def _reshard_without_backward(model: Any, *_: Any) -> None:
+    """FSDP keeps the outermost weights whole for a backward that will not come."""
+    if not (torch.is_grad_enabled() or model in _in_forward_fn or deferred.is_expected()):
+        model.reshard()
 
 
 def _gathered_again(block: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

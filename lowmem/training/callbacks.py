@@ -5,7 +5,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
 from lowmem.core.errors import ConfigError, require_count, warn
-from lowmem.core.tensors import is_sharded
+from lowmem.core.tensors import has_shards
 from lowmem.training.saving import disk
 from lowmem.training.saving.weights import save_weights
 
@@ -138,7 +138,7 @@ class SaveBest(_Monitoring):
     def on_epoch_end(self, trainer: "Trainer") -> None:
         if (value := self._improvement(trainer)) is None:
             return
-        if trainer.is_main or any(map(is_sharded, trainer.model.parameters())):
+        if trainer.is_main or has_shards(trainer.model):
             save_weights(trainer.model, self.path)
         if trainer.is_main:
             disk.remove_leftovers(self.path)

@@ -5,7 +5,7 @@ Data that differs between them is taken to be divided already.
 """
 
 import copy
-import hashlib
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,23 +14,25 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from lowmem.core.batches import map_leaves
 from lowmem.core.processes import Processes
 from lowmem.core.randomness import RandomState, generator_types, global_generators, reseed
+from lowmem.training.fingerprints import differs_between, fingerprint, of_first_sample
 
 END: Any = object()
 
 
 def parts_of(data: Any) -> list[Any]:
-    """The data, its samplers and, last, its dataset."""
+    """The data, its samplers and its datasets."""
     batch_sampler = getattr(data, "batch_sampler", None)
     parts = [data, getattr(data, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
-    return list(
-        {id(part): part for part in [*parts, getattr(data, "dataset", None)] if part is not None}.values()
-    )
+    return list({id(part): part for part in [*parts, *_datasets(data)] if part is not None}.values())
+
+
+def _datasets(data: Any) -> list[Any]:
+    inner = getattr(data, "dataset", None)
+    return [] if inner is None or inner is data else [inner, *_datasets(inner)]
 
 
 def generators_in(parts: Iterable[Any]) -> list[Any]:
@@ -54,8 +56,9 @@ class Dealer:
             self._data = _without_padding(data)
         self._picking: DataLoader[Any] | None = None
         self._order = _SharedOrder()
-        self._has_compared = processes.count == 1
-        self.is_divided = False
+        declared = getattr(data, "is_divided", None)
+        self._has_compared = processes.count == 1 or isinstance(declared, bool)
+        self.is_divided = declared is True
 
     @property
     def has_live_workers(self) -> bool:
@@ -72,27 +75,28 @@ class Dealer:
     def open(self, skip: int) -> Iterator[Any]:
         """This process's batches, after `skip` batches of all processes together."""
         processes, self._order.state = self._processes, None
-        if processes.count > 1:
-            deciding = [
-                part for part in parts_of(self._data) if not self._by_index or part is not self._data.dataset
-            ]
-            own = RandomState((), [*global_generators(), *generators_in(deciding)])
-            own.load_state_dict(processes.from_main(own.state_dict())).restore()
+        if processes.count == 1:
+            return self._open_by_index(skip) if self._by_index else self._open_stream(skip)
+        own, own_seed = RandomState((), global_generators()), torch.get_rng_state()
+        samples_only = _datasets(self._data) if self._by_index else []
+        deciding = [part for part in parts_of(self._data) if not any(part is each for each in samples_only)]
+        _as_in_main(deciding, processes).restore()
+        seeded_alike = torch.equal(own_seed, torch.get_rng_state())
         batches = self._open_by_index(skip) if self._by_index else self._open_stream(skip)
-        self._has_compared = True
-        if processes.count > 1:
-            self._order.state = RandomState((), global_generators())
-            if not processes.is_main:  # Or every process would draw the same dropout masks.
+        self._order.state, self._has_compared = RandomState((), global_generators()), True
+        if not processes.is_main:
+            own.restore()
+            if seeded_alike:  # Every process would draw the same dropout masks.
                 reseed(processes.rank)
         return batches
 
     def _open_stream(self, skip: int) -> Iterator[Any]:
-        batches = iter(self._data)
+        batches = _started(self._data)
         if self._processes.count == 1:
             return _advanced(batches, skip)
         first = list(islice(batches, 1))
         if not self._has_compared:
-            self.is_divided = _differ(self._processes.exchange(_fingerprint(first)))
+            self.is_divided = differs_between(self._processes, fingerprint(first))
         batches = chain(iter(first), self._order.drawing(batches))
         skip, turns = self._share(skip)
         return islice(_advanced(batches, skip), turns.start, None, turns.step)
@@ -100,16 +104,18 @@ class Dealer:
     def _open_by_index(self, skip: int) -> Iterator[Any]:
         count = self._processes.count
         if not self._has_compared:
-            self.is_divided = any(
-                map(_differ, zip(*self._processes.exchange(_describe(self._data)), strict=True))
-            )
+            start = _as_in_main(parts_of(self._data), self._processes)
+            with start.rewound():
+                first = next(iter(_index_source(self._data)), None)
+            sample = of_first_sample(self._data, first, start)
+            self.is_divided = differs_between(self._processes, fingerprint(first), sample)
         # Workers draw from generators of their own, which only loading the same samples again can wind on.
         reloaded = skip // count if self._data.num_workers and skip % count == 0 else 0
         if count == 1 and skip == reloaded:
-            return _advanced(iter(self._data), skip)
+            return _advanced(_started(self._data), skip)
         skip, turns = self._share(0 if reloaded else skip)
         loader = self._picker(turns, skip)
-        batches = iter(loader)
+        batches = _started(loader)
         _index_source(loader).start()
         return _advanced(batches, reloaded)
 
@@ -198,49 +204,28 @@ def _with_indices(loader: "DataLoader[Any]", indices: Iterable[Any]) -> "DataLoa
 
 def _without_padding(loader: "DataLoader[Any]") -> "DataLoader[Any]":
     """DistributedSampler repeats or drops samples to give every process as many."""
-    sampler: Any = loader.sampler
-    if not isinstance(sampler, DistributedSampler) or loader.batch_size is None:
+    batches: Any = loader.batch_sampler
+    if type(batches) is not BatchSampler or not isinstance(sampler := batches.sampler, DistributedSampler):
         return loader
     own = range(len(sampler.dataset))[sampler.rank :: sampler.num_replicas]  # type: ignore[arg-type]
-    return _with_indices(loader, BatchSampler(own, loader.batch_size, drop_last=False))
+    return _with_indices(loader, BatchSampler(own, batches.batch_size, drop_last=False))
+
+
+def _started(data: Iterable[Any]) -> Iterator[Any]:
+    """A loader's workers leave the process group, whose SIGTERM would kill them before the run is saved."""
+    batches = iter(data)
+    for worker in getattr(batches, "_workers", ()) if hasattr(os, "setpgid") else ():
+        with suppress(OSError):  # One that was not forked cannot be moved.
+            os.setpgid(worker.pid, worker.pid)
+    return batches
+
+
+def _as_in_main(parts: Iterable[Any], processes: Processes) -> RandomState:
+    own = RandomState((), [*global_generators(), *generators_in(parts)])
+    return own.load_state_dict(processes.from_main(own.state_dict()))
 
 
 def _start_worker(rank: int, users_own: Any, worker: int) -> None:
     reseed(rank)
     if users_own is not None:
         users_own(worker)
-
-
-def _describe(loader: "DataLoader[Any]") -> tuple[str | None, str | None]:
-    """The first indices, and the sample at one of them unless that varies from one reading to the next."""
-    start = RandomState((), [*global_generators(), *generators_in(parts_of(loader))])
-    with start.rewound():
-        first = list(islice(_index_source(loader), 1))
-    readings = set()
-    for _ in range(2):
-        with start.rewound(), suppress(Exception):  # The loader reports a bad dataset better.
-            readings.add(
-                _fingerprint(loader.dataset[first[0] if loader.batch_sampler is None else first[0][0]])
-            )
-    return _fingerprint(first), readings.pop() if len(readings) == 1 else None
-
-
-def _differ(fingerprints: Iterable[str | None]) -> bool:
-    return len(set(fingerprints) - {None}) > 1
-
-
-def _fingerprint(batch: Any) -> str:
-    digest = hashlib.sha256()
-
-    def add(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) and not leaf.is_nested:
-            dense = leaf.detach().to_dense().cpu().reshape(-1)
-            digest.update(dense.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
-        elif isinstance(leaf, str | bytes | int | float):
-            digest.update(repr(leaf).encode())
-        elif callable(getattr(leaf, "tobytes", None)):  # An array or an image.
-            digest.update(leaf.tobytes())
-        return leaf
-
-    map_leaves(add, batch)
-    return digest.hexdigest()

@@ -52,6 +52,8 @@ class Evaluator:
         while feed.peek() is not END:
             self._add_batch(own, model, session, feed.peek(), device)
             feed.advance()
+        if hasattr(model, "reshard"):  # FSDP's weights were left whole for losses that come after forward.
+            model.reshard()  # type: ignore[operator]
         totals: defaultdict[str, Tally] = defaultdict(Tally)
         for of_process in session.team.processes.exchange(own):
             for name, tally in of_process.items():

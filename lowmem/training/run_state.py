@@ -35,6 +35,11 @@ class RunState:
         self.feed: Feed | None = None
         self._awaiting_fit: dict[str, Any] | None = None  # This process's loaded generators and position.
 
+    @property
+    def awaits_fit(self) -> bool:
+        """Whether it has been loaded, and its place in the data is yet to be found."""
+        return self._awaiting_fit is not None
+
     def state_dict(self, callbacks: Sequence[Callback]) -> dict[str, Any]:
         """Every process must call this."""
         own = self._awaiting_fit or {

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lowmem.core import launching, replicas
+from lowmem.core import launching
 from lowmem.core.batches import map_tensors, to_device
 from lowmem.core.claims import as_strategies
 from lowmem.core.devices import Device, choose_device
@@ -158,7 +158,7 @@ class Trainer:
         require_count("epochs", epochs)
         require_count("max_steps", max_steps)
         length, val_data = Length(epochs, max_steps), self._val_data if val_data is None else val_data
-        if self._is_over(length):
+        if not self._run.awaits_fit and self._is_over(length):
             return self.history
         self._check_validation(val_data)
         self._stopping = self._interrupted = False
@@ -171,8 +171,10 @@ class Trainer:
             session.prepare()
             self._notify("on_fit_start")
             feed.epoch = self.epoch
-            if self._run.resume(feed):
+            if resumed := self._run.resume(feed):
                 self._notify("_on_resume")
+            if resumed and length.is_reached(self._run) and feed.is_used_up:
+                length = Length(self.epoch + 1, None)  # The save came just before the last validation.
             if not self._is_over(length):
                 self._train(session, feed, val_data, self._completed(length, feed))
             self._notify("on_fit_end")
@@ -190,7 +192,7 @@ class Trainer:
             feed = Feed(data, "The evaluation data", self._processes, training=False)
             feed.peek()
             with self._inference(self._active or self._session()) as session:
-                self._share_buffers()
+                session.team.share_buffers(running_averages=True)
                 return self._evaluator(self.model, session, feed, self._device)
 
     def save(self, path: disk.PathName) -> None:
@@ -290,7 +292,7 @@ class Trainer:
                 self._active = None
                 stepper.drop_unfinished_update()
                 run.runner = stepper.state_dict()
-        self._share_buffers()
+        session.team.share_buffers(running_averages=True)
 
     def _notify(self, event: str) -> None:
         for callback in self._callbacks:
@@ -305,11 +307,6 @@ class Trainer:
         if any(interrupted for _, interrupted in wishes):
             self._interrupted = True
         return any(stopping for stopping, _ in wishes)
-
-    def _share_buffers(self) -> None:
-        """Each process's running statistics follow its own batches. The main one's count, as under DDP."""
-        if self._processes.count > 1:
-            replicas.copy_from_main(replicas.saved_buffers(self._setup.modules), self._processes)
 
     def _check_state_can_be_saved(self) -> None:
         self._run.users_state(self._callbacks)

@@ -137,7 +137,7 @@ print(open("/proc/self/maps").read(), flush=True)
 os.kill(os.getpid(), 9)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.returncode, done.stdout.count(str(tmp_path)), os.listdir(tmp_path)) == (-9, 2, [])
+    assert (done.returncode, done.stdout.count(str(tmp_path)), os.listdir(tmp_path)) == (-9, 1, [])
 
 
 def test_a_folder_that_cannot_serve_is_refused_before_any_change(tmp_path, monkeypatch):
@@ -193,7 +193,7 @@ def test_the_eight_bit_format_stays_as_it_was_saved():
         optim.RMSprop,
         optim.Adagrad,
         optim.Adamax,
-        partial(optim.SGD, momentum=0.9),
+        partial(optim.SGD, momentum=0.9, weight_decay=0.01),
         partial(optim.AdamW, fused=True),
     ],
 )
@@ -221,6 +221,15 @@ def test_quantized_adam_learns_real_data_as_fp32_does():
         losses.append(trainer.evaluate([data.tensors])["loss"])
     assert losses[0] < 0.2
     assert losses[1] == pytest.approx(losses[0], rel=0.01)
+
+
+def test_a_plain_optimizer_never_takes_codes_for_moments():
+    quantized, plain = trainer_for([QuantizeOptimizer()]), trainer_for([])
+    quantized.fit()
+    plain.optimizer.load_state_dict(quantized.optimizer.state_dict())
+    with pytest.raises(KeyError):
+        train_plainly(plain.model, [labelled()], optimizer=plain.optimizer)
+    assert len(plain.fit().losses) == 4
 
 
 def test_quantizing_refuses_what_it_would_spoil():

@@ -2,6 +2,7 @@ import copy
 from functools import partial
 
 import pytest
+import timm.optim
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -128,7 +129,9 @@ class Trailing(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "more", [[], [CheckpointBlocks("block", "twice")], [CheckpointSequential()]], ids=repr
+    "more",
+    [[], [CheckpointBlocks("block", "twice")], [CheckpointSequential()], [lowmem.OffloadActivations()]],
+    ids=repr,
 )
 @pytest.mark.parametrize("limit", [None, 0.1])
 def test_tied_reused_frozen_unused_and_detached_weights(more, limit):
@@ -278,3 +281,53 @@ def test_trainer_keeps_what_is_not_finite_out_of_the_weights(limit):
 def test_warns_where_activations_dominate():
     with pytest.warns(lowmem.LowmemWarning, match="activations take"):
         assert_trains_as_plain(mlp(), [StepInBackward()], [labelled(50_000)])
+
+
+class Assigns(optim.Optimizer):
+    def __init__(self, groups, lr):
+        super().__init__(groups, {"lr": lr})
+
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.data = weight.data - group["lr"] * weight.grad
+
+
+class Counts(optim.SGD):
+    def step(self):
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+        super().step()
+
+
+@pytest.mark.parametrize("make_optimizer", [Assigns, timm.optim.SGDP, timm.optim.AdamP, timm.optim.Lion])
+def test_other_peoples_optimizers(make_optimizer):
+    model = nn.Sequential(
+        nn.Linear(8, 300), nn.Linear(300, 300), nn.LayerNorm(300), nn.Linear(300, 4)
+    ).double()
+    assert_updates_as_plain(model, [StepInBackward(), OffloadOptimizer()], make_optimizer, batches())
+
+
+def test_an_optimizer_whose_steps_would_be_miscounted_or_bypassed_is_refused():
+    model = mlp()
+    with pytest.raises(lowmem.ConflictError, match="Counts must see"):
+        lowmem.apply(model, [StepInBackward()], optimizer=Counts(model.parameters()))
+    optimizer = sgd(model)
+    optimizer.step = partial(optimizer.step)
+    with pytest.raises(lowmem.ConflictError, match="set on this instance"):
+        lowmem.apply(model, [StepInBackward()], optimizer=optimizer)
+
+
+def test_learned_queries_as_a_large_layers_input_and_vmap():
+    class Queries(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.queries, self.layer = nn.Parameter(torch.randn(8, 300)), nn.Linear(300, 300)
+
+        def forward(self, x):
+            return (x @ self.layer(self.queries)).tanh()
+
+    model = nn.Sequential(Queries(), nn.Linear(300, 300)).double()
+    assert_updates_as_plain(model, [StepInBackward(), CheckpointBlocks(Queries)], optim.Adam, batches())
+    mapped = lambda model, batch: classify(torch.vmap(model), batch)  # noqa: E731
+    assert_updates_as_plain(wide(), [StepInBackward()], optim.Adam, batches(), mapped)

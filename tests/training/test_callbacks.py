@@ -1,5 +1,7 @@
 import copy
 import gc
+import multiprocessing
+import os
 import signal
 
 import pytest
@@ -222,3 +224,33 @@ def test_launcher_settings_are_refused_by_name(variable, value, flag, monkeypatc
     monkeypatch.setenv(variable, value)
     with pytest.raises(lowmem.ConfigError, match=flag):
         build()
+
+
+def test_lbfgs_skips_a_batch_that_is_not_finite():
+    model, (inputs, target) = mlp(), labelled()
+    before, optimizer = copy.deepcopy(model), torch.optim.LBFGS(model.parameters(), max_iter=2)
+    trainer = lowmem.Trainer(model, loss_fn=F.cross_entropy, optimizer=optimizer, device="cpu")
+    with pytest.warns(lowmem.LowmemWarning, match="skipped"):
+        trainer.fit([(inputs * torch.nan, target)])
+    assert_same_state(model, before)
+
+
+def test_a_save_just_before_the_last_validation_still_gets_it(tmp_path):
+    build(callbacks=[lowmem.SaveState(tmp_path, every_steps=3)]).fit(max_steps=3)
+    resumed = build(1)
+    resumed.load(min(tmp_path.iterdir()))
+    assert (resumed.epoch, len(resumed.fit(max_steps=3).epochs), resumed.step) == (0, 1, 3)
+    lowmem.load_weights(other := build(2).model, tmp_path)
+    assert_same_state(other, resumed.model)
+
+
+@pytest.mark.skipif(not hasattr(os, "setpgid"), reason="needs process groups")
+def test_a_loaders_workers_are_out_of_reach_of_the_groups_signals():
+    class Looks(lowmem.Callback):
+        def on_update(self, trainer):
+            groups.extend(os.getpgid(child.pid) for child in multiprocessing.active_children())
+
+    groups = []
+    build(callbacks=[Looks()], num_workers=1).fit(max_steps=1)
+    assert groups
+    assert os.getpgrp() not in groups

@@ -36,6 +36,11 @@ def update_part(strategy: Strategy, context: Context, **share: Any) -> Callable[
             f"{strategy!r} cannot update through {type(context.optimizer).__name__}, which wraps another "
             "optimizer and hides its weights. Pass the inner optimizer, or remove the strategy."
         )
+    if traits.has_replaced_step(context.optimizer):
+        raise ConflictError(
+            f"{strategy!r} steps the optimizer in pieces, and would go past the `step` that was set on this "
+            "instance. Move that code into optimizer.register_step_post_hook, or remove the strategy."
+        )
     return PiecewiseEngine(context.optimizer, context.device, **share)
 
 
@@ -87,7 +92,7 @@ class PiecewiseEngine(Engine):
         if self.store is not None and not any(
             hasattr(weight, "fake_mode") or weight.is_meta for weight in weights
         ):
-            self.store.expected_bytes = sum(map(self._state_bytes, weights))
+            self.store.expected_bytes = sum(self._state_bytes(self.store.footprint, each) for each in weights)
             held = [
                 each for each in tensors_in(list(self.optimizer.state.values())) if home_of(each) is not None
             ]
@@ -144,14 +149,16 @@ class PiecewiseEngine(Engine):
     @property
     def _signs(self) -> dict[str, bool]:
         moments = self._moments if self.quantizer is not None else {}
-        return {name: moment.signed for name, moment in moments.items() if not moment.copies_weight}
+        return {name: moment.signed for name, moment in moments.items() if moment.roundable}
 
     def _new_keeper(self) -> Keeper:
         return Keeper(self.narrower, self.quantizer, self._signs, self.store)
 
-    def _state_bytes(self, weight: Tensor) -> int:
+    def _state_bytes(self, footprint: Callable[[int], int], weight: Tensor) -> int:
         if torch.nn.parameter.is_lazy(weight) or not weight.requires_grad or weight.numel() < SMALLEST_PACKED:
             return 0
         unpacked = weight.element_size() if self.narrower is None else STATE_DTYPE.itemsize
         each = [1 + 4 / eight_bit.BLOCK if name in self._signs else unpacked for name in self._moments]
-        return int(weight.numel() * sum(each))
+        if not self._moments and traits.packs_own_state(self.optimizer):
+            each = [1, 1]  # Adam's two moments in 8 bits.
+        return sum(map(footprint, (int(weight.numel() * size) for size in each)))

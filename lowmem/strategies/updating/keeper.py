@@ -60,22 +60,25 @@ class Keeper:
         return packed or self.widens(weight) or (is_sharded(weight) and self.narrower is not None)
 
     def settle(self, state: dict[str, Any], weight: Tensor) -> None:
-        for name in [name for name in state if self._is_moment(name, state[name], weight)]:
+        for key in [key for key in state if self._is_moment(key, state[key], weight)]:
+            name = eight_bit.plain_name(key)
             signed = eight_bit.signedness(state, name)
-            dtype = state[name].dtype if signed is None else torch.promote_types(weight.dtype, torch.float32)
+            dtype = state[key].dtype if signed is None else torch.promote_types(weight.dtype, torch.float32)
             if self._is_settled(state, name, weight, dtype):
                 continue
             homes = self._new_homes(name, weight, dtype)
             for rows in cut_rows(weight, _SETTLED_AT_ONCE, aligned=True):
                 self._write(homes, name, weight, rows, self._read(state, name, weight, rows), exactly=True)
+            del state[key]
             if signed is not None:
                 del state[eight_bit.scales_name(name, signed)]
             state.update(homes)
 
     def lend(self, state: dict[str, Any], weight: Tensor, rows: Rows) -> dict[str, Any]:
         lent = {}
-        for name, value in state.items():
-            if self._is_moment(name, value, weight):
+        for key, value in state.items():
+            name = eight_bit.plain_name(key)
+            if self._is_moment(key, value, weight):
                 lent[name] = self._read(state, name, weight, rows)
             elif not eight_bit.is_scales(name):
                 # A copy, since each piece advances counters such as `step` for itself.
@@ -89,8 +92,11 @@ class Keeper:
             if not (is_per_element(value, rows_of(weight, rows)) and _has_values(value)):
                 renewed[name] = value
                 continue
-            if name not in renewed:
-                names = [name, *(eight_bit.scales_name(name, signed) for signed in (True, False))]
+            if _key(renewed, name) not in renewed:
+                names = [
+                    _key(state, name),
+                    *(eight_bit.scales_name(name, signed) for signed in (True, False)),
+                ]
                 old = {each: state[each] for each in names if isinstance(state.get(each), Tensor)}
                 renewed.update(old or self._new_homes(name, weight, value.dtype))
             self._write(renewed, name, weight, rows, value)
@@ -112,7 +118,7 @@ class Keeper:
         return dtype, signed, is_large and self.store is not None
 
     def _is_settled(self, state: dict[str, Any], name: str, weight: Tensor, dtype: torch.dtype) -> bool:
-        value = state[name]
+        value = state[_key(state, name)]
         present = value.dtype, eight_bit.signedness(state, name), home_of(value) is not None
         return present == self._form(name, weight, dtype) and (present[2] or value.device == weight.device)
 
@@ -120,7 +126,8 @@ class Keeper:
         dtype, signed, offloaded = self._form(name, weight, dtype)
         if signed is None and not offloaded:
             return {name: torch.empty_like(weight.detach(), dtype=dtype)}
-        layouts = {name: torch.empty_like(weight.detach(), dtype=dtype, device="meta")}
+        key = name if signed is None else eight_bit.codes_name(name)
+        layouts = {key: torch.empty_like(weight.detach(), dtype=dtype, device="meta")}
         if signed is not None:
             blocks = -(-weight.numel() // eight_bit.BLOCK)
             layouts[eight_bit.scales_name(name, signed)] = torch.empty(
@@ -132,7 +139,7 @@ class Keeper:
 
     def _read(self, state: dict[str, Any], name: str, weight: Tensor, rows: Rows) -> Tensor:
         """On the device. Where nothing needs converting, a view of the stored tensor."""
-        stored, signed = state[name], eight_bit.signedness(state, name)
+        stored, signed = state[_key(state, name)], eight_bit.signedness(state, name)
         value = rows_of(stored, rows).to(
             weight.device, non_blocking=weight.is_cuda, copy=home_of(stored) is not None
         )
@@ -153,7 +160,7 @@ class Keeper:
         exactly: bool = False,
     ) -> None:
         """With `exactly`, no random numbers are used up, which would shift a resumed run's."""
-        target, signed = rows_of(homes[name], rows), eight_bit.signedness(homes, name)
+        target, signed = rows_of(homes[_key(homes, name)], rows), eight_bit.signedness(homes, name)
         if signed is not None:
             noise = 0.5 if exactly or self.quantizer is None else self.quantizer.noise_for(value)
             value, scales = eight_bit.encode(value, signed, noise)
@@ -163,7 +170,11 @@ class Keeper:
             value = self.narrower.rounded(value, target.dtype)
         if value.untyped_storage() is not target.untyped_storage():
             target.copy_(value, non_blocking=weight.is_cuda)
-        release(homes[name])
+        release(homes[_key(homes, name)])
+
+
+def _key(state: dict[str, Any], name: str) -> str:
+    return name if eight_bit.signedness(state, name) is None else eight_bit.codes_name(name)
 
 
 def _has_values(value: Tensor) -> bool:

@@ -142,6 +142,8 @@ class Pass:
             del self._optimizer.state[weight]
         if narrower is not None and self._keeper.widens(weight):
             rows_of(weight.detach(), piece.rows).copy_(narrower.rounded(stand_in.detach(), weight.dtype))
+        elif stand_in.untyped_storage() is not local(weight).untyped_storage():  # It assigned to `.data`.
+            rows_of(weight.detach(), piece.rows).copy_(stand_in)
         # Fused kernels and writes to `.data` leave it alone, and a late reader must see the change.
         torch.autograd.graph.increment_version(weight)
 

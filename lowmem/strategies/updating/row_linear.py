@@ -1,7 +1,7 @@
 """A linear layer whose weight gradient can be formed a few rows at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lowmem.core.graph import Node, kind
+from lowmem.core.tensors import is_weight
 from lowmem.strategies.updating.keeper import Rows, rows_of
 
 
@@ -31,7 +32,7 @@ class RowLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        ctx.receiver = None
+        ctx.receiver, ctx.takes_weight = None, is_weight(inputs)
         output = F.linear(inputs, weight, bias)
         # A view made in here could not be changed in place afterwards.
         return output.detach() if output._is_view() else output
@@ -44,7 +45,8 @@ class RowLinear(torch.autograd.Function):
         input_gradient = gradient @ weight.to(gradient.dtype) if for_inputs else None
         factors = Factors(inputs.reshape(-1, inputs.shape[-1]), flat, weight.dtype)
         if ctx.receiver is not None:
-            ctx.receiver(factors)
+            # An input that is a weight, such as learned queries, may be updated before these are used.
+            ctx.receiver(replace(factors, inputs=factors.inputs.clone()) if ctx.takes_weight else factors)
         weight_gradient = factors.rows(None) if for_weight and ctx.receiver is None else None
         return input_gradient, weight_gradient, flat.sum(0) if for_bias else None
 
@@ -74,6 +76,8 @@ class _Intercept(TorchFunctionMode):
 def by_rows(layer: nn.Linear, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     weight = layer._parameters.get("weight")
     if weight is None or not (weight.requires_grad and torch.is_grad_enabled() and weight.is_contiguous()):
+        return call(*args, **kwargs)
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return call(*args, **kwargs)
     with _Intercept(weight):
         return call(*args, **kwargs)

@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 from torch import Tensor
 
 from lowmem.core import graph
 from lowmem.core.errors import ConflictError
 from lowmem.core.graph import Node
+from lowmem.core.saved import Slot
 from lowmem.core.tensors import storage_of
 from lowmem.strategies.updating.row_linear import is_row_linear
 from lowmem.strategies.worth import saved_by
@@ -49,8 +51,8 @@ def read_schedule(loss: Tensor | None, weights: Sequence[Tensor]) -> Schedule:
                 if getattr(node, "_saved_sparse", False):
                     late.add(parent.variable)
         for saved in saved_by(node):
-            if isinstance(saved.data, Tensor) and not saved.data.requires_grad and saved.unpack_hook is None:
-                late.update(sharing.get(storage_of(saved.data), ()))
+            if (constant := _constant_in(saved)) is not None:
+                late.update(sharing.get(storage_of(constant), ()))
     used = [weight for weight in weights if weight in users]
     order = sorted(used, key=lambda weight: -min(node._sequence_nr() for node in users[weight]))
     linear = {
@@ -59,6 +61,14 @@ def read_schedule(loss: Tensor | None, weights: Sequence[Tensor]) -> Schedule:
         if len(users[weight]) == 1 and _is_weight_of(users[weight][0], weight) and not _is_hooked(weight)
     }
     return Schedule(order, late, linear)
+
+
+def _constant_in(saved: Any) -> Tensor | None:
+    """A saved tensor that has no gradient, so that nothing makes a weight beneath it wait for its reader."""
+    held = saved.data
+    if isinstance(held, Slot):
+        return held.tensor if held.is_constant else None
+    return held if isinstance(held, Tensor) and not held.requires_grad and saved.unpack_hook is None else None
 
 
 def _is_weight_of(node: Node, weight: Tensor) -> bool:

@@ -15,6 +15,7 @@ from lowmem.measuring.offloaded import note_offloaded
 from lowmem.strategies.scratch import require_room, scratch_file
 
 _FEWEST_FILES = 32  # Each file stays open, so small tensors share one. Only the last is part empty.
+_SMALLEST_SHARED = 2**19
 
 
 class Store(ABC):
@@ -34,6 +35,9 @@ class Store(ABC):
         note_offloaded(tensor, layout.nbytes)
         return tensor
 
+    def footprint(self, size: int) -> int:
+        return size
+
     @abstractmethod
     def require_room(self, size: int) -> None: ...
 
@@ -42,6 +46,9 @@ class Store(ABC):
 
 
 class PinnedStore(Store):
+    def footprint(self, size: int) -> int:
+        return 1 << (size - 1).bit_length()  # As torch's allocator of pinned memory rounds it.
+
     def require_room(self, size: int) -> None:
         import psutil
 
@@ -66,7 +73,7 @@ class FileStore(Store):
         require_room(self._folder, size)
 
     def _allocate(self, layout: Tensor) -> tuple[Tensor, object]:
-        size, shared_size = layout.nbytes, self.expected_bytes // _FEWEST_FILES
+        size, shared_size = layout.nbytes, max(self.expected_bytes // _FEWEST_FILES, _SMALLEST_SHARED)
         if 4 * size > shared_size:
             mapping, start = self._map(size), 0
         else:

@@ -6,15 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem.core.batches import map_leaves
+from lowmem.core.batches import map_leaves, tensors_in
 from lowmem.core.errors import ConfigError
 from lowmem.core.randomness import without_numpy
-from lowmem.core.tensors import is_plain
+from lowmem.core.tensors import is_plain, is_sharded
 
 
 def as_plain(state: Any, owner: str) -> Any:
     """NumPy's numbers become Python's. Anything else that would not load is refused."""
     state = map_leaves(lambda leaf: leaf if getattr(leaf, "ndim", 0) else without_numpy(leaf), state)
+    if any(map(is_sharded, tensors_in(state))):
+        raise ConfigError(
+            f"The state of {owner} holds sharded tensors, of which only one process's part would be saved. "
+            "Return each as tensor.full_tensor(), and divide it again in load_state_dict."
+        )
     outline = map_leaves(lambda leaf: None if is_plain(leaf) or _is_large(leaf) else leaf, state)
     try:
         unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(to_bytes(outline)))

@@ -16,8 +16,8 @@ from lowmem.core.devices import device_of
 from lowmem.core.errors import ConfigError
 from lowmem.core.optimizer_state import own_rows
 from lowmem.core.processes import ALONE
-from lowmem.core.tensors import is_plain, is_sharded, local
-from lowmem.training.saving import disk, folder
+from lowmem.core.tensors import has_shards, is_plain, is_sharded, local
+from lowmem.training.saving import disk, folder, series
 from lowmem.training.saving.plain import as_plain, to_bytes
 from lowmem.training.saving.tensor_reader import Contents, opened
 from lowmem.training.saving.tensor_writer import TensorWriter, is_storable
@@ -35,7 +35,7 @@ def save_weights(model: nn.Module, path: disk.PathName) -> None:
     target, writer = disk.as_path("path", path), writer_for(model)
     if target.is_dir():
         raise ConfigError(f"{target} is a folder. Name a file, such as {target / 'model.safetensors'}.")
-    processes = launching.join(device_of(model)) if any(map(is_sharded, model.parameters())) else ALONE
+    processes = launching.join(device_of(model)) if has_shards(model) else ALONE
     with processes.together(), disk.explaining_failure(target):
         try:
             if processes.is_main:
@@ -54,7 +54,7 @@ def load_weights(model: nn.Module, path: disk.PathName) -> None:
     """
     source = disk.as_path("path", path)
     if source.is_dir():
-        source = folder.checked_files(source, only="weights")["weights"]
+        source = folder.checked_files(series.latest_whole(source), only="weights")["weights"]
     with opened(source) as contents:
         prepare_loading(model, contents, source)()
 

@@ -107,12 +107,15 @@ class Snapshot:
         )
 
     @contextmanager
-    def restored(self) -> Iterator[None]:
-        """Inside, the modules are as they were. Whatever they write is thrown away."""
-        copies = {state: state.working_copy() for state in self._tensors.values()}
+    def restored(self, substitute: Callable[[int, Any], Any] = lambda _, tensor: tensor) -> Iterator[None]:
+        """Inside, the modules are as they were. Whatever they write is thrown away.
+
+        `substitute` is given each tensor's original id and its value, and may put another in its place.
+        """
+        copies = {state: substitute(key, state.working_copy()) for key, state in self._tensors.items()}
 
         def fill(value: Any) -> Any:
-            return copies[value] if isinstance(value, _TensorState) else value
+            return copies[value] if isinstance(value, _TensorState) else substitute(id(value), value)
 
         shared: dict[int, Any] = {}
         with swapped(

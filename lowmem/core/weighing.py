@@ -15,7 +15,7 @@ from lowmem.core.probe import Adding
 
 EXACT_ALTERNATIVE = (
     "For the whole batch's gradients, pass the whole batch and save memory with "
-    "CheckpointSequential() or CheckpointBlocks()."
+    "CheckpointTiles(), which runs a few samples at a time, or with CheckpointSequential()."
 )
 _GIVE_WEIGHT_FN = "pass weight_fn=lambda batch: ... to GradientAccumulation, to give the loss's denominator."
 _MIXES = (

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lowmem.core.batches import tensors_in
 from lowmem.core.errors import LowmemError
@@ -27,13 +28,26 @@ class Activation:
 
 
 @dataclass(eq=False)
+class Operation:
+    """A function that a module's own code applied to activations."""
+
+    function: Any
+    inputs: list[Activation]
+    outputs: list[Activation]
+
+
+@dataclass(eq=False)
 class Call:
-    """One call of a module. `body` has, in order, what its own code saved and the calls it made."""
+    """One call of a module. `body` has, in order, what its own code saved and the calls it made.
+
+    `operations` is filled only on request. It holds the functions that ran after each number of calls.
+    """
 
     module: nn.Module
     inputs: list[Activation] = field(default_factory=list)
     outputs: list[Activation] = field(default_factory=list)
     body: list["Activation | Call"] = field(default_factory=list)
+    operations: dict[int, list[Operation]] = field(default_factory=dict)
     divisible: bool = True  # False if part of it runs under someone else's checkpoint.
 
     @property
@@ -52,18 +66,27 @@ class NeedsBackward(LowmemError):
     """The forward differentiates through itself, which a rehearsal that keeps nothing cannot serve."""
 
 
-def trace(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+def trace(
+    module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, *, with_operations: bool = False
+) -> Call:
     """Run `forward` once, in no more memory than inference, and undo all that it changed.
 
     Forward hooks are left out, since they often collect features, unless the forward needs them.
     """
     if any(each._forward_hooks for each in module.modules()):
         with suppress(Exception):
-            return _trace(module, forward, args, kwargs, with_hooks=False)
-    return _trace(module, forward, args, kwargs, with_hooks=True)
+            return _trace(module, forward, args, kwargs, with_operations, with_hooks=False)
+    return _trace(module, forward, args, kwargs, with_operations, with_hooks=True)
 
 
-def _trace(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, with_hooks: bool) -> Call:
+def _trace(
+    module: nn.Module,
+    forward: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    with_operations: bool,
+    with_hooks: bool,
+) -> Call:
     snapshot = Snapshot(module)
     generators, copies = list(snapshot.generators), []
 
@@ -88,13 +111,15 @@ def _trace(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: An
             if inner is not module:
                 stack.enter_context(patched(inner, "forward", [partial(tracer.call, inner)]))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(tracer.pack, _refuse))
+        if with_operations:
+            stack.enter_context(_Operations(tracer))
         tracer.root.outputs = tracer.activations(forward(*args, **kwargs))
     return tracer.root
 
 
 def _refuse(_: Any) -> Tensor:
     raise NeedsBackward(
-        "The loss uses a tensor from the forward that CheckpointSequential rehearsed, which a hook or a "
+        "The loss uses a tensor from the forward that lowmem rehearsed, which a hook or a "
         "global variable must have kept. Keep only the latest call's tensors, or use CheckpointBlocks()."
     )
 
@@ -118,6 +143,10 @@ class _Tracer:
     def pack(self, tensor: Tensor) -> None:
         self._open[-1].body += self.activations(tensor)
 
+    def note(self, operation: Operation) -> None:
+        call = self._open[-1]
+        call.operations.setdefault(len(call.children), []).append(operation)
+
     def call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
@@ -132,4 +161,17 @@ class _Tracer:
         finally:
             self._open.pop()
         call.outputs = self.activations(output)
+        return output
+
+
+class _Operations(TorchFunctionMode):
+    def __init__(self, tracer: _Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        inputs = self._tracer.activations((args, kwargs))
+        output = func(*args, **(kwargs or {}))
+        if outputs := self._tracer.activations(output):
+            self._tracer.note(Operation(func, inputs, outputs))
         return output

@@ -24,7 +24,7 @@ class _Cost(NamedTuple):
 
 def choose_cuts(layers: list[Layer], segments: int | None = None) -> list[int]:
     """Each segment's first layer. Among plans with the lowest peak, the one that recomputes least."""
-    costs = _Costs(layers)
+    costs = Costs(layers)
     low = high = max(1, *(next(costs.of_segments_from(start)).peak for start in range(len(layers))))
     while (best := _cuts_within(costs, high, segments)) is None:
         low, high = high, 2 * high
@@ -38,7 +38,7 @@ def choose_cuts(layers: list[Layer], segments: int | None = None) -> list[int]:
     return best
 
 
-def _cuts_within(costs: "_Costs", limit: int, segments: int | None) -> list[int] | None:
+def _cuts_within(costs: "Costs", limit: int, segments: int | None) -> list[int] | None:
     """Cuts that stay within `limit`, with the longest last segment."""
     length, step = costs.length, 0 if segments is None else 1
     # reached[layer][segments so far] is the least that they keep, and where the last of them started.
@@ -73,7 +73,7 @@ def _walk_back(reached: list[dict[int, tuple[int, int]]], start: int, count: int
     return cuts[::-1]
 
 
-class _Costs:
+class Costs:
     """The cost of each possible segment, worked out only as far as the search asks."""
 
     def __init__(self, layers: list[Layer]) -> None:

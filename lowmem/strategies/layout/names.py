@@ -25,7 +25,31 @@ def has_forward(module: nn.Module) -> bool:
     return getattr(type(module), "forward", None) is not nn.Module.forward or "forward" in vars(module)
 
 
-def check_block_name(name: Any) -> None:
+def block_names(strategy: str, given: tuple[Any, ...]) -> tuple[BlockName, ...]:
+    """A strategy's arguments, checked, with lists among them spread out."""
+    names = [name for each in given for name in (each if isinstance(each, list | tuple) else [each])]
+    if given and not names:
+        raise ConfigError(
+            f"{strategy} got an empty list, so it would save nothing. "
+            f"Name some blocks, or write {strategy}() to have them found."
+        )
+    for name in names:
+        _check_block_name(name)
+    return tuple(names)
+
+
+def require_blocks(strategy: object, model: nn.Module, found: list[Block]) -> list[Block]:
+    blocks = [block for block in dict.fromkeys(found) if block.modules]
+    if not blocks:
+        children = [name for name, _ in model.named_children()][:8]
+        raise ConfigError(
+            f"{strategy!r} found no blocks in {type(model).__name__}, whose children are {children}. "
+            "Name the modules or methods to recompute, or use CheckpointSequential()."
+        )
+    return blocks
+
+
+def _check_block_name(name: Any) -> None:
     if not (isinstance(name, nn.Module | str) or (isinstance(name, type) and issubclass(name, nn.Module))):
         raise ConfigError(
             f"{name!r} does not name a block. Give a module, a module class, a name or glob such as "

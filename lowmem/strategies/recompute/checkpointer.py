@@ -63,6 +63,10 @@ class Checkpointer:
                 warn_of_no_saving(self._strategy, complaint)
         return output
 
+    def note_tiled(self, freed: int) -> None:
+        if self._savings is not None:
+            self._savings.tiled_bytes += max(1, freed)
+
     @property
     def is_lazy(self) -> bool:
         self._lazy = self._lazy and has_lazy_parameters(self._context.model)

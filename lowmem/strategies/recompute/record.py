@@ -12,6 +12,7 @@ from lowmem.core.batches import tensors_in
 from lowmem.core.errors import LowmemError
 from lowmem.core.randomness import RandomState, generator_types
 from lowmem.core.snapshot import Snapshot, copy_structure
+from lowmem.strategies.recompute.autocasting import AutocastState
 from lowmem.strategies.recompute.kept import Kept
 
 _READ_NO_VALUES = (
@@ -87,11 +88,7 @@ class Record:
         self._arguments = copy_structure(arguments, stand_in)
         self._snapshot = Snapshot(*modules)
         self._random = RandomState(devices, [*generators, *self._snapshot.generators])
-        self._autocast = {
-            kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in {"cpu", *(device.type for device in devices)}
-            if torch.amp.is_autocast_available(kind)
-        }
+        self._autocast = AutocastState.now(devices)
 
     def _bury(self, tensor: Tensor) -> _Buried:
         if id(tensor) not in self._unread:
@@ -115,11 +112,7 @@ class Record:
     def replay(self, values: dict[Any, Tensor], hooks: AbstractContextManager[Any]) -> Any:
         """Call again. `values` has the frame's tensors so far, and gains the inputs taken here."""
         if self._snapshot.outdated:
-            raise LowmemError(
-                f"A weight of {self.name} was modified by an inplace operation between forward and "
-                "backward, so recomputing it would give other activations. Call backward() before the "
-                "optimizer's step, or run forward again after it."
-            )
+            raise weights_changed(self.name)
 
         def fill(leaf: Any, _: bool) -> Any:
             if isinstance(leaf, Kept | _Buried) and leaf not in values:
@@ -131,8 +124,14 @@ class Record:
             args, kwargs = copy_structure(self._arguments, fill)
             stack.enter_context(self._snapshot.restored())
             stack.enter_context(self._random.rewound())
-            for kind, (dtype, enabled) in self._autocast.items():
-                if enabled or torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            stack.enter_context(self._autocast.restored())
             stack.enter_context(hooks)
             return self._function(*args, **kwargs)
+
+
+def weights_changed(block: str) -> LowmemError:
+    return LowmemError(
+        f"A weight of {block} was modified by an inplace operation between forward and "
+        "backward, so recomputing it would give other activations. Call backward() before the "
+        "optimizer's step, or run forward again after it."
+    )

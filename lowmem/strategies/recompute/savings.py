@@ -13,6 +13,7 @@ from lowmem.strategies.worth import weights_dominate
 class Savings:
     def __init__(self) -> None:
         self.frames: list[list[nn.Module]] = []
+        self.tiled_bytes = 0  # What tiled calls, which need no frame, did not keep.
         self._dropped: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._kept: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._dropped_bytes = 0
@@ -30,18 +31,19 @@ class Savings:
 
     def complaint(self, context: Context) -> str | None:
         """Why nothing was saved, and what to do. Ask at the end of the forward."""
-        if not self.frames:
+        if not (self.frames or self.tiled_bytes):
             return (
                 "no part of the model was checkpointed in this forward. Name blocks of several layers "
                 "that do run, with CheckpointBlocks(...), or remove the strategy."
             )
-        inside = {weight for module in self.frames[0] for weight in module.parameters()}
+        inside = {weight for frame in self.frames[:1] for module in frame for weight in module.parameters()}
         if len(self.frames) == 1 and inside.issuperset(context.model.parameters()):
             return (
                 "its one checkpoint spans the whole model, so backward recomputes everything at once. "
                 "Name smaller blocks, or use CheckpointSequential()."
             )
         freed = self._dropped_bytes - sum(storage.nbytes() for storage in {*self._dropped, *self._kept})
+        freed += self.tiled_bytes
         if freed <= 0:
             return (
                 "the checkpointed blocks keep as much for their inputs as they drop, as happens around a "

@@ -12,7 +12,10 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_
 
 from lowmem.core.batches import tensors_in
 from lowmem.core.tensors import active_pack_hook
+from lowmem.strategies.layout.names import Block
 from lowmem.strategies.recompute.frame import Frame
+
+Member = tuple[torch.nn.Module, str]  # A module and the name of its method.
 
 # These make no activation, or have an effect that must not be repeated.
 _NOT_RECORDED = frozenset(
@@ -35,6 +38,18 @@ class Segment:
     members: tuple[Hashable, ...]
     starts: frozenset[Hashable]
     trailing: bool = False
+
+
+def segments_by_member(blocks: list[Block]) -> dict[Member, list[Segment]]:
+    segments: dict[Member, list[Segment]] = {}
+    for block in blocks:
+        members = tuple((module, block.method) for module in block.modules)
+        # A shared activation may be called outside the run too, and must not start it there.
+        weighted = [member for member in members if next(member[0].parameters(), None) is not None]
+        segment = Segment(members, frozenset([members[0], *weighted]))
+        for member in dict.fromkeys(members):
+            segments.setdefault(member, []).append(segment)
+    return segments
 
 
 class Scope:

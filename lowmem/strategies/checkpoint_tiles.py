@@ -1,0 +1,54 @@
+from dataclasses import dataclass
+from typing import Any
+
+from lowmem.core.errors import require_count
+from lowmem.core.strategy import Context, Hooks, Strategy, as_code
+from lowmem.strategies.layout.names import BlockName, block_names, find_blocks, require_blocks
+from lowmem.strategies.recompute.checkpointer import Checkpointer
+from lowmem.strategies.tiling.automatic import AutomaticBlocks
+from lowmem.strategies.tiling.named import NamedBlocks
+from lowmem.strategies.tiling.tiler import Tiler
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class CheckpointTiles(Strategy):
+    """Runs blocks on a few samples at a time, and hands on the whole batch's output. Exact.
+
+    BatchNorm gets the whole batch's statistics, and the loss sees all samples at once. Dropout draws
+    other masks than the plain loop, from the same distribution.
+
+    Args:
+        blocks: Named as for `CheckpointBlocks`. With none given, the blocks that set the peak are tiled,
+            and the rest of the model is checkpointed.
+        tile_size: The most samples in a tile. By default, each block gets a size of its own.
+    """
+
+    blocks: tuple[BlockName, ...]
+    tile_size: int | None
+
+    def __init__(
+        self, *blocks: BlockName | list[Any] | tuple[Any, ...], tile_size: int | None = None
+    ) -> None:
+        require_count("tile_size", tile_size)
+        object.__setattr__(self, "blocks", block_names(type(self).__name__, blocks))
+        object.__setattr__(self, "tile_size", None if tile_size is None else int(tile_size))
+
+    def __repr__(self) -> str:
+        size = [] if self.tile_size is None else [f"tile_size={self.tile_size}"]
+        return f"{type(self).__name__}({', '.join([*map(as_code, self.blocks), *size])})"
+
+    def hooks(self, context: Context) -> Hooks:
+        model = context.model
+        if not self.blocks:
+            tiler = Tiler(Checkpointer(self, context), self.tile_size)
+            return Hooks(
+                around_forward=tiler.around_forward, recompute=AutomaticBlocks(tiler, context).wrappers()
+            )
+        blocks = require_blocks(
+            self, model, [block for name in self.blocks for block in find_blocks(model, name)]
+        )
+        has_runs = any(len(block.modules) > 1 for block in blocks)
+        tiler = Tiler(Checkpointer(self, context, with_glue=has_runs), self.tile_size)
+        return Hooks(
+            around_forward=tiler.around_forward, recompute=NamedBlocks(self, tiler, model, blocks).wrappers()
+        )

@@ -1,0 +1,155 @@
+"""Plans at the outermost module that is called, then routes each call to a tile, a checkpoint or neither."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowmem.core.batches import tensors_in
+from lowmem.core.strategy import Context, Wrapper
+from lowmem.core.tensors import in_backward, size_in_bytes
+from lowmem.measuring.trace import Call
+from lowmem.strategies.layout.chain import CallKey
+from lowmem.strategies.layout.names import has_forward
+from lowmem.strategies.layout.repeated import repeated_blocks
+from lowmem.strategies.recompute.checkpointer import never_compiled
+from lowmem.strategies.recompute.scope import Scope, Segment, current_scope, entered, without_glue
+from lowmem.strategies.tiling.anatomy import count_rows
+from lowmem.strategies.tiling.candidates import Candidates
+from lowmem.strategies.tiling.choice import Treatment, choose_parts
+from lowmem.strategies.tiling.deferred import computed
+from lowmem.strategies.tiling.program import Untileable
+from lowmem.strategies.tiling.rehearsal import rehearse
+from lowmem.strategies.tiling.sandbox import has_inner_hooks
+from lowmem.strategies.tiling.tiler import Tiler
+from lowmem.strategies.worth import weights_and_state
+
+
+@dataclass(frozen=True)
+class _Route:
+    """A tiled call has a segment too, for a batch that fits in one tile."""
+
+    treatment: Treatment
+    segment: Segment
+    first: bool
+    last: bool
+    spare_bytes: int
+
+
+@dataclass
+class _Plan:
+    root: Call | None
+    samples: int
+    input_bytes: int
+    refused: set[nn.Module] = field(default_factory=set)
+    routes: dict[CallKey, _Route] = field(default_factory=dict)
+
+
+class AutomaticBlocks:
+    def __init__(self, tiler: Tiler, context: Context) -> None:
+        self._tiler, self._context = tiler, context
+        found = repeated_blocks(context.model)
+        self._blocks = {block.modules[0] for block in found if len(block.modules) == 1}
+        self._plans: dict[tuple[nn.Module, bool], _Plan] = {}
+        self._running: _Plan | None = None
+        self._calls: Counter[nn.Module] = Counter()
+
+    def wrappers(self) -> dict[nn.Module, Wrapper]:
+        return {
+            each: partial(self._call, each) for each in self._context.model.modules() if has_forward(each)
+        }
+
+    @never_compiled
+    def _call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        scope = current_scope()
+        if not torch.is_grad_enabled() or (scope and (scope.in_frame or scope.rehearsal)):
+            return forward(*args, **kwargs)
+        if self._running is not None:
+            return self._route(self._running, module, forward, args, kwargs)
+        # In backward, it is someone else's recomputation.
+        if in_backward() or self._tiler.checkpointer.is_lazy or next(module.children(), None) is None:
+            return forward(*args, **kwargs)
+        plan = self._plan_for(module, forward, args, kwargs)
+        self._running, self._calls = plan, Counter()
+        try:
+            with entered(Scope(model_inputs=(args, kwargs)), with_glue=True):
+                return self._tiler.finishing(self._route, (plan, module, forward, args, kwargs), {})
+        finally:
+            self._running = None
+
+    def _route(
+        self, plan: _Plan, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        tiler, key = self._tiler, (module, self._calls[module])
+        self._calls[module] += 1
+        while (route := plan.routes.get(key)) is not None:
+            if route.first or route.treatment is not Treatment.TILED:
+                tiler.finish()
+                args, kwargs = computed((args, kwargs))
+            if route.treatment is Treatment.PLAIN:
+                if (scope := current_scope()) is not None:
+                    scope.close()
+                with without_glue():
+                    return forward(*args, **kwargs)
+            if route.treatment is Treatment.CHECKPOINTED or tiler.fits_one_tile(args, kwargs):
+                args, kwargs = computed((args, kwargs))
+                return tiler.checkpointer.run([route.segment], key, module, forward, *args, **kwargs)
+            try:
+                return tiler.call(
+                    module, forward, args, kwargs, last=route.last, spare_bytes=route.spare_bytes
+                )
+            except Untileable:
+                plan.refused |= self._with_its_like(module)
+                self._choose(plan)
+        if plan.root is None and module in self._blocks:
+            segment = Segment((module,), frozenset([module]))
+            return tiler.checkpointer.run([segment], module, module, forward, *args, **kwargs)
+        return forward(*args, **kwargs)
+
+    def _with_its_like(self, module: nn.Module) -> set[nn.Module]:
+        """Repeated blocks of one class would fail alike, each at the cost of a new plan."""
+        if module not in self._blocks or isinstance(module, nn.Sequential) or has_inner_hooks(module):
+            return {module}
+        return {block for block in self._blocks if type(block) is type(module)}
+
+    def _plan_for(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> _Plan:
+        tensors = list(tensors_in((args, kwargs)))
+        input_bytes, samples = sum(map(size_in_bytes, tensors)), count_rows(tensors)
+        plan = self._plans.get((module, module.training))
+        if plan is None or input_bytes > 2 * plan.input_bytes:
+            plan = _Plan(rehearse(module, forward, args, kwargs, samples), samples, input_bytes)
+            self._choose(plan)
+            self._plans[module, module.training] = plan
+        return plan
+
+    def _choose(self, plan: _Plan) -> None:
+        plan.routes = {}
+        if plan.root is None:
+            return
+        size = self._tiler.tile_size
+        divides = plan.samples > (size or 1)
+        candidates = Candidates(
+            plan.root,
+            self._blocks,
+            lambda module: divides and module not in plan.refused,
+            size and size / plan.samples,
+        )
+        layers = candidates.layers
+        fixed = (
+            weights_and_state(self._context)
+            - sum(layer.gradient_bytes for layer in layers)
+            + plan.input_bytes
+        )
+        parts = choose_parts(candidates, fixed) if layers else []
+        peak = max((part.peak for part in parts), default=0)
+        for part in parts:
+            keys = tuple(layer.key for layer in layers[part.start : part.end])
+            segment = Segment(keys, frozenset(keys), trailing=part.end < len(layers))
+            ends = not candidates.takes_its_functions(part.end - 1)
+            for key in keys:
+                first, last = key == keys[0], ends and key == keys[-1]
+                plan.routes[key] = _Route(part.treatment, segment, first, last, peak - part.peak)

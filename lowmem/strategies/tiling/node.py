@@ -1,0 +1,44 @@
+"""Puts a tiled call into the outer graph, as one node from its inputs and weights to its results."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowmem.core.errors import LowmemError
+from lowmem.strategies.tiling.passes import Passes
+from lowmem.strategies.tiling.program import Slot
+
+
+class TilesAndBatchNorm(torch.autograd.Function):
+    """core.graph goes by this name to know that the results come from a layer."""
+
+    @staticmethod
+    def forward(ctx: Any, passes: Passes, wanted: list[Slot], *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs = list(tensors[: len(passes.program.inputs)])
+        outputs = passes.forward(inputs, wanted)
+        ctx.passes, ctx.wanted = passes, wanted
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        pairs = zip(wanted, outputs, strict=True)
+        ctx.mark_non_differentiable(*(each for slot, each in pairs if slot not in passes.differentiable))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise LowmemError(
+                f"{ctx.passes.program.name} is tiled, and its backward makes no graph, so create_graph=True "
+                "cannot differentiate it again. Use CheckpointBlocks() or CheckpointSequential(), which can."
+            )
+        given = {slot: each for slot, each in zip(ctx.wanted, gradients, strict=True) if each is not None}
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        inputs = [each.detach() for each in ctx.saved_tensors]
+        return None, None, *ctx.passes.backward(inputs, given)
+
+
+def compute(passes: Passes, inputs: list[Tensor], wanted: list[Slot]) -> dict[Slot, Tensor]:
+    with torch.enable_grad():
+        outputs = TilesAndBatchNorm.apply(passes, wanted, *inputs, *passes.sandbox.weights)
+    return dict(zip(wanted, outputs, strict=True))

@@ -14,20 +14,10 @@ from lowmem.core.errors import LowmemError
 from lowmem.strategies.tiling.anatomy import Form
 from lowmem.strategies.tiling.program import Slot
 
-_PROPERTIES = (
-    "shape",
-    "ndim",
-    "dtype",
-    "device",
-    "layout",
-    "requires_grad",
-    "is_cuda",
-    "is_nested",
-    "is_sparse",
-)
+_PROPERTIES = "shape ndim dtype device layout requires_grad is_cuda is_nested is_sparse _base"
 _READ_NO_VALUES = (
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, Tensor.element_size),
-    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
 )
 # Functions that may join a run between its modules. They take no argument that holds the batch's size.
 _ACTIVATIONS = "relu relu6 leaky_relu elu selu celu gelu silu mish hardswish hardtanh hardsigmoid softplus"

@@ -55,12 +55,13 @@ def run_trial(
     trial = Trial()
     watcher, own = _Watcher(trial), {id(tensor) for tensor in inputs}
     saved: weakref.WeakSet[Any] = weakref.WeakSet()
+    sizes: list[int] = []  # The graph holds `pack`, which must not hold the trial and so the graph.
 
     def pack(tensor: Tensor) -> None:
         storage = storage_of(tensor)
         if storage is not None and storage not in saved and not is_weight(tensor):
             saved.add(storage)
-            trial.saved_bytes += storage.nbytes()
+            sizes.append(storage.nbytes())
 
     def note_weight(index: int, stand_in: Tensor) -> Tensor:
         weight = lend(index, stand_in)
@@ -92,7 +93,7 @@ def run_trial(
         pairs = zip(program.inputs, copies, versions, strict=True)
         trial.changed = [slot for slot, tensor, before in pairs if version(tensor) != before]
         _check_graph(trial, own)
-        trial.state = _state_of(program.modules)
+        trial.state, trial.saved_bytes = _state_of(program.modules), sum(sizes)
     return trial
 
 

@@ -74,9 +74,12 @@ def _walk_back(reached: list[dict[int, tuple[int, int]]], start: int, count: int
 
 
 class Costs:
-    """The cost of each possible segment, worked out only as far as the search asks."""
+    """The cost of each possible segment, worked out only as far as the search asks.
 
-    def __init__(self, layers: list[Layer]) -> None:
+    `working` replaces `working_bytes` for each layer.
+    """
+
+    def __init__(self, layers: list[Layer], working: list[int] | None = None) -> None:
         self._layers, self.length = layers, len(layers)
         self._later_gradients = [*accumulate(layer.gradient_bytes for layer in reversed(layers))][::-1]
         self._made_by: dict[Activation, int] = {}
@@ -87,7 +90,7 @@ class Costs:
                 self._read_by.setdefault(activation, []).append(index)
             for activation in (*layer.saved, *layer.outputs):
                 self._made_by.setdefault(activation, index)
-        self._working = [_working_bytes(layer) for layer in layers]
+        self._working = working or list(map(working_bytes, layers))
         self._rows = [([], self._grow(start)) for start in range(self.length)]  # type: ignore[var-annotated]
 
     def of_segments_from(self, start: int) -> Iterator[_Cost]:
@@ -117,7 +120,7 @@ class Costs:
             yield _Cost(index + 1, inputs + never_dropped, inputs + highest)
 
 
-def _working_bytes(layer: Layer) -> int:
+def working_bytes(layer: Layer) -> int:
     """The gradients that flow in and out of a layer, or of the largest step inside it."""
     flowing = sum(activation.size for activation in (*layer.inputs, *layer.outputs))
     inner = [a.size for a in layer.saved if a not in layer.inputs and a not in layer.outputs]

@@ -14,7 +14,7 @@ from lowmem.core.strategy import Context, Strategy
 from lowmem.strategies.recompute import kv_cache
 from lowmem.strategies.recompute.frame import Frame
 from lowmem.strategies.recompute.savings import Savings
-from lowmem.strategies.recompute.scope import Scope, Segment, current_scope, entered, without_glue
+from lowmem.strategies.recompute.scope import Scope, Segment, current_scope, entered, in_tile, without_glue
 from lowmem.strategies.worth import warn_of_no_saving
 
 
@@ -84,7 +84,7 @@ class Checkpointer:
         **kwargs: Any,
     ) -> Any:
         """Make the call inside the open frame of one of its segments, or a new one."""
-        if not torch.is_grad_enabled() or (self._lazy and has_lazy_parameters(module)):
+        if not torch.is_grad_enabled() or in_tile() or (self._lazy and has_lazy_parameters(module)):
             return call(*args, **kwargs)
         scope = current_scope() or self._outside_forward
         savings = None if scope.rehearsal else self._savings

@@ -55,8 +55,15 @@ def segments_by_member(blocks: list[Block]) -> dict[Member, list[Segment]]:
 class Scope:
     """One level of a forward: the model's own code, or the inside of a checkpointed call."""
 
-    def __init__(self, *, in_frame: bool = False, rehearsal: bool = False, model_inputs: Any = ()) -> None:
-        self.in_frame, self.rehearsal = in_frame, rehearsal
+    def __init__(
+        self,
+        *,
+        in_frame: bool = False,
+        rehearsal: bool = False,
+        in_tile: bool = False,
+        model_inputs: Any = (),
+    ) -> None:
+        self.in_frame, self.rehearsal, self.in_tile = in_frame, rehearsal, in_tile
         self.model_inputs = {id(tensor) for tensor in tensors_in(model_inputs)}
         self.growing: Frame | None = None
         self._segment: Segment | None = None
@@ -98,10 +105,16 @@ def current_scope() -> Scope | None:
     return _stack.scopes[-1] if _stack.scopes else None
 
 
+def in_tile() -> bool:
+    """Whether a few samples are running by themselves. Nothing is checkpointed or tiled again there."""
+    return bool(_stack.scopes) and _stack.scopes[-1].in_tile
+
+
 @contextmanager
 def entered(scope: Scope, *, with_glue: bool = False) -> Iterator[Scope]:
     outer = current_scope()
     scope.rehearsal |= outer is not None and outer.rehearsal
+    scope.in_tile |= in_tile()
     _stack.scopes.append(scope)
     try:
         with _Glue(scope) if with_glue else nullcontext():

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,8 +20,8 @@ from lowmem.strategies.layout.repeated import repeated_blocks
 from lowmem.strategies.recompute.checkpointer import never_compiled
 from lowmem.strategies.recompute.scope import Scope, Segment, current_scope, entered, without_glue
 from lowmem.strategies.tiling.anatomy import count_rows
-from lowmem.strategies.tiling.candidates import Candidates
-from lowmem.strategies.tiling.choice import Treatment, choose_parts
+from lowmem.strategies.tiling.candidates import Candidates, Treatment
+from lowmem.strategies.tiling.choice import choose_parts
 from lowmem.strategies.tiling.deferred import computed
 from lowmem.strategies.tiling.program import Untileable
 from lowmem.strategies.tiling.rehearsal import rehearse
@@ -95,8 +96,11 @@ class AutomaticBlocks:
                     scope.close()
                 with without_glue():
                     return forward(*args, **kwargs)
-            if route.treatment is Treatment.CHECKPOINTED or tiler.fits_one_tile(args, kwargs):
+            fits = tiler.fits_one_tile(args, kwargs)
+            if fits or route.treatment is not Treatment.TILED:
                 args, kwargs = computed((args, kwargs))
+                if route.treatment is Treatment.NESTED and not fits:
+                    forward = partial(self._tile_alone, module, forward, route.spare_bytes)
                 return tiler.checkpointer.run([route.segment], key, module, forward, *args, **kwargs)
             try:
                 return tiler.call(
@@ -108,6 +112,14 @@ class AutomaticBlocks:
         if plan.root is None and module in self._blocks:
             segment = Segment((module,), frozenset([module]))
             return tiler.checkpointer.run([segment], module, module, forward, *args, **kwargs)
+        return forward(*args, **kwargs)
+
+    def _tile_alone(
+        self, module: nn.Module, forward: Callable[..., Any], spare_bytes: int, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Inside a checkpoint, whose recomputation must go the same way, so a refusal changes no plan."""
+        with suppress(Untileable):
+            return self._tiler.call(module, forward, args, kwargs, last=True, spare_bytes=spare_bytes)
         return forward(*args, **kwargs)
 
     def _with_its_like(self, module: nn.Module) -> set[nn.Module]:
@@ -136,7 +148,8 @@ class AutomaticBlocks:
             plan.root,
             self._blocks,
             lambda module: divides and module not in plan.refused,
-            size and size / plan.samples,
+            plan.samples,
+            size,
         )
         layers = candidates.layers
         fixed = (

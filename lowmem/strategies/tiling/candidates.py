@@ -1,6 +1,7 @@
 """Finds the stretches of a traced forward that could be tiled as one, and what each would cost."""
 
 from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from lowmem.measuring.trace import Activation, Call
 from lowmem.strategies.layout.chain import flatten
 from lowmem.strategies.tiling.anatomy import MOST_TILES, TILE_SHARE
 from lowmem.strategies.tiling.deferred import may_join
+from lowmem.strategies.tiling.flow import bytes_of, calls_in, waiting_gradients
 from lowmem.strategies.tiling.sandbox import has_hooks, has_inner_hooks
 
 # Each BatchNorm adds a pass to forward and one to backward.
@@ -18,7 +20,15 @@ _MOST_NORMS_IN_A_BLOCK, _MOST_NORMS_IN_A_RUN = 4, 3
 _LONGEST_RUN = 12
 
 
+class Treatment(Enum):
+    PLAIN = auto()
+    CHECKPOINTED = auto()
+    TILED = auto()
+    NESTED = auto()  # Each layer is tiled, and one checkpoint around them drops the inputs between them.
+
+
 class Stretch(NamedTuple):
+    treatment: Treatment
     end: int
     kept: int  # Stays until backward reaches it.
     peak: int
@@ -28,7 +38,7 @@ class Stretch(NamedTuple):
 class Candidates:
     """Args:
     may_tile: False for a module that is known not to work in tiles.
-    tile_share: The part of the batch in one tile, where the user has set that.
+    tile_size: As the user has set it, if at all.
     """
 
     def __init__(
@@ -36,20 +46,17 @@ class Candidates:
         root: Call,
         blocks: set[nn.Module],
         may_tile: Callable[[nn.Module], bool],
-        tile_share: float | None,
+        samples: int,
+        tile_size: int | None,
     ) -> None:
-        self._may_tile, self._tile_share, self._root = may_tile, tile_share, root
-        last = root
-        while last.children:
-            last = last.children[-1]
-        # Tiles cannot shrink the logits, and another strategy may want to.
-        widens = isinstance(last.module, nn.Linear) and last.module.out_features > last.module.in_features
-        self._head = last if widens else None
+        self._root, self._may_tile, self._samples, self._tile_size = root, may_tile, samples, tile_size
+        self._head = _large_head(root)
         holder = Call(root.module, outputs=root.outputs, body=[root])
         self.layers = layers = flatten(holder, blocks, lambda _: True, self._opens)
         self._norms = [_count_norms(layer.call) for layer in layers]
         self._tileable = [self._is_tileable(layer.call) for layer in layers]
         self._later_gradients = [*accumulate(layer.gradient_bytes for layer in reversed(layers))][::-1]
+        self.waiting = waiting_gradients(layers)
         self._last_reader = dict.fromkeys(root.outputs, len(layers))
         for index, layer in reversed(list(enumerate(layers))):
             for activation in (*layer.inputs, *(a for each in layer.operations for a in each.inputs)):
@@ -60,7 +67,7 @@ class Candidates:
         """Whether functions follow this layer that belong in its run."""
         return bool(self.layers[index].operations) and self._handed_on[index] is not None
 
-    def starting_at(self, start: int) -> Iterator[Stretch]:
+    def tiled_from(self, start: int) -> Iterator[Stretch]:
         norms, inputs, made, saved = 0, set[Activation](), set[Activation](), set[Activation]()
         for index in range(start, min(start + _LONGEST_RUN, len(self.layers))):
             layer, norms = self.layers[index], norms + self._norms[index]
@@ -71,16 +78,32 @@ class Candidates:
             outputs = set(self._handed_on[index] or layer.outputs)
             made.update(outputs)
             left_out = set(layer.saved) - set(layer.call.saved()) if self._handed_on[index] is None else set()
-            kept = _bytes(inputs | left_out)
-            flowing = _bytes(inputs) + _bytes(outputs)
-            tile = (
-                _bytes(saved) * self._tile_share
-                if self._tile_share
-                else max(_bytes(saved) / MOST_TILES, flowing * TILE_SHARE)
-            )
+            kept = bytes_of(inputs | left_out)
+            flowing = bytes_of(inputs) + bytes_of(outputs)
             # A tile's gradients and workspaces take about as much again as it saves.
-            peak = kept + flowing + int(2 * tile) + self._later_gradients[start]
-            yield Stretch(index + 1, kept, peak, 1.1 + 1.5 * norms + 0.3 * norms**2)
+            tile = 2 * self._tile_bytes(bytes_of(saved | inputs | made), flowing)
+            peak = kept + flowing + tile + self._later_gradients[start] + self.waiting[index]
+            yield Stretch(Treatment.TILED, index + 1, kept, peak, 1.1 + 1.5 * norms + 0.3 * norms**2)
+
+    def nested_from(self, start: int) -> Iterator[Stretch]:
+        held = peak = kept = 0
+        made: set[Activation] = set()
+        passes = []
+        for index in range(start, min(start + _LONGEST_RUN, len(self.layers) - 1)):
+            layer, alone = self.layers[index], next(self.tiled_from(index), None)
+            if alone is None or not layer.call.children or layer.operations:
+                return
+            peak, held = max(peak, held + alone.peak), held + alone.kept
+            kept += bytes_of(set(layer.inputs) - made)
+            made.update(layer.inputs, layer.outputs)
+            passes.append(alone.passes + 1 + self._norms[index] / 2)
+            if index > start:
+                yield Stretch(Treatment.NESTED, index + 1, kept, peak, sum(passes) / len(passes))
+
+    def _tile_bytes(self, whole: int, flowing: int) -> int:
+        if self._tile_size is not None:
+            return whole * self._tile_size // self._samples
+        return max(whole // min(MOST_TILES, self._samples), int(flowing * TILE_SHARE))
 
     def _opens(self, call: Call) -> bool | None:
         """None leaves it to the rules for checkpoints."""
@@ -94,7 +117,7 @@ class Candidates:
     def _is_tileable(self, call: Call) -> bool:
         if not self._may_tile(call.module) or has_inner_hooks(call.module):
             return False
-        return all(each is not self._head for each in _calls_in(call))
+        return all(each is not self._head for each in calls_in(call))
 
     def _after_functions(self, index: int) -> list[Activation] | None:
         """What the layer hands on, unless a function after it cannot join a run."""
@@ -120,18 +143,17 @@ class Candidates:
         )
 
 
-def _bytes(activations: set[Activation]) -> int:
-    return sum(activation.size for activation in activations)
-
-
-def _calls_in(call: Call) -> Iterator[Call]:
-    yield call
-    for child in call.children:
-        yield from _calls_in(child)
+def _large_head(root: Call) -> Call | None:
+    """An output layer whose logits count. Tiles cannot shrink those, and another strategy may want to."""
+    last = root
+    while last.children:
+        last = last.children[-1]
+    widens = isinstance(last.module, nn.Linear) and last.module.out_features > last.module.in_features
+    return last if widens and bytes_of(set(last.outputs)) * MOST_TILES > bytes_of(set(root.saved())) else None
 
 
 def _count_norms(call: Call) -> int:
-    modules = (each.module for each in _calls_in(call))
+    modules = (each.module for each in calls_in(call))
     return sum(
         isinstance(each, _BatchNorm) and (each.training or each.running_mean is None) for each in modules
     )

@@ -155,6 +155,8 @@ class _Trials:
             raise Untileable("it returns a sparse, nested or otherwise special tensor")
         if not _agree(leaves_of(three.result), leaves_of(two.result), 0.0) or three.changed != two.changed:
             raise Untileable("what it returns depends on the number of samples")
+        if three.lengths != two.lengths:
+            raise Untileable("its first dimension is the time of a layer with batch_first=False")
         if [2 * norm.count for norm in three.norms] != [3 * norm.count for norm in two.norms]:
             raise Untileable("it has a BatchNorm that does not run over the samples")
         if [2 * size for size in three.draws] != [3 * size for size in two.draws]:

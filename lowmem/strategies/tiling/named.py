@@ -12,10 +12,9 @@ from lowmem.core.snapshot import has_lazy_parameters
 from lowmem.core.strategy import Strategy, Wrapper
 from lowmem.strategies.layout.names import Block
 from lowmem.strategies.recompute.checkpointer import never_compiled
-from lowmem.strategies.recompute.scope import Member, segments_by_member
+from lowmem.strategies.recompute.scope import Member, in_tile, segments_by_member
 from lowmem.strategies.tiling.deferred import computed
 from lowmem.strategies.tiling.program import Untileable
-from lowmem.strategies.tiling.sandbox import in_tile
 from lowmem.strategies.tiling.tiler import Tiler
 from lowmem.strategies.worth import warn_of_no_saving
 

@@ -7,17 +7,15 @@ their gradients, and then one for the gradients of the inputs and weights.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowmem.core.errors import LowmemError
-from lowmem.core.randomness import RandomState
 from lowmem.strategies.recompute.record import weights_changed
 from lowmem.strategies.recompute.slots import Dropped
 from lowmem.strategies.tiling.anatomy import Anatomy, count_rows, rows_of
@@ -26,6 +24,7 @@ from lowmem.strategies.tiling.norms import NormCall, Norms
 from lowmem.strategies.tiling.program import Program, Slot
 from lowmem.strategies.tiling.sandbox import Sandbox, discard, has_values, tile_graph
 from lowmem.strategies.tiling.statistics import GradientSums, Moments, WholeBatchNorm
+from lowmem.strategies.tiling.tiles import Tiles
 from lowmem.strategies.tiling.totals import Joined, Summed
 
 
@@ -46,28 +45,26 @@ class Passes:
         self.result: Any = None  # As the run that counts returned it.
         self.differentiable: set[Slot] = set()
         self._samples, self._spare_bytes = count_rows(inputs), spare_bytes
-        self._tiles = _even_tiles(self._samples, size, anatomy.division.smallest)
+        smallest, dry = anatomy.division.smallest, not has_values(inputs[0])
+        self._tiles = Tiles(self._samples, size, smallest, self.sandbox.random_state, dry)
         self._flowing = [
             slot for slot, each in zip(program.inputs, inputs, strict=True) if each.requires_grad
         ]
         self._memo_sizes = anatomy.product_bytes if anatomy.norms else []
-        self._tile_count = len(self._tiles)
-        if not has_values(inputs[0]):  # In a dry run, later tiles only repeat the second.
-            del self._tiles[2:]
         self._moments: dict[int, Moments] = {}
-        self._random: dict[range, RandomState] = {}
+        self._has_run = False
         self._first_results: dict[Slot, Dropped] = {}
 
     def forward(self, inputs: list[Tensor], wanted: list[Slot]) -> list[Tensor]:
         """The first call updates the modules' state. Later ones give other slots of the same run."""
         self._require_same_weights()
-        first, memo = not self._random, Memo(self._memo_sizes, self._samples)
+        first, memo = not self._has_run, Memo(self._memo_sizes, self._samples)
         memo.fit(self._spare_bytes + self._bytes_of([*wanted, *self._flowing]))
         for stage in self.anatomy.stages if first else ():
             self._gather_moments(inputs, stage, memo)
         memo.fit(self._spare_bytes + self._bytes_of(self._flowing))
         outputs = {slot: self._total_for(slot) for slot in wanted}
-        for tile in self._each_tile():
+        for tile in self._tiles.each(moves_on=first):
             counts = first and not tile.start  # The one run whose writes to the modules are kept.
             with nullcontext() if counts else self.sandbox.entered(), tile_graph(discard):
                 normalize = partial(self._normalize, defaultdict(GradientSums), {}, counts)
@@ -86,6 +83,7 @@ class Passes:
                     total.add(tile, self._checked(slot, values, tile).detach())
             del values
         if first:
+            self._has_run = True
             self.sandbox.snapshot.after_forward()
         return [total.value() for total in outputs.values()]  # type: ignore[misc]
 
@@ -100,8 +98,8 @@ class Passes:
                 self._gather_sums(inputs, gradients, targets, sums, memo)
         memo.fit(self._spare_bytes)
         of_inputs = list(map(self._total_for, self.program.inputs))
-        of_weights = [Summed(self._tile_count) for _ in self.sandbox.weights]
-        for tile in self._each_tile():
+        of_weights = [Summed(self._tiles.count) for _ in self.sandbox.weights]
+        for tile in self._tiles.each():
             # Backward runs in the sandbox too, where a checkpoint inside the block finds the same weights.
             with (
                 self.sandbox.entered(lambda index, weight: of_weights[index].collecting(weight)),
@@ -121,7 +119,7 @@ class Passes:
 
     def _gather_moments(self, inputs: list[Tensor], stage: range, memo: Memo) -> None:
         # The first pass learns where each tile's draws begin, for which the tile before must finish.
-        stops = not (self.anatomy.draws and not self._random)
+        noting = self.anatomy.draws and not stage.start
         provisional = False  # Whether the tile has passed a BatchNorm whose statistics are not known yet.
 
         def is_final() -> bool:
@@ -134,13 +132,13 @@ class Passes:
             provisional, own = True, Moments(call.input)
             if index in stage and self._moments.setdefault(index, own) is not own:
                 self._moments[index].merge(own)
-            if stops and index == stage[-1]:
+            if not noting and index == stage[-1]:
                 raise _Gathered
             return WholeBatchNorm.apply(
                 call.input, call.weight, call.bias, None, own, GradientSums(), call.eps
             )
 
-        for tile in self._each_tile():
+        for tile in self._tiles.each(noting=noting):
             provisional = False
             with suppress(_Gathered), self.sandbox.entered(), tile_graph(discard):
                 self._run(self._leaves(inputs, tile), tile, normalize, memo, storing=is_final)
@@ -156,7 +154,7 @@ class Passes:
         # Asking for this tensor's gradient alone runs backward as far as the targets, and for no weight.
         anchor = torch.zeros((), device=inputs[0].device, requires_grad=True)
         normalize = partial(self._normalize, sums, dict.fromkeys(targets, anchor), False)
-        for tile in self._each_tile():
+        for tile in self._tiles.each():
             with self.sandbox.entered(), tile_graph(None):
                 values = self._run(self._leaves(inputs, tile), tile, normalize, memo)[1]
                 self._push_back(values, gradients, tile, to=[anchor])
@@ -217,17 +215,6 @@ class Passes:
             outputs, of_outputs = zip(*pairs, strict=True)
             torch.autograd.backward(outputs, of_outputs, inputs=to)
 
-    def _each_tile(self) -> Iterator[range]:
-        """Sets the generators to where each tile's draws begin. Only the first pass moves them on."""
-        replays = bool(self._random)
-        with self.sandbox.random_state().rewound() if replays else nullcontext():
-            for tile in self._tiles:
-                if replays:
-                    self._random[tile].restore()
-                else:
-                    self._random[tile] = self.sandbox.random_state()
-                yield tile
-
     def _leaves(self, inputs: list[Tensor], tile: range) -> list[Tensor]:
         shared = self.anatomy.division.shared
         return [
@@ -238,7 +225,7 @@ class Passes:
         ]
 
     def _total_for(self, slot: Slot) -> Joined | Summed:
-        return Summed(self._tile_count) if slot in self.anatomy.division.shared else Joined(self._samples)
+        return Summed(self._tiles.count) if slot in self.anatomy.division.shared else Joined(self._samples)
 
     def _bytes_of(self, slots: list[Slot]) -> int:
         return self._samples * self.anatomy.bytes_of(slots)
@@ -250,7 +237,7 @@ class Passes:
         return values[slot]
 
     def _require_same_weights(self) -> None:
-        if self._random and self.sandbox.snapshot.outdated:
+        if self._has_run and self.sandbox.snapshot.outdated:
             raise weights_changed(self.program.name)
 
     def _varies(self, what: str) -> LowmemError:
@@ -259,9 +246,3 @@ class Passes:
             "forward depends on the samples' values or number. Name other blocks in CheckpointTiles(...), "
             "or use CheckpointBlocks()."
         )
-
-
-def _even_tiles(samples: int, size: int, smallest: int) -> list[range]:
-    count = max(1, min(-(-samples // size), samples // smallest))
-    lengths = [samples // count + (index < samples % count) for index in range(count)]
-    return [range(*pair) for pair in pairwise(accumulate(lengths, initial=0))]

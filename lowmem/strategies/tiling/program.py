@@ -115,7 +115,9 @@ class Program:
             with step.autocast.restored():
                 output = step.function(*args, **kwargs)
             if watch_arguments and list(map(id, leaves_of((args, kwargs)))) != list(map(id, before)):
-                raise Untileable("it writes into an argument, such as a key-value cache or a list")
+                raise Untileable(
+                    "it writes into an argument, such as a key-value cache, which use_cache=False turns off"
+                )
             result = _with_slots(output, index, values)
         return result, values
 

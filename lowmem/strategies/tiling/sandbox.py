@@ -1,6 +1,5 @@
 """Runs a program's modules again and again, unseen by the rest of the step."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,24 +13,13 @@ from torch.autograd.graph import saved_tensors_hooks
 from lowmem.core.errors import LowmemError
 from lowmem.core.randomness import RandomState, generator_types
 from lowmem.core.snapshot import Snapshot
-from lowmem.strategies.recompute.scope import without_glue
+from lowmem.strategies.recompute.scope import Scope, entered, without_glue
 from lowmem.strategies.recompute.slots import Held
 from lowmem.strategies.tiling.program import Program, leaves_of
 
 # lowmem's own hooks only watch, and torch's utilities compute a weight from other weights.
 _HARMLESS_HOOKS = ("lowmem.", "torch.nn.utils.")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
-
-class _Depth(threading.local):
-    tiles = 0
-
-
-_depth = _Depth()
-
-
-def in_tile() -> bool:
-    return _depth.tiles > 0
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -71,12 +59,8 @@ def tile_graph(pack: Callable[[Tensor], None] | None) -> Iterator[None]:
     Gradients are on in every pass, since layers pick kernels, and so their random draws, by that.
     """
     hooks = saved_tensors_hooks(Held, Held.unpack) if pack is None else saved_tensors_hooks(pack, _refuse)
-    _depth.tiles += 1
-    try:
-        with without_glue(), torch.enable_grad(), hooks:
-            yield
-    finally:
-        _depth.tiles -= 1
+    with without_glue(), entered(Scope(in_frame=True, in_tile=True)), torch.enable_grad(), hooks:
+        yield
 
 
 class Sandbox:
@@ -118,5 +102,5 @@ class Sandbox:
                         kept = {
                             key: hook for key, hook in hooks.items() if _origin(hook).startswith("torch.")
                         }
-                        vars(module)[kind] = kept
+                        vars(module)[kind] = type(hooks)(kept)
             yield

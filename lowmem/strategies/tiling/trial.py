@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowmem.core import graph
 from lowmem.core.batches import tensors_in
+from lowmem.core.samples import is_time_first
 from lowmem.core.snapshot import copy_attributes
 from lowmem.core.steady import SteadyDraws
 from lowmem.core.tensors import active_pack_hook, is_weight, size_in_bytes, storage_of, version
@@ -40,6 +41,7 @@ class Trial:
     state: list[Any] = field(default_factory=list)  # The modules' tensors and numbers afterwards.
     norms: list[NormFacts] = field(default_factory=list)
     draws: list[int] = field(default_factory=list)  # The size of each random draw.
+    lengths: list[int] = field(default_factory=list)  # Of the sequences that time-first layers took.
     product_bytes: list[int] = field(default_factory=list)
     saved_bytes: int = 0
 
@@ -86,6 +88,12 @@ def run_trial(
     with sandbox.random_state().rewound(), sandbox.entered(note_weight), tile_graph(pack):
         copies = [tensor if is_weight(tensor) else tensor.clone() for tensor in inputs]
         versions, others = list(map(version, copies)), _other_generators(sandbox)
+        for module in filter(is_time_first, program.modules):
+            # The sandbox drops this with all else that is written to the module.
+            module._forward_pre_hooks = module._forward_pre_hooks.copy()
+            module.register_forward_pre_hook(
+                lambda _, args: trial.lengths.extend(map(len, tensors_in(args[:1])))
+            )
         with BoundsCheck(), steady, watcher, Norms(normalize):
             trial.result, trial.values = program.run(copies, watch_arguments=True)
         if _other_generators(sandbox) != others:

@@ -25,6 +25,7 @@ class Activation:
     """One block of memory. An in-place change makes it a new activation."""
 
     size: int
+    overwritten: bool = False
 
 
 @dataclass(eq=False)
@@ -137,6 +138,8 @@ class _Tracer:
             storage = storage_of(tensor)
             if storage is not None and storage not in self._resident:
                 versions = self._known.setdefault(storage, {})
+                for earlier, activation in versions.items():
+                    activation.overwritten |= earlier != version(tensor)
                 found.append(versions.setdefault(version(tensor), Activation(storage.nbytes())))
         return list(dict.fromkeys(found))
 

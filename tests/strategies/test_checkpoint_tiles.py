@@ -1,7 +1,9 @@
 import copy
 import gc
 import random
+import runpy
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -239,6 +241,43 @@ def test_a_block_called_twice_in_one_forward():
     model = holding(norm_mlp(4, 2), lambda self, a, b: self.block(a) @ self.block(b).T)
     for strategy in (CheckpointTiles("block", tile_size=3), CheckpointTiles()):
         assert_as_plain(copy.deepcopy(model), [strategy], torch.randn(8, 4), torch.randn(5, 4))
+
+
+def test_a_deep_chain_of_blocks_gets_tiles_inside_checkpoints():
+    def build():
+        def residual(self, x):
+            return x + self.inner(x)
+
+        layers = [
+            (nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 4), nn.BatchNorm1d(4))
+            for _ in range(12)
+        ]
+        return nn.Sequential(*(Block(residual, inner=nn.Sequential(*each)) for each in layers))
+
+    assert_as_plain(build(), [CheckpointTiles(tile_size=50)], torch.randn(400, 4))
+
+
+@pytest.mark.parametrize("blocks", [(), ("0..5",)])
+def test_a_hook_may_keep_a_tensor_from_the_middle_of_a_run(blocks):
+    model, kept = norm_mlp(depth=2).double(), {}
+    model[1].register_forward_hook(lambda module, _, output: kept.update({module: output}))
+
+    def forward_fn(model, batch):
+        return squared_output(model, batch) + kept[model[1]].sin().mean()
+
+    batches = [torch.randn(9, 8).double()] * 2
+    reference = assert_trains_as_plain(model, [CheckpointTiles(*blocks)], batches, forward_fn, 1e-9)
+    train(model, [CheckpointTiles(*blocks)], batches[:1], squared_output)
+    reference(batches[0])
+    torch.testing.assert_close(kept[model[1]] + 0, kept[reference[1]])  # Read after the update.
+
+
+def test_an_input_that_is_changed_after_its_block():
+    inner = nn.Sequential(nn.Tanh(), nn.Linear(4, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Linear(64, 4))
+    model = holding(inner, lambda self, x: self.norm((x := self.linear(x)).add_(self.block(x))))
+    with pytest.raises(lowmem.LowmemError, match="Write that operation out of place"):
+        train(copy.deepcopy(model), [CheckpointTiles("block")], [torch.randn(6, 4)], squared_output)
+    assert_as_plain(model, [CheckpointTiles(tile_size=16)], torch.randn(64, 4))
 
 
 def test_a_method_is_a_block():
@@ -557,3 +596,12 @@ def test_spare_memory_spares_a_convolution():
 @pytest.mark.parametrize("blocks", [(), ("down", "up.0..5")])
 def test_matches_on_cuda(blocks):
     assert_as_plain(UNet().cuda(), [CheckpointTiles(*blocks, tile_size=3)], torch.randn(8, 3, 8, 8).cuda())
+
+
+def test_the_recipe_shows_coupled_losses_exact(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["exact_contrastive.py", "--small"])
+    runpy.run_path(str(Path(__file__).parents[2] / "recipes/exact_contrastive.py"))
+    rows = [[float(word) for word in line.split()[-2:]] for line in capsys.readouterr().out.splitlines()[1:]]
+    for plain, micro_batches, tiles in (rows[:3], rows[3:]):
+        assert tiles[0] < 0.5 * plain[0]
+        assert tiles[1] < 1e-4 < 1e-2 < micro_batches[1]

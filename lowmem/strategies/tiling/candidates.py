@@ -74,6 +74,8 @@ class Candidates:
             if not self._tileable[index] or (index > start and not self._joins(index, norms)):
                 return
             inputs.update(set(layer.inputs) - made)
+            if any(each.overwritten for each in inputs):  # Backward would need a copy, as a checkpoint keeps.
+                return
             saved.update(layer.saved)
             outputs = set(self._handed_on[index] or layer.outputs)
             made.update(outputs)
@@ -81,7 +83,7 @@ class Candidates:
             kept = bytes_of(inputs | left_out)
             flowing = bytes_of(inputs) + bytes_of(outputs)
             # A tile's gradients and workspaces take about as much again as it saves.
-            tile = 2 * self._tile_bytes(bytes_of(saved | inputs | made), flowing)
+            tile = 2 * self._tile_bytes(bytes_of(saved | inputs | outputs), flowing)
             peak = kept + flowing + tile + self._later_gradients[start] + self.waiting[index]
             yield Stretch(Treatment.TILED, index + 1, kept, peak, 1.1 + 1.5 * norms + 0.3 * norms**2)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lowmem.strategies.layout.cuts import Costs
 from lowmem.strategies.tiling.candidates import Candidates, Stretch, Treatment
-from lowmem.strategies.tiling.flow import deep_working_bytes
+from lowmem.strategies.tiling.flow import bytes_of, deep_working_bytes
 
 _SLACK = 0.15  # Of the lowest peak of the whole step.
 _MOST_SLACK = 0.25  # Of what tiles could save beyond checkpoints.
@@ -51,6 +51,7 @@ class _Search:
         working = [
             deep_working_bytes(each) + size for each, size in zip(layers, candidates.waiting, strict=True)
         ]
+        self._saved = [bytes_of(set(layer.saved)) for layer in layers]
         self._length, self._costs = len(layers), Costs(layers, working)
         self._allowed: list[list[Stretch]] = [[] for _ in layers]
         # Bytes stand in for time.
@@ -90,6 +91,8 @@ class _Search:
         for cost in self._costs.of_segments_from(start):
             if cost.peak > room:
                 return
+            if cost.end == start + 1 < self._length:
+                yield Stretch(Treatment.PLAIN, cost.end, self._saved[start], cost.peak, passes=0.0)
             if cost.end < self._length:
                 yield Stretch(Treatment.CHECKPOINTED, cost.end, cost.kept, cost.peak, passes=1.0)
             else:  # Backward needs the last segment at once, so recomputing it would save nothing.

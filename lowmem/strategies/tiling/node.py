@@ -34,8 +34,21 @@ class TilesAndBatchNorm(torch.autograd.Function):
         given = {slot: each for slot, each in zip(ctx.wanted, gradients, strict=True) if each is not None}
         if not given:
             return (None,) * len(ctx.needs_input_grad)
-        inputs = [each.detach() for each in ctx.saved_tensors]
+        inputs = _saved_inputs(ctx)
         return None, None, *ctx.passes.backward(inputs, given)
+
+
+def _saved_inputs(ctx: Any) -> list[Tensor]:
+    try:
+        return [each.detach() for each in ctx.saved_tensors]
+    except RuntimeError as error:
+        if "inplace operation" not in str(error):
+            raise
+        raise LowmemError(
+            f"An input of {ctx.passes.program.name} was modified by an inplace operation after the block ran "
+            "in tiles, so it cannot be recomputed. Write that operation out of place (x = x + y), or use "
+            "CheckpointBlocks() for this block."
+        ) from error
 
 
 def compute(passes: Passes, inputs: list[Tensor], wanted: list[Slot]) -> dict[Slot, Tensor]:

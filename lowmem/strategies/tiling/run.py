@@ -1,5 +1,6 @@
 """A program that grows call by call as the model's forward runs, and is computed when it ends."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,7 @@ class Run:
         self._anatomy: Anatomy | None = None
         self._passes: Passes | None = None
         self._values: dict[Slot, Tensor] = {}
+        self._handed_out: list[weakref.ref[Deferred]] = []
 
     @property
     def is_open(self) -> bool:
@@ -75,7 +77,9 @@ class Run:
         defers = isinstance(slot, Slot) and slot not in (*program.inputs, *anatomy.division.shared)
         if last or anatomy.changed or not defers:
             return self.finish()
-        return Deferred(self, slot, anatomy.shape_of(slot, count_rows(self._inputs)), anatomy.forms[slot])
+        deferred = Deferred(self, slot, anatomy.shape_of(slot, count_rows(self._inputs)), anatomy.forms[slot])
+        self._handed_out.append(weakref.ref(deferred))
+        return deferred
 
     def join(self, function: Any, args: Any, kwargs: Any) -> Any:
         try:
@@ -115,6 +119,12 @@ class Run:
             self._check_inputs()
             self._values |= compute(self._passes, self._inputs, [slot])
         return self._values[slot]
+
+    def compute_what_is_held(self) -> None:
+        """What an attribute or a hook has kept may be read after the weights have changed."""
+        for reference in self._handed_out:
+            if (deferred := reference()) is not None:
+                self.value_of(deferred.slot)
 
     def _check_inputs(self) -> None:
         if list(map(version, self._inputs)) != self._versions:

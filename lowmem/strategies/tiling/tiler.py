@@ -1,5 +1,6 @@
 """Hands each tiled call to the run that it carries on, or to a new one."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ class Tiler:
         self.checkpointer, self.tile_size = checkpointer, tile_size
         self._examiner = Examiner()
         self._run: Run | None = None
+        self._referred_to: weakref.WeakSet[Run] = weakref.WeakSet()
 
     @never_compiled
     def around_forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -35,6 +37,9 @@ class Tiler:
             self.finish()
         finally:
             self._run = None
+            runs, self._referred_to = self._referred_to, weakref.WeakSet()
+        for run in runs:
+            run.compute_what_is_held()
         return computed(output)
 
     def finish(self) -> None:
@@ -77,4 +82,5 @@ class Tiler:
     ) -> Any:
         output = run.add(module, forward, args, kwargs, last=last)
         self._run = run if run.is_open else None
+        self._referred_to.add(run)
         return output

@@ -73,7 +73,7 @@ for name, job in (("contrastive", contrastive_job), ("Dice", dice_job)):
         sets = {
             "plain": [],
             "micro-batches": [GradientAccumulation(micro_batch_size=TILE)],
-            "tiles": [CheckpointTiles(model, tile_size=TILE)],
+            "tiles": [CheckpointTiles("forward", tile_size=TILE)],  # The whole model is one block.
         }
         results = {label: step(model, batch, loss, strategies) for label, strategies in sets.items()}
         exact = results["plain"][0]

@@ -14,7 +14,7 @@ import lowmem
 from lowmem import CheckpointBlocks, CheckpointSequential
 from lowmem.measuring.trace import Activation
 from lowmem.strategies.layout.chain import Layer
-from lowmem.strategies.layout.cuts import _Costs, choose_cuts
+from lowmem.strategies.layout.cuts import Costs, choose_cuts
 from tests import architectures
 from tests.support import (
     assert_same_state,
@@ -172,7 +172,7 @@ def chain_of(sizes):
 
 
 def modelled_peak(layers, cuts):
-    costs, kept, peak = _Costs(layers), 0, 0
+    costs, kept, peak = Costs(layers), 0, 0
     for start, end in pairwise([*cuts, len(layers)]):
         cost = next(cost for cost in costs.of_segments_from(start) if cost.end == end)
         peak, kept = max(peak, kept + cost.peak), kept + cost.kept

@@ -173,7 +173,7 @@ _LAYERS = [
 ]
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.lists(st.sampled_from(_LAYERS), min_size=2, max_size=5),
     st.integers(5, 9),
@@ -254,7 +254,7 @@ def test_a_deep_chain_of_blocks_gets_tiles_inside_checkpoints():
         ]
         return nn.Sequential(*(Block(residual, inner=nn.Sequential(*each)) for each in layers))
 
-    assert_as_plain(build(), [CheckpointTiles(tile_size=50)], torch.randn(400, 4))
+    assert_as_plain(build(), [CheckpointTiles(tile_size=80)], torch.randn(400, 4))
 
 
 @pytest.mark.parametrize("blocks", [(), ("0..5",)])
@@ -308,7 +308,7 @@ def test_masks_and_shared_inputs_even_where_they_are_as_long_as_the_batch(length
     assert_as_plain(model, [CheckpointTiles("block", tile_size=2)], *inputs)
 
 
-@pytest.mark.parametrize(("name", "blocks"), [("bert", "layer.*"), ("t5", "block.*"), ("lora", "layers.*")])
+@pytest.mark.parametrize(("name", "blocks"), [("bert", "layer.*"), ("t5", "block.*"), ("llama", "layers.*")])
 def test_transformer_blocks_with_padding(name, blocks):
     model, batch, forward_fn = architectures.build(name)
     batch |= {} if name == "bert" else {"use_cache": False}

@@ -167,7 +167,8 @@ def test_paths_and_blocks_combine_on_different_parts():
 def chain_of(sizes):
     outputs = [Activation(size) for size in sizes]
     return [
-        Layer((None, i), outputs[max(0, i - 1) : i], [output], [output]) for i, output in enumerate(outputs)
+        Layer((None, i), None, outputs[max(0, i - 1) : i], [output], [output])
+        for i, output in enumerate(outputs)
     ]
 
 

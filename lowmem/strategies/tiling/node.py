@@ -26,16 +26,16 @@ class TilesAndBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs, passes = _saved_inputs(ctx), ctx.passes
         if torch.is_grad_enabled():
             raise LowmemError(
-                f"{ctx.passes.program.name} is tiled, and its backward makes no graph, so create_graph=True "
+                f"{passes.program.name} is tiled, and its backward makes no graph, so create_graph=True "
                 "cannot differentiate it again. Use CheckpointBlocks() or CheckpointSequential(), which can."
             )
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.passes = None  # While its snapshot lives, the block counts as one that may run again.
         given = {slot: each for slot, each in zip(ctx.wanted, gradients, strict=True) if each is not None}
-        if not given:
-            return (None,) * len(ctx.needs_input_grad)
-        inputs = _saved_inputs(ctx)
-        return None, None, *ctx.passes.backward(inputs, given)
+        return (None, None, *passes.backward(inputs, given)) if given else (None,) * len(ctx.needs_input_grad)
 
 
 def _saved_inputs(ctx: Any) -> list[Tensor]:

@@ -14,7 +14,7 @@ import lowmem
 from lowmem import CheckpointBlocks, CheckpointSequential
 from lowmem.measuring.trace import Activation
 from lowmem.strategies.layout.chain import Layer
-from lowmem.strategies.layout.cuts import _Costs, choose_cuts
+from lowmem.strategies.layout.cuts import Costs, choose_cuts
 from tests import architectures
 from tests.support import (
     assert_same_state,
@@ -167,12 +167,13 @@ def test_paths_and_blocks_combine_on_different_parts():
 def chain_of(sizes):
     outputs = [Activation(size) for size in sizes]
     return [
-        Layer((None, i), outputs[max(0, i - 1) : i], [output], [output]) for i, output in enumerate(outputs)
+        Layer((None, i), None, outputs[max(0, i - 1) : i], [output], [output])
+        for i, output in enumerate(outputs)
     ]
 
 
 def modelled_peak(layers, cuts):
-    costs, kept, peak = _Costs(layers), 0, 0
+    costs, kept, peak = Costs(layers), 0, 0
     for start, end in pairwise([*cuts, len(layers)]):
         cost = next(cost for cost in costs.of_segments_from(start) if cost.end == end)
         peak, kept = max(peak, kept + cost.peak), kept + cost.kept

@@ -24,7 +24,7 @@ class _Cost(NamedTuple):
 
 def choose_cuts(layers: list[Layer], segments: int | None = None) -> list[int]:
     """Each segment's first layer. Among plans with the lowest peak, the one that recomputes least."""
-    costs = _Costs(layers)
+    costs = Costs(layers)
     low = high = max(1, *(next(costs.of_segments_from(start)).peak for start in range(len(layers))))
     while (best := _cuts_within(costs, high, segments)) is None:
         low, high = high, 2 * high
@@ -38,7 +38,7 @@ def choose_cuts(layers: list[Layer], segments: int | None = None) -> list[int]:
     return best
 
 
-def _cuts_within(costs: "_Costs", limit: int, segments: int | None) -> list[int] | None:
+def _cuts_within(costs: "Costs", limit: int, segments: int | None) -> list[int] | None:
     """Cuts that stay within `limit`, with the longest last segment."""
     length, step = costs.length, 0 if segments is None else 1
     # reached[layer][segments so far] is the least that they keep, and where the last of them started.
@@ -73,10 +73,13 @@ def _walk_back(reached: list[dict[int, tuple[int, int]]], start: int, count: int
     return cuts[::-1]
 
 
-class _Costs:
-    """The cost of each possible segment, worked out only as far as the search asks."""
+class Costs:
+    """The cost of each possible segment, worked out only as far as the search asks.
 
-    def __init__(self, layers: list[Layer]) -> None:
+    `working` replaces `working_bytes` for each layer.
+    """
+
+    def __init__(self, layers: list[Layer], working: list[int] | None = None) -> None:
         self._layers, self.length = layers, len(layers)
         self._later_gradients = [*accumulate(layer.gradient_bytes for layer in reversed(layers))][::-1]
         self._made_by: dict[Activation, int] = {}
@@ -87,7 +90,7 @@ class _Costs:
                 self._read_by.setdefault(activation, []).append(index)
             for activation in (*layer.saved, *layer.outputs):
                 self._made_by.setdefault(activation, index)
-        self._working = [_working_bytes(layer) for layer in layers]
+        self._working = working or list(map(working_bytes, layers))
         self._rows = [([], self._grow(start)) for start in range(self.length)]  # type: ignore[var-annotated]
 
     def of_segments_from(self, start: int) -> Iterator[_Cost]:
@@ -117,7 +120,7 @@ class _Costs:
             yield _Cost(index + 1, inputs + never_dropped, inputs + highest)
 
 
-def _working_bytes(layer: Layer) -> int:
+def working_bytes(layer: Layer) -> int:
     """The gradients that flow in and out of a layer, or of the largest step inside it."""
     flowing = sum(activation.size for activation in (*layer.inputs, *layer.outputs))
     inner = [a.size for a in layer.saved if a not in layer.inputs and a not in layer.outputs]

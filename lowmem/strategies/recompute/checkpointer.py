@@ -14,7 +14,7 @@ from lowmem.core.strategy import Context, Strategy
 from lowmem.strategies.recompute import kv_cache
 from lowmem.strategies.recompute.frame import Frame
 from lowmem.strategies.recompute.savings import Savings
-from lowmem.strategies.recompute.scope import Scope, Segment, current_scope, entered, without_glue
+from lowmem.strategies.recompute.scope import Scope, Segment, current_scope, entered, in_tile, without_glue
 from lowmem.strategies.worth import warn_of_no_saving
 
 
@@ -63,6 +63,10 @@ class Checkpointer:
                 warn_of_no_saving(self._strategy, complaint)
         return output
 
+    def note_tiled(self, freed: int) -> None:
+        if self._savings is not None:
+            self._savings.tiled_bytes += max(1, freed)
+
     @property
     def is_lazy(self) -> bool:
         self._lazy = self._lazy and has_lazy_parameters(self._context.model)
@@ -80,7 +84,7 @@ class Checkpointer:
         **kwargs: Any,
     ) -> Any:
         """Make the call inside the open frame of one of its segments, or a new one."""
-        if not torch.is_grad_enabled() or (self._lazy and has_lazy_parameters(module)):
+        if not torch.is_grad_enabled() or in_tile() or (self._lazy and has_lazy_parameters(module)):
             return call(*args, **kwargs)
         scope = current_scope() or self._outside_forward
         savings = None if scope.rehearsal else self._savings

@@ -13,6 +13,7 @@ from lowmem.measuring.meter import measure
 from lowmem.strategies.autocast import Autocast
 from lowmem.strategies.checkpoint_blocks import CheckpointBlocks
 from lowmem.strategies.checkpoint_sequential import CheckpointSequential
+from lowmem.strategies.checkpoint_tiles import CheckpointTiles
 from lowmem.strategies.chunked_loss import ChunkedLoss
 from lowmem.strategies.compress_activations import CompressActivations
 from lowmem.strategies.gradient_accumulation import GradientAccumulation
@@ -37,6 +38,7 @@ __all__ = [
     "Callback",
     "CheckpointBlocks",
     "CheckpointSequential",
+    "CheckpointTiles",
     "ChunkedLoss",
     "Comparison",
     "CompressActivations",

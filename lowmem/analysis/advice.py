@@ -20,6 +20,7 @@ from lowmem.core.strategy import Strategy
 from lowmem.strategies.autocast import Autocast
 from lowmem.strategies.checkpoint_blocks import CheckpointBlocks
 from lowmem.strategies.checkpoint_sequential import CheckpointSequential
+from lowmem.strategies.checkpoint_tiles import CheckpointTiles
 from lowmem.strategies.chunked_loss import ChunkedLoss
 from lowmem.strategies.compress_activations import CompressActivations
 from lowmem.strategies.gradient_accumulation import GradientAccumulation
@@ -68,6 +69,7 @@ class _Remedy(NamedTuple):
 
 
 _FOR_TRAINING = (
+    _Remedy((CheckpointTiles(),), "Tiling", "Runs blocks on a few samples at a time.", False, "activations"),
     _Remedy((ChunkedLoss(),), "Chunking the loss", "Never holds the whole logits.", False, "activations"),
     _Remedy((CompressActivations(),), "Compressing", "Keeps only what backward reads.", False, "activations"),
     _Remedy((CompressActivations(8),), "Compressing", "Rounds activations to 8 bits.", False, "activations"),

@@ -17,13 +17,8 @@ from lowmem.strategies.layout.chain import CallKey, Layer, flatten
 from lowmem.strategies.layout.cuts import choose_cuts
 from lowmem.strategies.layout.names import find_module, has_forward
 from lowmem.strategies.layout.repeated import repeated_blocks
-from lowmem.strategies.recompute.checkpointer import Checkpointer, never_compiled
+from lowmem.strategies.recompute.checkpointer import CUT_BY_OWN_BATCH, Checkpointer, never_compiled
 from lowmem.strategies.recompute.scope import Scope, Segment, current_scope, entered, without_glue
-
-_NO_SHARDING = (
-    "each process would cut the chain by its own batch, and they would wait for each other's weights at "
-    "different places. CheckpointBlocks() works with it"
-)
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +61,7 @@ class CheckpointSequential(Strategy):
                 module: partial(chain.call, module) for module in holder.modules() if module in layers
             },
             wrap={module: partial(chain.call, module) for module in outer if has_forward(module)},
-            excludes={"shard": _NO_SHARDING},
+            excludes=CUT_BY_OWN_BATCH,
         )
 
 

@@ -4,7 +4,7 @@ from typing import Any
 from lowmem.core.errors import require_count
 from lowmem.core.strategy import Context, Hooks, Strategy, as_code
 from lowmem.strategies.layout.names import BlockName, block_names, find_blocks, require_blocks
-from lowmem.strategies.recompute.checkpointer import Checkpointer
+from lowmem.strategies.recompute.checkpointer import CUT_BY_OWN_BATCH, Checkpointer
 from lowmem.strategies.tiling.automatic import AutomaticBlocks
 from lowmem.strategies.tiling.named import NamedBlocks
 from lowmem.strategies.tiling.tiler import Tiler
@@ -42,7 +42,9 @@ class CheckpointTiles(Strategy):
         if not self.blocks:
             tiler = Tiler(Checkpointer(self, context), self.tile_size)
             return Hooks(
-                around_forward=tiler.around_forward, recompute=AutomaticBlocks(tiler, context).wrappers()
+                around_forward=tiler.around_forward,
+                recompute=AutomaticBlocks(tiler, context).wrappers(),
+                excludes=CUT_BY_OWN_BATCH,
             )
         blocks = require_blocks(
             self, model, [block for name in self.blocks for block in find_blocks(model, name)]
@@ -50,5 +52,7 @@ class CheckpointTiles(Strategy):
         has_runs = any(len(block.modules) > 1 for block in blocks)
         tiler = Tiler(Checkpointer(self, context, with_glue=has_runs), self.tile_size)
         return Hooks(
-            around_forward=tiler.around_forward, recompute=NamedBlocks(self, tiler, model, blocks).wrappers()
+            around_forward=tiler.around_forward,
+            recompute=NamedBlocks(self, tiler, model, blocks).wrappers(),
+            excludes=CUT_BY_OWN_BATCH,
         )

@@ -171,7 +171,7 @@ def _forward(model: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs
 
 def _reshard_without_backward(model: Any, *_: Any) -> None:
     """FSDP keeps the outermost weights whole for a backward that will not come."""
-    if not (torch.is_grad_enabled() or model in _in_forward_fn or deferred.is_expected()):
+    if not (torch.is_grad_enabled() or model in _in_forward_fn or deferred.are_expected()):
         model.reshard()
 
 

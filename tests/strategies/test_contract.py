@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import pickle
 from collections.abc import Callable
-from itertools import combinations_with_replacement
+from itertools import combinations, combinations_with_replacement
 
 import pytest
 import torch
@@ -94,6 +94,7 @@ ENROLLED = {
         [lowmem.GradientAccumulation(micro_batch_size=2)], 0.3, splits_batches=True
     ),
     lowmem.NoGrad: Enrolment([lowmem.NoGrad()], 0.2, peak=in_inference),
+    lowmem.CheckpointTiles: Enrolment([lowmem.CheckpointTiles()], 0.2, splits_batches=True),
     lowmem.ChunkedLoss: Enrolment(
         [lowmem.ChunkedLoss(3), lowmem.ChunkedLoss()], 0.1, with_many_classes, reorders_sums=True
     ),
@@ -110,10 +111,11 @@ ENROLLED = {
 NEED_SEVERAL_PROCESSES = [lowmem.Shard]  # Held to the same promises in tests/training/two_processes.py.
 EVERY = [strategy for entry in ENROLLED.values() for strategy in entry.strategies]
 ONE_OF_EACH = [entry.strategies[0] for entry in ENROLLED.values()]
+CHECKPOINTS = [lowmem.CheckpointBlocks, lowmem.CheckpointSequential, lowmem.CheckpointTiles]
 CONFLICTS = [
     {lowmem.StepInBackward, lowmem.GradientAccumulation},
     {lowmem.Half, lowmem.Autocast},
-    {lowmem.CheckpointBlocks, lowmem.CheckpointSequential},
+    *map(set, combinations(CHECKPOINTS, 2)),
 ]
 
 
@@ -223,7 +225,7 @@ def test_model_is_restored_after_an_error(strategy, phase):
 @pytest.mark.parametrize("strategy", EVERY, ids=repr)
 def test_really_saves_bytes(strategy):
     entry = ENROLLED[type(strategy)]
-    if entry.splits_batches:
+    if isinstance(strategy, lowmem.GradientAccumulation):
         strategy = dataclasses.replace(strategy, micro_batch_size=256)
     assert entry.peak([strategy]) <= entry.peak_share * entry.peak([])
 

@@ -112,7 +112,15 @@ def trainer_for(model, strategies=(), **options):
 MICRO, STEPS = GradientAccumulation(micro_batch_size=3), GradientAccumulation(steps=2)
 ON_ACTIVATIONS = [lowmem.ChunkedLoss(5), lowmem.CompressActivations(), lowmem.OffloadActivations()]
 EXACT = [
-    *([], [MICRO], [STEPS], [CheckpointBlocks()], [CheckpointSequential()], [lowmem.NoGrad()]),
+    *(
+        [],
+        [MICRO],
+        [STEPS],
+        [CheckpointBlocks()],
+        [CheckpointSequential()],
+        [lowmem.CheckpointTiles(tile_size=1)],
+        [lowmem.NoGrad()],
+    ),
     *([Shard()], [Shard(), MICRO], [Shard(), STEPS], [Shard(), CheckpointBlocks()]),
     [Shard(), CheckpointBlocks("blocks.0..2")],
     *([*ON_ACTIVATIONS, *more] for more in ([], [Shard()], [StepInBackward()])),

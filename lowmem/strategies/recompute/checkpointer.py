@@ -17,6 +17,11 @@ from lowmem.strategies.recompute.savings import Savings
 from lowmem.strategies.recompute.scope import Scope, Segment, current_scope, entered, in_tile, without_glue
 from lowmem.strategies.worth import warn_of_no_saving
 
+CUT_BY_OWN_BATCH = {
+    "shard": "each process would divide the work by its own batch, and they would wait for each other's "
+    "weights at different places. CheckpointBlocks() works with it"
+}
+
 
 def never_compiled(method: Callable[..., Any]) -> Callable[..., Any]:
     """Keep torch.compile out, without importing it for those who do not use it."""

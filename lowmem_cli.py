@@ -16,6 +16,7 @@ _MODELS = """models:
 _COMMANDS = {
     "profile": "run real steps and show where the memory goes",
     "estimate": "show the same without allocating, for a model of any size",
+    "plan": "find the fastest strategies that fit a budget",
     "compare": "show peak, time and exactness for several sets of strategies",
 }
 
@@ -66,7 +67,15 @@ def _parser() -> argparse.ArgumentParser:
             help="default: adamw; sgd has momentum",
         )
         add("--device", help="default: the best one available")
-        if name != "compare":
+        if name == "plan":
+            add(
+                "--budget",
+                default="auto",
+                metavar="SIZE",
+                help="like 8GiB, or min; default: auto, what is free",
+            )
+            add("--lossy", action="store_true", help="also consider 16 bits and quantization")
+        if name in ("profile", "estimate"):
             add("--inference", action="store_true", help="one forward without gradients")
         if name == "estimate":
             add("--fit", metavar="SIZE", help="also find the largest batch that fits, like 8GiB")

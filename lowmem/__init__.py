@@ -5,11 +5,13 @@ from lowmem.analysis.profiling import estimate, profile
 from lowmem.analysis.report import MemoryReport
 from lowmem.analysis.verdict import Verdict
 from lowmem.analysis.verification import verify
-from lowmem.core.errors import ConfigError, ConflictError, LowmemError, LowmemWarning
+from lowmem.core.errors import BudgetError, ConfigError, ConflictError, LowmemError, LowmemWarning
 from lowmem.core.runner import Runner
 from lowmem.core.session import apply
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.measuring.meter import measure
+from lowmem.planning.plan import Plan
+from lowmem.planning.planner import plan
 from lowmem.strategies.autocast import Autocast
 from lowmem.strategies.checkpoint_blocks import CheckpointBlocks
 from lowmem.strategies.checkpoint_sequential import CheckpointSequential
@@ -35,6 +37,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Autocast",
+    "BudgetError",
     "Callback",
     "CheckpointBlocks",
     "CheckpointSequential",
@@ -57,6 +60,7 @@ __all__ = [
     "NoGrad",
     "OffloadActivations",
     "OffloadOptimizer",
+    "Plan",
     "QuantizeOptimizer",
     "Runner",
     "SaveBest",
@@ -71,6 +75,7 @@ __all__ = [
     "estimate",
     "load_weights",
     "measure",
+    "plan",
     "profile",
     "save_weights",
     "verify",

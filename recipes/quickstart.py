@@ -5,6 +5,7 @@ python recipes/quickstart.py [--epochs 6]
 
 import argparse
 import time
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +16,12 @@ from torch.utils.data import DataLoader, TensorDataset
 import lowmem
 from lowmem import Autocast, CheckpointSequential, GradientAccumulation, Trainer
 
-RUNS: dict[str, list[lowmem.Strategy]] = {
-    "plain": [],
-    "checkpointing (exact)": [CheckpointSequential()],
-    "micro-batches (exact)": [GradientAccumulation(micro_batch_size=16)],
-    "checkpointing + autocast": [CheckpointSequential(), Autocast()],
+RUNS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "a 16 MiB budget (exact)": {"budget": "16MiB"},
+    "checkpointing (exact)": {"strategies": [CheckpointSequential()]},
+    "micro-batches (exact)": {"strategies": [GradientAccumulation(micro_batch_size=16)]},
+    "checkpointing + autocast": {"strategies": [CheckpointSequential(), Autocast()]},
 }
 
 
@@ -55,16 +57,16 @@ def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
     return (logits.argmax(1) == labels).float().mean()
 
 
-def train(strategies: list[lowmem.Strategy], epochs: int) -> str:
+def train(options: dict[str, Any], epochs: int) -> str:
     torch.manual_seed(0)
     train_set, test_set = digits()
     with lowmem.measure() as memory:  # Two steps, since the optimizer's state only exists in the second.
         trainer = Trainer(
             build_model(),
-            strategies,
             train_data=DataLoader(train_set, batch_size=64, shuffle=True),
             loss_fn=F.cross_entropy,
             metrics={"accuracy": accuracy},
+            **options,
         )
         trainer.fit(max_steps=2)
     start = time.perf_counter()
@@ -79,8 +81,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=6)
     epochs = parser.parse_args().epochs
     print(f"{'':26}{'accuracy':>10}{'peak MiB':>10}{'seconds':>10}")
-    for name, strategies in RUNS.items():
-        print(f"{name:26}{train(strategies, epochs)}")
+    for name, options in RUNS.items():
+        print(f"{name:26}{train(options, epochs)}")
 
 
 if __name__ == "__main__":

@@ -156,3 +156,11 @@ def test_help_does_not_import_torch():
     )
     assert "--fit" in done.stdout
     assert done.stdout.endswith("False\n")
+
+
+def test_plan_prints_a_line_to_paste_and_draws_all_budgets(cli, tmp_path):
+    found = json.loads(cli("plan", "net.py:job", "--budget", "500KiB", "--json", "--plot", "plan.png"))
+    assert found["peak_bytes"] <= found["budget_bytes"] == 500 * 1024
+    assert list(map(repr, parse_strategies(", ".join(found["strategies"])))) == found["strategies"] != []
+    assert (tmp_path / "plan.png").exists()
+    assert "Add a unit" in cli("plan", "net.py:job", "--budget", "8", status=1)

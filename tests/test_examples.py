@@ -37,7 +37,7 @@ def test_examples_run_without_a_warning(page, tmp_path, monkeypatch):
 def test_quickstart_learns_the_same_in_less_memory():
     lines = run("recipes/quickstart.py", "--epochs", 1).splitlines()[1:]
     plain, *others = [[float(word.rstrip("%")) for word in line.split()[-3:]] for line in lines]
-    assert len(others) == 3
+    assert len(others) == 4
     for accuracy, peak, _ in others:
         assert accuracy == pytest.approx(plain[0], abs=3)
         assert accuracy > 70

@@ -82,11 +82,11 @@ class _Pass:
 
 
 def account(events: list[Any]) -> Account:
-    events = _with_blocks(events)
+    events = with_blocks(events)
     start = max(index for index, event in enumerate(events) if event == Phase("start"))
     ledger = _Ledger()
     for event in events[:start]:
-        if isinstance(event, _Change):
+        if isinstance(event, Change):
             ledger.held[event.block.category] += event.size
     for event in events[start:]:
         ledger.read(event)
@@ -97,25 +97,25 @@ def account(events: list[Any]) -> Account:
 
 
 @dataclass(frozen=True)
-class _Change:
+class Change:
     block: _Block
     size: int
 
 
-def _with_blocks(events: list[Any]) -> list[Any]:
+def with_blocks(events: list[Any]) -> list[Any]:
     """Pair allocations with their frees, and give each block its category."""
     live: dict[int | None, _Block] = {}
     phase, resolved = "start", []
     for event in events:
         if isinstance(event, Allocation):
             if (block := live.pop(event.address, None)) is not None:
-                resolved.append(_Change(block, -block.size))
+                resolved.append(Change(block, -block.size))
                 if block.operation is not None and block.operation == event.operation:
                     block.category = "other"  # A kernel's workspace.
             if event.size > 0:
                 category = "activations" if phase in ("forward", "backward") else "other"
                 live[event.address] = _Block(event.size, category, event.operation)
-                resolved.append(_Change(live[event.address], event.size))
+                resolved.append(Change(live[event.address], event.size))
         elif isinstance(event, Label):
             for block in filter(None, map(live.get, event.addresses)):
                 block.category = event.category
@@ -138,7 +138,7 @@ class _Ledger:
         self._peak: tuple[Moment, _Pass] | None = None
 
     def read(self, event: Any) -> None:
-        if isinstance(event, _Change):
+        if isinstance(event, Change):
             self._change(event.block, event.size)
         elif isinstance(event, Phase):
             self._begin(event.name)

@@ -154,7 +154,7 @@ class Stage:
         for weight in outside:
             stand_in.exempt(weight)
             undo.callback(setattr, weight, "grad", weight.grad)
-            if make is real_copy:
+            if torch._guards.detect_fake_mode() is None:
                 undo.callback(setattr, weight, "data", weight.data)
                 weight.data = weight.data.clone()
         undo.enter_context(lent(setup.modules, None if job.inference else setup.optimizer, stand_in))

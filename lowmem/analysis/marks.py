@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
-from lowmem.analysis.job import Altered, Job, Stage, Watcher, staged, undisturbed
+from lowmem.analysis.job import Altered, Job, Make, Stage, Watcher, staged, undisturbed
 from lowmem.core import graph
 from lowmem.core.batches import tensors_in
 from lowmem.core.devices import CPU, is_out_of_memory
@@ -23,6 +23,7 @@ from lowmem.measuring.allocation_log import AllocationLog
 from lowmem.measuring.dry_run import DryLog, fake_like
 from lowmem.measuring.meter import cuda_views, reset_allocator_peak
 from lowmem.measuring.offloaded import counting_offloaded
+from lowmem.measuring.stand_ins import real_copy
 
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
@@ -59,26 +60,40 @@ class Offloaded(NamedTuple):
     size: int
 
 
-def record_real(job: Job) -> tuple[list[Any], dict[str, int] | None]:
+class FirstStep(NamedTuple):
+    """Record the first update, and not the second.
+
+    Attributes:
+        with_modules: Whether to mark each module's call.
+        around: Is entered for the update.
+    """
+
+    with_modules: bool
+    around: AbstractContextManager[Any]
+
+
+def record_real(
+    job: Job, first: FirstStep | None = None, make: Make = real_copy
+) -> tuple[list[Any], dict[str, int] | None]:
     """The events of real steps, and on CUDA the allocator's and driver's own figures."""
     log, views = AllocationLog(job.device, with_operations=True), None
-    marker = _Marker(job, log)
-    with undisturbed(job), log.recording(), counting_offloaded() as away, staged(job, marker) as stage:
+    marker = _Marker(job, log, first)
+    with undisturbed(job), log.recording(), counting_offloaded() as away, staged(job, marker, make) as stage:
         marker.run(stage)
         if job.device.type == "cuda":
             views = cuda_views(job.device)
     return [*log.events, Offloaded(away.peak)], views
 
 
-def record_dry(job: Job) -> list[Any]:
-    job = dataclasses.replace(job, strategies=tuple(Altered(each, _shortened) for each in job.strategies))
+def record_dry(job: Job, first: FirstStep | None = None) -> list[Any]:
+    job = shortened(job)
     if job.setup.needs_closure and not job.inference:
         raise Untraceable(
             f"estimate cannot trace {type(job.setup.optimizer).__name__}, whose history grows with the "
             "values it sees. Use lowmem.profile, which runs real steps."
         )
     log = DryLog(job.device)
-    marker = _Marker(job, log)
+    marker = _Marker(job, log, first)
     try:
         with (
             undisturbed(job, real=False),
@@ -113,6 +128,10 @@ def _where_it_is(tensor: Tensor) -> Tensor:
     return fake_like(tensor, CPU if tensor.is_meta else tensor.device)
 
 
+def shortened(job: Job) -> Job:
+    return dataclasses.replace(job, strategies=tuple(Altered(each, _shortened) for each in job.strategies))
+
+
 def _shortened(hooks: Hooks) -> Hooks:
     """Pieces after the second only repeat it, and the first are the largest."""
     split, batches = hooks.split, hooks.batches_per_update
@@ -124,20 +143,20 @@ def _shortened(hooks: Hooks) -> Hooks:
 
 
 class _Marker(Watcher):
-    def __init__(self, job: Job, log: AllocationLog | DryLog) -> None:
-        self._job, self._log = job, log
+    def __init__(self, job: Job, log: AllocationLog | DryLog, first: FirstStep | None) -> None:
+        self._job, self._log, self._first = job, log, first
         self._in_forward = False
 
     def run(self, stage: Stage) -> None:
         # The first update makes the optimizer's state and any plans. The second is what training repeats.
-        if not self._job.inference:
+        if not (self._job.inference or self._first):
             stage.update()
         if self._job.device.type == "cuda" and isinstance(self._log, AllocationLog):
             torch.cuda.empty_cache()
             reset_allocator_peak(self._job.device)
         if stage.engine is not None:
             stage.engine.observer = lambda _, __, gradient: self._label("gradients", [gradient])
-        with self._hooked():
+        with self._hooked(), self._first.around if self._first else nullcontext():
             stage.update(before_attempt=partial(self._boundary, stage, "start"))
             self._boundary(stage, "end")
 
@@ -199,7 +218,8 @@ class _Marker(Watcher):
     def _hooked(self) -> Iterator[None]:
         optimizer = self._job.setup.optimizer
         with ExitStack() as undo:
-            for name, module in self._job.setup.model.named_modules():
+            with_modules = self._first is None or self._first.with_modules
+            for name, module in self._job.setup.model.named_modules() if with_modules else ():
                 undo.enter_context(module.register_forward_pre_hook(partial(self._enter, name), prepend=True))
                 undo.enter_context(module.register_forward_hook(self._leave, always_call=True))
             if optimizer is not None and not self._job.inference:

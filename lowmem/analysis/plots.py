@@ -118,6 +118,26 @@ def history(losses: list[float], epochs: list[dict[str, float]], ends: list[int]
     return _saved(figure, path)
 
 
+def options(
+    points: list[tuple[int, float, str]], chosen: tuple[int, float], budget: int, path: PlotPath
+) -> "Figure":
+    figure = _figure(path, height=4.8)
+    axes, (unit, scale) = figure.add_subplot(), _unit(points[0][0])
+    axes.step(
+        [peak / scale for peak, _, _ in points], [time for _, time, _ in points], where="pre", color="#b5b5b5"
+    )
+    for label in dict.fromkeys(label for _, _, label in points):
+        alike = [(peak / scale, time) for peak, time, name in points if name == label]
+        axes.plot(*zip(*alike, strict=True), "o", label=_literal(label))
+    axes.plot(chosen[0] / scale, chosen[1], "k*", markersize=14, fillstyle="none", label="this plan")
+    if budget <= 1.2 * points[0][0]:
+        axes.axvline(budget / scale, color="#c1272d", linewidth=0.8, linestyle=":", label="budget")
+    axes.set(xlabel=f"peak {unit}", ylabel="modelled time, against the plain step", xlim=(0, None))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, fontsize="small")
+    return _saved(figure, path)
+
+
 def _laid_out(timeline: list[Moment]) -> tuple[list[Moment], list[float]]:
     """Each phase gets a fixed share of the width, so that different strategies line up."""
     moments = [moment for moment in timeline if moment.phase != "start"]

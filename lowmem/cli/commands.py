@@ -14,6 +14,8 @@ from lowmem.cli.sources import load
 from lowmem.cli.strategy_code import parse_named, parse_strategies
 from lowmem.core.errors import LowmemWarning
 from lowmem.core.sizes import parse_size
+from lowmem.planning.budgets import parse_budget
+from lowmem.planning.planner import plan
 
 _DEFAULT_SETS = ["CheckpointSequential()", "Autocast()", "CheckpointSequential(), Autocast()"]
 
@@ -33,7 +35,7 @@ def run(options: Namespace) -> str:
                 show(message, category, *where)
 
         warnings.showwarning = show_briefly  # type: ignore[assignment]
-        return _compare(options) if options.command == "compare" else _report(options)
+        return {"compare": _compare, "plan": _plan}.get(options.command, _report)(options)
 
 
 def _compare(options: Namespace) -> str:
@@ -44,6 +46,17 @@ def _compare(options: Namespace) -> str:
     if options.plot is not None:
         comparison.plot(options.plot)
     return json.dumps(comparison.to_dict()) if options.json else str(comparison)
+
+
+def _plan(options: Namespace) -> str:
+    strategies = [strategy for code in options.strategies for strategy in parse_strategies(code)]
+    budget, job = parse_budget(options.budget), load(options, on_meta=False)
+    if options.strategies:
+        job["strategies"] = strategies
+    found = plan(budget=budget, lossy=options.lossy, **job)
+    if options.plot is not None:
+        found.plot(options.plot)
+    return json.dumps(found.to_dict()) if options.json else str(found)
 
 
 def _report(options: Namespace) -> str:

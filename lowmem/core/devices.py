@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lowmem.core.errors import ConfigError
+from lowmem.core.limits import free_host_bytes
 
 CPU = torch.device("cpu")
 Device = torch.device | str | int | None
@@ -89,10 +90,19 @@ def free_bytes(device: torch.device) -> int:
     """What more this process could allocate on the device."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    import psutil
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+        return min(free + cached, allowed - torch.cuda.memory_allocated(device))
+    if device.type == "mps":
+        return min(
+            free_host_bytes(), torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+        )
+    return free_host_bytes()
 
-    return int(psutil.virtual_memory().available)
+
+def release_cache(device: torch.device) -> None:
+    if device.type not in ("cpu", "meta"):
+        torch.get_device_module(device).empty_cache()
 
 
 def get_rng_state(device: torch.device) -> Tensor:

@@ -23,6 +23,14 @@ class ConflictError(LowmemError):
     """Two strategies or settings that cannot be used together."""
 
 
+class BudgetError(LowmemError):
+    """No plan fits the budget. `minimum_bytes` is the smallest budget that one does."""
+
+    def __init__(self, message: str, minimum_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.minimum_bytes = minimum_bytes
+
+
 class DamagedFile(ConfigError):
     """A file that is cut short, altered or of another kind."""
 
@@ -76,6 +84,17 @@ class WarnOnce:
         if topic not in self.given:
             self.given.add(topic)
             warn(message, inexact=self._inexact)
+
+
+HALF_UPDATED = (
+    "The step failed in the middle of an update, so some weights have been updated and others have not, "
+    "and repeating it would update the first twice. Load the last saved state."
+)
+
+
+def is_repeatable(error: BaseException) -> bool:
+    """Whether the step that raised it has changed no weight."""
+    return HALF_UPDATED not in getattr(error, "__notes__", ())
 
 
 def require_count(name: str, value: object) -> None:

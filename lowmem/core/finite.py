@@ -47,12 +47,11 @@ class FiniteGuard:
     @contextmanager
     def repairing(self) -> Iterator[Callable[[Tensor], None]]:
         """For gradients that are used one by one: what is not finite is zeroed, and counted next time."""
-        sums: list[Tensor] = []
+        total = gradients.RunningNorm()
 
         def repair(gradient: Tensor) -> None:
-            values = gradients.values_of(gradient)
-            sums.append(gradients.norm_of([values]))
-            values.nan_to_num_(0, 0, 0)
+            total.add(gradient)
+            gradients.values_of(gradient).nan_to_num_(0, 0, 0)
 
         yield repair
-        self._earlier = LateRead(torch.nn.utils.get_total_norm(sums))
+        self._earlier = LateRead(total.norm)

@@ -51,6 +51,23 @@ def norm_of(gradients: list[Tensor]) -> Tensor:
     return norms[0] if len(norms) == 1 else torch.nn.utils.get_total_norm(norms)
 
 
+class RunningNorm:
+    """Of gradients that come one by one. A list of their norms would pin holes in a CPU's heap."""
+
+    def __init__(self) -> None:
+        self._squares: Tensor | None = None
+
+    def add(self, gradient: Tensor) -> None:
+        square = norm_of([gradient]).square()
+        self._squares = (
+            square if self._squares is None else self._squares.add_(square.to(self._squares.device))
+        )
+
+    @property
+    def norm(self) -> Tensor:
+        return torch.zeros(()) if self._squares is None else self._squares.sqrt()
+
+
 def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
     """What `clip_grad_norm_` multiplies by."""
     return torch.clamp(max_norm / (norm + 1e-6), max=1.0)

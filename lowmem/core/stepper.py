@@ -294,6 +294,15 @@ class Stepper:
         self._window, self._buffers, self._awaiting_backward = Window(), None, None
         _with_open_window.discard(self)
 
+    def take_unfinished(self) -> tuple[Window, BufferGuard | None]:
+        """For `carry_on` in another stepper. The gradients stay on the weights."""
+        unfinished, self._window, self._buffers = (self._window, self._buffers), Window(), None
+        _with_open_window.discard(self)
+        return unfinished
+
+    def carry_on(self, unfinished: tuple[Window, BufferGuard | None]) -> None:
+        self._window, self._buffers = unfinished
+
     def drop_unfinished_update(self) -> None:
         if not self.is_between_updates:
             self._discard_window()

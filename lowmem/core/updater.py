@@ -11,12 +11,13 @@ from torch import Tensor
 from lowmem.core import gradients
 from lowmem.core.devices import LateRead
 from lowmem.core.engine import Engine, Sweep
-from lowmem.core.errors import ConfigError, LowmemError, WarnOnce
+from lowmem.core.errors import HALF_UPDATED, ConfigError, LowmemError, WarnOnce
 from lowmem.core.finite import FiniteGuard
 from lowmem.core.optimizer_state import restore_plain_state
 from lowmem.core.scaling import LossScaler
 from lowmem.core.setup import Setup
 from lowmem.core.strategy import Hooks
+from lowmem.core.tensors import version
 
 _MOST_SKIPS_IN_A_ROW = 25
 _NOT_FINITE = "the loss or its gradients were not finite. Lower the learning rate, or check the data for NaN"
@@ -82,7 +83,7 @@ class Updater:
             return False
         if self._replacement is None:
             self.finish_gradients(factor, norm if factor == 1 else None)
-            self.optimizer.step()
+            self._step()
         else:
             clipped = factor if limit is None else factor * gradients.clip_factor(norm() * factor, limit)
             with (
@@ -92,10 +93,26 @@ class Updater:
         self._count_update()
         return True
 
+    def _step(self) -> None:
+        first = None if self.optimizer.state else list(map(version, self.parameters()))
+        try:
+            self.optimizer.step()
+        except BaseException as error:
+            # A first step often runs out of memory as it makes its state, before it has changed anything.
+            if first == list(map(version, self.parameters())):
+                self.optimizer.state.clear()
+            else:
+                error.add_note(HALF_UPDATED)
+            raise
+
     def update_with(self, closure: Callable[[], Any]) -> bool:
         # Such an optimizer moves the weights between evaluations, so only a copy can undo a bad step.
         before = [weight.detach().clone() for weight in self.parameters()] if self._guard else None
-        self.optimizer.step(closure)
+        try:
+            self.optimizer.step(closure)
+        except BaseException as error:
+            error.add_note(HALF_UPDATED)
+            raise
         if (
             before is not None
             and not LateRead(gradients.norm_of([w.detach() for w in self.parameters()])).is_finite()

@@ -17,6 +17,7 @@ from lowmem.core.tensors import is_weight, size_in_bytes, storage_of
 
 _WORTHWHILE_SHARE = 0.05
 _NOTICEABLE_BYTES = 8 * 2**20
+NO_SAVING = "saves next to nothing"
 NO_STATE = "this optimizer keeps no state of the weights' size. Remove the strategy."
 
 
@@ -39,7 +40,7 @@ def weights_dominate(freed: int, context: Context) -> str | None:
 
 
 def warn_of_no_saving(strategy: Strategy, reason: str) -> None:
-    warn(f"{strategy!r} saves next to nothing: {reason}")
+    warn(f"{strategy!r} {NO_SAVING}: {reason}")
 
 
 def judged_once(strategy: Strategy, context: Context, freed: Callable[[int, int], int | None]) -> Wrapper:

@@ -8,11 +8,11 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lowmem.core.errors import ConfigError
-from lowmem.core.stepper import Stepper, Update
 from lowmem.training.dealing import END
 from lowmem.training.feed import Feed
 from lowmem.training.progress import Bar
 from lowmem.training.run_state import RunState
+from lowmem.training.stepping import Stepping
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Loop:
 
     run: RunState
     feed: Feed
-    stepper: Stepper
+    stepping: Stepping
     length: Length
     bar: Bar
     epoch_scheduler: Any
@@ -47,14 +47,10 @@ class Loop:
     _clock: float = 0.0
 
     def __call__(self) -> None:
-        self.stepper.on_update = self._record
-        try:
-            while not (self.length.is_reached(self.run) or self.should_stop()):
-                self._clock = time.perf_counter()
-                if self._train_to_end_of_epoch():
-                    self._end_epoch()
-        finally:
-            self.stepper.on_update = None  # A cycle would keep the model alive after its last use.
+        while not (self.length.is_reached(self.run) or self.should_stop()):
+            self._clock = time.perf_counter()
+            if self._train_to_end_of_epoch():
+                self._end_epoch()
 
     def _train_to_end_of_epoch(self) -> bool:
         feed = self.feed
@@ -62,23 +58,19 @@ class Loop:
         self.bar.start_epoch(self.run.epoch, feed.position, feed.length)
         while feed.peek() is not END:
             step_before = self.run.step
-            self.stepper.step(feed.peek())
+            self.stepping.step(feed.peek())
             feed.advance()
             self.bar.advance(self.run.history)
             self._after_any_update(step_before)
-            pausing = self.stepper.is_between_updates and (
+            pausing = self.stepping.is_between_updates and (
                 self.length.is_reached(self.run) or self.should_stop()
             )
             if pausing and not feed.is_used_up:
                 return False
         step_before = self.run.step
-        self.stepper.flush()
+        self.stepping.flush()
         self._after_any_update(step_before)
         return True
-
-    def _record(self, update: Update) -> None:
-        self.run.step += 1
-        self.run.history._add(update)
 
     def _after_any_update(self, step_before: int) -> None:
         self._count_time()

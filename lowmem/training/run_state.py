@@ -26,7 +26,7 @@ class RunState:
     """
 
     def __init__(self, setup: Setup, scheduler: Any, device: torch.device, processes: Processes) -> None:
-        self._setup, self._scheduler, self._device, self._processes = setup, scheduler, device, processes
+        self.setup, self._scheduler, self.device, self.processes = setup, scheduler, device, processes
         self.name = uuid.uuid4().hex
         self.history = History()
         self.step = self.epoch = 0
@@ -43,7 +43,7 @@ class RunState:
     def state_dict(self, callbacks: Sequence[Callback]) -> dict[str, Any]:
         """Every process must call this."""
         own = self._awaiting_fit or {
-            "random": self._random_state().state_dict(),
+            "random": self.random_state().state_dict(),
             "data": self.feed and self.feed.state_dict(),
         }
         return {
@@ -51,7 +51,7 @@ class RunState:
             **{"run": self.name, "step": self.step, "epoch": self.epoch, "epoch_seconds": self.epoch_seconds},
             "history": self.history._state_dict(),
             "runner": as_plain(self.runner, "a strategy"),
-            "processes": self._processes.exchange(own),
+            "processes": self.processes.exchange(own),
         }
 
     def users_state(self, callbacks: Sequence[Callback]) -> dict[str, Any]:
@@ -94,12 +94,12 @@ class RunState:
         self.name, self.step, self.epoch = state["run"], state["step"], state["epoch"]
         self.epoch_seconds, self.runner = state["epoch_seconds"], state["runner"]
         self.history._load_state_dict(state["history"])
-        rank, saved = self._processes.rank, state["processes"]
-        self._random_state().load_state_dict(saved[rank % len(saved)]["random"]).restore()
+        rank, saved = self.processes.rank, state["processes"]
+        self.random_state().load_state_dict(saved[rank % len(saved)]["random"]).restore()
         if rank >= len(saved):
             reseed(rank)
         self._awaiting_fit = {
-            "random": self._random_state().state_dict(),
+            "random": self.random_state().state_dict(),
             "data": saved[rank % len(saved)]["data"],
         }
 
@@ -112,13 +112,13 @@ class RunState:
             feed.restart()
         else:
             feed.load_state_dict(saved["data"])
-        self._random_state().load_state_dict(saved["random"]).restore()
+        self.random_state().load_state_dict(saved["random"]).restore()
         return True
 
-    def _random_state(self) -> RandomState:
-        modules = (module for root in self._setup.modules for module in root.modules())
+    def random_state(self) -> RandomState:
+        modules = (module for root in self.setup.modules for module in root.modules())
         own = dict.fromkeys(generator for module in modules for generator in generators_of(module))
-        return RandomState([self._device], [*global_generators(), *own])
+        return RandomState([self.device], [*global_generators(), *own])
 
 
 def _keyed(callbacks: Sequence[Callback]) -> dict[str, Callback]:

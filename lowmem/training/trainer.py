@@ -21,12 +21,13 @@ from lowmem.core.errors import (
     warn,
     without_repeating,
 )
-from lowmem.core.modes import evaluating, start_training
+from lowmem.core.modes import evaluating
 from lowmem.core.objective import Objective, call_model
 from lowmem.core.processes import ALONE
 from lowmem.core.session import Session
 from lowmem.core.setup import Setup, check_scheduler, default_optimizer
 from lowmem.core.strategy import Strategy
+from lowmem.training.budgeting import Budgeting
 from lowmem.training.callbacks import Callback
 from lowmem.training.dealing import END
 from lowmem.training.evaluation import Evaluator
@@ -39,6 +40,7 @@ from lowmem.training.save_state import SaveState
 from lowmem.training.saving import disk, series
 from lowmem.training.saving.run import opened_run, save_run
 from lowmem.training.signals import deferred_signals
+from lowmem.training.stepping import Stepping
 
 
 class Trainer:
@@ -60,6 +62,9 @@ class Trainer:
         scheduler: A learning-rate scheduler of that optimizer.
         scheduler_interval: When it steps, "update" or "epoch". ReduceLROnPlateau needs none.
         max_grad_norm: Clips the gradients' total norm, once for each update.
+        budget: Such as "8GiB", "auto" or "min". Exact strategies are added until a step fits in it, and a
+            step that still runs out of memory is undone and repeated with more.
+        example_batch: The batch to plan for first. By default, the first of the data.
         callbacks: Such as EarlyStopping, SaveBest, SaveState and LogTo, or your own.
         device: By default, the best one available.
         progress: Whether to show a progress bar. By default, only on a terminal or in a notebook.
@@ -80,6 +85,8 @@ class Trainer:
         scheduler: Any = None,
         scheduler_interval: Literal["update", "epoch"] | None = None,
         max_grad_norm: float | None = None,
+        budget: int | str | None = None,
+        example_batch: Any = None,
         callbacks: Iterable[Callback] = (),
         device: Device = None,
         progress: bool | None = None,
@@ -101,9 +108,16 @@ class Trainer:
         self._processes = launching.join(self._device)
         self._train_data, self._val_data = train_data, val_data
         self._run = RunState(self._setup, scheduler, self._device, self._processes)
+        if budget is None and example_batch is not None:
+            raise ConfigError("example_batch is only used to plan for a budget. Pass budget=... too.")
+        self._budgeting = (
+            None
+            if budget is None
+            else Budgeting(budget, example_batch, self._setup, self._device, self._processes)
+        )
         self._stopping = self._interrupted = self._validates = False
         self._warnings: set[str] = set()
-        self._active: Session | None = None
+        self._active: Stepping | None = None
         self.strategies = as_strategies(strategies)
         self._session()  # So that a conflict or a wrong block name shows now.
 
@@ -128,6 +142,11 @@ class Trainer:
     def epoch(self) -> int:
         """How many epochs have been finished."""
         return self._run.epoch
+
+    @property
+    def added_strategies(self) -> list[Strategy]:
+        """What the budget has added to `strategies` for the latest batch."""
+        return [] if self._budgeting is None else self._budgeting.added_to(as_strategies(self.strategies))
 
     @property
     def is_main(self) -> bool:
@@ -168,7 +187,9 @@ class Trainer:
                 session.stepper.pieces(feed.peek())  # So that bad data shows first.
                 if not self._callbacks:  # One of them may yet load a later epoch.
                     self._completed(length, feed)
-            session.prepare()
+            if not any(isinstance(each, SaveState) and each.resume for each in self._callbacks):
+                self._plan_early(feed)
+            (session if self._budgeting is None else self._session()).prepare()
             self._notify("on_fit_start")
             feed.epoch = self.epoch
             if resumed := self._run.resume(feed):
@@ -176,7 +197,9 @@ class Trainer:
             if resumed and length.is_reached(self._run) and feed.is_used_up:
                 length = Length(self.epoch + 1, None)  # The save came just before the last validation.
             if not self._is_over(length):
-                self._train(session, feed, val_data, self._completed(length, feed))
+                length = self._completed(length, feed)
+                self._plan_early(feed)
+                self._train(feed, val_data, length)
             self._notify("on_fit_end")
         return self.history
 
@@ -191,7 +214,7 @@ class Trainer:
         with self._together():
             feed = Feed(data, "The evaluation data", self._processes, training=False)
             feed.peek()
-            with self._inference(self._active or self._session()) as session:
+            with self._inference(self._session) as session:
                 session.team.share_buffers(running_averages=True)
                 return self._evaluator(self.model, session, feed, self._device)
 
@@ -199,9 +222,10 @@ class Trainer:
         """Save the whole run into the directory `path`, atomically. Every process must make the call."""
         with self._together():
             if self._active is not None:
-                self._run.runner = self._active.stepper.state_dict()
+                self._run.runner = self._active.session.stepper.state_dict()
             facts = {"run": self._run.name, "step": self.step, "epoch": self.epoch}
             state = self._run.state_dict(self._callbacks)
+            state["plans"] = self._budgeting and self._budgeting.state_dict()
             save_run(disk.as_path("path", path), self._setup, state, facts, self._processes)
 
     def load(self, path: disk.PathName) -> None:
@@ -218,6 +242,8 @@ class Trainer:
             source = self._processes.from_main(series.latest_whole(given) if self.is_main else None)
             with opened_run(source, self._setup, self._processes) as saved:
                 self._run.check(saved.state)
+                if self._budgeting is not None and saved.state.get("plans"):
+                    self._budgeting.load_state_dict(saved.state["plans"], as_strategies(self.strategies))
                 session = self._session()
                 self._run.load_callbacks(saved.state, self._callbacks)
                 session.prepare()
@@ -235,7 +261,7 @@ class Trainer:
 
     def _predict(self, prepared: Session, batch: Any, forward_fn: Callable[[Any, Any], Any] | None) -> Any:
         # Entered for each batch, so that the caller's code between batches runs as usual.
-        with self._inference(prepared) as session:
+        with self._inference(lambda: prepared) as session:
             batch = to_device(batch, self._device)
             if forward_fn is not None:
                 output = session.run(forward_fn, self.model, batch)
@@ -265,34 +291,27 @@ class Trainer:
             )
         return length
 
-    def _train(self, session: Session, feed: Feed, val_data: Any, length: Length) -> None:
+    def _train(self, feed: Feed, val_data: Any, length: Length) -> None:
         def validate() -> dict[str, float]:
             return {} if val_data is None else self.evaluate(val_data)
 
-        run, stepper, shown = self._run, session.stepper, self.is_main and self._progress
-        with session.applied(), progress_bar(shown, self._device) as bar:
-            if run.runner is not None:
-                stepper.load_state_dict(run.runner)
-            for module in self._setup.modules:
-                start_training(module)
-            self._active = session
+        stepping = Stepping(self._run, self._session, as_strategies(self.strategies), self._budgeting)
+        with stepping, progress_bar(self.is_main and self._progress, self._device) as bar:
+            self._active = stepping
             try:
-                Loop(
-                    run,
-                    feed,
-                    stepper,
-                    length,
-                    bar,
-                    self._epoch_scheduler,
-                    validate,
-                    self._notify,
-                    self._should_stop,
-                )()
+                events = validate, self._notify, self._should_stop
+                Loop(self._run, feed, stepping, length, bar, self._epoch_scheduler, *events)()
             finally:
                 self._active = None
-                stepper.drop_unfinished_update()
-                run.runner = stepper.state_dict()
-        session.team.share_buffers(running_averages=True)
+        stepping.session.team.share_buffers(running_averages=True)
+
+    def _plan_early(self, feed: Feed) -> None:
+        """So that a budget that is too small fails before anything has changed."""
+        if self._budgeting is None or self._run.awaits_fit:
+            return
+        given, batch = as_strategies(self.strategies), feed.peek()
+        if batch is not END and not self._budgeting.is_ready_for(batch, given):
+            self._budgeting.choose(batch, given)
 
     def _notify(self, event: str) -> None:
         for callback in self._callbacks:
@@ -339,7 +358,8 @@ class Trainer:
             )
 
     def _session(self, *, alone: bool = False) -> Session:
-        return Session(self._setup, self.strategies, self._device, ALONE if alone else self._processes)
+        strategies = [*as_strategies(self.strategies), *self.added_strategies]
+        return Session(self._setup, strategies, self._device, ALONE if alone else self._processes)
 
     @contextmanager
     def _together(self) -> Iterator[None]:
@@ -347,13 +367,13 @@ class Trainer:
             yield
 
     @contextmanager
-    def _inference(self, session: Session) -> Iterator[Session]:
+    def _inference(self, make_session: Callable[[], Session]) -> Iterator[Session]:
         # Not inference_mode, whose tensors would break training if the model cached them.
         with evaluating(*self._setup.modules), torch.no_grad():
             if self._active is not None:
-                yield self._active
+                yield self._active.session
             else:
-                with session.applied(training=False):
+                with (session := make_session()).applied(training=False):
                     yield session
 
 

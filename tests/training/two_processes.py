@@ -486,6 +486,17 @@ def buffers_stay_equal_and_noise_stays_fresh(folder):
 
 
 @case
+def processes_share_one_plan(folder):
+    reference, data = mlp(6, 64), [labelled(100), labelled(3000), labelled(2000)]
+    trainer = trainer_for(copy.deepcopy(reference), forward_fn=classify, budget="2MiB")
+    trainer.fit(data)
+    train_plainly(reference, [[torch.cat(parts) for parts in zip(*data[:2], strict=True)], data[2]])
+    assert_same_weights(trainer.model, reference)
+    assert_all_equal(trainer.added_strategies)
+    assert trainer.added_strategies
+
+
+@case
 def a_signal_to_one_process_stops_both(folder):
     trainer = build(callbacks=[lowmem.SaveState(folder)])
     if dist.get_rank():

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem.core.errors import LowmemError
+from lowmem.core.errors import HALF_UPDATED, LowmemError
 from lowmem.core.gradients import multiply, parameters_of
 from lowmem.core.tensors import local
 from lowmem.strategies.updating.keeper import Keeper, Rows, cut_rows, rows_of
@@ -107,13 +107,9 @@ class Pass:
         except BaseException as error:
             if not self._has_begun:
                 raise
-            message = (
-                "The step failed in the middle of an update, so some weights have been updated and others "
-                "have not, and repeating it would update the first twice. Load the last saved state."
-            )
             if isinstance(error, Exception):
-                raise LowmemError(f"{message} The cause was {type(error).__name__}: {error}") from error
-            error.add_note(message)
+                raise LowmemError(f"{HALF_UPDATED} The cause was {type(error).__name__}: {error}") from error
+            error.add_note(HALF_UPDATED)
             raise
 
     def _lends(self, piece: _Piece) -> bool:

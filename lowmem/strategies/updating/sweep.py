@@ -38,13 +38,12 @@ class BackwardSweep(Sweep):
         self._cut = engine.new_pass(1.0).cut if engine.granularity is Granularity.ROWS else lambda _: [None]
 
     def norm(self) -> Tensor:
-        norms: list[Tensor] = []
+        total = gradients.RunningNorm()
         with self._cleared():
-            self._backward(
-                lambda _, __, gradient: norms.append(gradients.norm_of([gradient])), measuring=True
-            )
-            norms.append(gradients.total_norm(self._weights).to(self._engine.device))
-        return torch.nn.utils.get_total_norm(norms)
+            self._backward(lambda _, __, gradient: total.add(gradient), measuring=True)
+            for gradient in gradients.gradients_of(self._weights):
+                total.add(gradient)
+        return total.norm.to(self._engine.device)
 
     def update(self, factor: float | Tensor, check: Callable[[Tensor], None] | None) -> None:
         update = self._engine.new_pass(factor)

@@ -1,0 +1,45 @@
+"""Counts the work of a step, so that its time can be modelled without a clock's noise."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lowmem.core.batches import tensors_in
+from lowmem.core.tensors import in_backward
+
+
+@dataclass
+class Work:
+    operations: int = 0
+    flops: int = 0
+    bytes: int = 0  # Read and written.
+
+
+class WorkCounter(TorchDispatchMode):
+    def __init__(self) -> None:
+        from torch.utils.flop_counter import flop_registry
+
+        super().__init__()
+        self.forward, self.backward, self.update = Work(), Work(), Work()
+        aten = torch.ops.aten
+        # torch's own table leaves out the CPU's attention, whose first arguments are the same.
+        self._formulas: dict[Any, Any] = flop_registry | {
+            getattr(aten, f"_scaled_dot_product_flash_attention_for_cpu{suffix}"): flop_registry[
+                getattr(aten, f"_scaled_dot_product_flash_attention{suffix}")
+            ]
+            for suffix in ("", "_backward")
+        }
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if func.namespace != "aten":
+            return output
+        work = self.backward if in_backward() else self.forward if torch.is_grad_enabled() else self.update
+        work.operations += 1
+        if not func.is_view:
+            work.bytes += sum(each.numel() * each.element_size() for each in tensors_in((args, output)))
+        if (formula := self._formulas.get(func.overloadpacket)) is not None:
+            work.flops += formula(*args, **(kwargs or {}), out_val=output)
+        return output

@@ -1,0 +1,1 @@
+"""Finds the fastest strategies that fit a budget."""

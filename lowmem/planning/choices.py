@@ -1,0 +1,162 @@
+"""The levers that the planner may pull, and the strategies that each setting stands for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from torch import nn
+
+from lowmem.analysis.job import Job
+from lowmem.core.devices import fast_low_precision
+from lowmem.core.errors import LowmemError
+from lowmem.core.samples import count_samples
+from lowmem.core.strategy import Strategy
+from lowmem.strategies.autocast import Autocast
+from lowmem.strategies.checkpoint_blocks import CheckpointBlocks
+from lowmem.strategies.checkpoint_sequential import CheckpointSequential
+from lowmem.strategies.checkpoint_tiles import CheckpointTiles
+from lowmem.strategies.chunked_loss import ChunkedLoss
+from lowmem.strategies.compress_activations import CompressActivations
+from lowmem.strategies.gradient_accumulation import GradientAccumulation
+from lowmem.strategies.half import Half
+from lowmem.strategies.layout.repeated import repeated_blocks
+from lowmem.strategies.offload_activations import OffloadActivations
+from lowmem.strategies.offload_optimizer import OffloadOptimizer
+from lowmem.strategies.quantize_optimizer import QuantizeOptimizer
+from lowmem.strategies.step_in_backward import StepInBackward
+
+_SHARES_OF_BLOCKS = 8
+# How to recompute and how to pack. Tiles and packing hold little, so other pairs add nothing.
+_TREATMENTS = (
+    *(("", ""), ("blocks", ""), ("sequential", ""), ("tiles", "")),
+    *(("", "compress"), ("", "round"), ("", "offload"), ("blocks", "offload"), ("tiles", "offload")),
+)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A setting of every lever. It is plain data, and is saved with a run.
+
+    Attributes:
+        blocks: How many of the first blocks are recomputed. 0 is all of them.
+        piece: The size of a micro-batch. 0 is the whole batch.
+    """
+
+    recompute: str = ""
+    pack: str = ""
+    chunk: bool = False
+    precision: str = ""
+    blocks: int = 0
+    piece: int = 0
+    in_backward: bool = False
+    state: str = ""
+
+    @property
+    def base(self) -> "Choice":
+        """Without the levers whose effect can be bounded by arithmetic."""
+        return Choice(self.recompute, self.pack, self.chunk, self.precision)
+
+    def without(self, lever: str) -> "Choice":
+        released = {lever: getattr(Choice(), lever)} | ({"blocks": 0} if lever == "recompute" else {})
+        return replace(self, **released)  # type: ignore[arg-type]
+
+    def extends(self, other: "Choice") -> bool:
+        smaller = not other.piece or 0 < self.piece <= other.piece
+        same_blocks = self.base == other.base and other.blocks in (0, self.blocks)
+        return (
+            same_blocks
+            and smaller
+            and self.in_backward >= other.in_backward
+            and other.state in ("", self.state)
+        )
+
+
+class Levers:
+    """Attributes:
+    blocks: The model's repeated blocks, as `CheckpointBlocks` names them, each with its modules' names.
+    """
+
+    def __init__(self, job: Job, lossy: bool) -> None:
+        self._job, self._lossy = job, lossy
+        self.samples = count_samples(job.batch)
+        self.pieces = _piece_sizes(self.samples)
+        self.blocks = _named_blocks(job.setup.model)
+
+    def strategies(self, choice: Choice) -> list[Strategy]:
+        """Those that the choice adds to the user's."""
+        recomputing = {
+            "blocks": CheckpointBlocks(*list(self.blocks)[: choice.blocks]),
+            "sequential": CheckpointSequential(),
+            "tiles": CheckpointTiles(),
+        }
+        packing = {
+            "compress": CompressActivations(),
+            "round": CompressActivations(8),
+            "offload": OffloadActivations(),
+        }
+        precision = {"autocast": Autocast(), "half": Half(fast_low_precision(self._job.device))}
+        chosen = [
+            GradientAccumulation(micro_batch_size=choice.piece) if choice.piece else None,
+            recomputing.get(choice.recompute),
+            ChunkedLoss() if choice.chunk else None,
+            packing.get(choice.pack),
+            StepInBackward() if choice.in_backward else None,
+            {"offload": OffloadOptimizer(), "quantize": QuantizeOptimizer()}.get(choice.state),
+            precision.get(choice.precision),
+        ]
+        return [strategy for strategy in chosen if strategy is not None]
+
+    def choices(self, chunk: bool) -> Iterator[Choice]:
+        """With `chunk`, all but the simplest have ChunkedLoss, which costs next to no time."""
+        some = {len(self.blocks) * share // _SHARES_OF_BLOCKS for share in range(_SHARES_OF_BLOCKS)}
+        passes = [(piece, False) for piece in self._allowed("piece", self.pieces)]
+        passes += [(0, True)] * self.allows(Choice(in_backward=True))
+        treatments = [pair for pair in _TREATMENTS if self.allows(Choice(*pair))]
+        settings = product(
+            treatments,
+            self._allowed("precision", ["autocast", "half"]),
+            self._allowed("state", ["offload", "quantize"]),
+            passes,
+        )
+        for (recompute, pack), precision, state, (piece, in_backward) in settings:
+            if recompute == "tiles" and piece:
+                continue
+            for chunked in sorted({chunk, chunk and bool(recompute or pack)}):
+                for blocks in sorted(some) if (recompute, pack) == ("blocks", "") else [0]:
+                    yield Choice(recompute, pack, chunked, precision, blocks, piece, in_backward, state)
+
+    def weaker(self, choice: Choice) -> Iterator[Choice]:
+        """With one lever let go by one notch."""
+        if choice.piece:
+            yield replace(choice, piece=min((each for each in self.pieces if each > choice.piece), default=0))
+        if choice.in_backward:
+            yield replace(choice, in_backward=False)
+        if choice.state:
+            yield replace(choice, state="")
+
+    def allows(self, choice: Choice) -> bool:
+        added, given = self.strategies(choice), self._job.strategies
+        if not {*map(type, added)}.isdisjoint(map(type, given)):
+            return False
+        try:
+            self._job.under([*given, *added])
+        except LowmemError:
+            return False
+        return self._lossy or all(strategy.exact for strategy in added)
+
+    def _allowed(self, lever: str, settings: list) -> list:
+        if lever == "piece":  # All sizes stand or fall together.
+            return [0, *settings] if settings and self.allows(Choice(piece=settings[0])) else [0]
+        return ["", *(each for each in settings if self.allows(Choice(**{lever: each})))]
+
+
+def _piece_sizes(samples: int) -> list[int]:
+    """For 2, 3, 4, 6, 8, 12 and so on pieces."""
+    counts = [factor * 2**power for power in range(samples.bit_length() + 1) for factor in (2, 3)]
+    return sorted({-(-samples // count) for count in counts} - {samples}, reverse=True)
+
+
+def _named_blocks(model: nn.Module) -> dict[str, list[str]]:
+    names = {module: name for name, module in model.named_modules()}
+    members = [[names[module] for module in block.modules] for block in repeated_blocks(model)]
+    return {each[0] + (f"..{each[-1].rpartition('.')[2]}" if each[1:] else ""): each for each in members}

@@ -1,0 +1,200 @@
+"""Goes through the choices from the fastest, and takes the first that fits.
+
+The order does not depend on the budget, so a tighter one never gives a higher peak. Most choices are never
+tried: a lower bound, from a trial of a weaker one, shows that they cannot fit.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
+
+from lowmem.analysis.account import account
+from lowmem.analysis.job import Job
+from lowmem.core.errors import ConfigError
+from lowmem.planning.choices import Choice, Levers
+from lowmem.planning.costs import Costs
+from lowmem.planning.reading import Reading
+from lowmem.planning.splitting import pieces_add_up
+from lowmem.planning.trials import PLAIN, Trials
+from lowmem.strategies.chunking.heads import find_heads, find_table
+
+_WORTHWHILE = 0.985  # A lever that leaves more of the peak than this is not pulled.
+_OPERATIONS_IN_ALL_TRIALS = 24_000  # About twenty seconds of dry runs.
+_FEWEST_TRIALS, _MOST_TRIALS = 2, 40
+_MOST_VERIFIED = 16
+_LOGS = 2**12  # The losses that a Trainer holds for its history.
+
+
+class Search:
+    def __init__(self, job: Job, lossy: bool) -> None:
+        self.job, self.levers = job, Levers(job, lossy)
+        self.trials = Trials(job, self.levers)
+        self.costs = Costs(job, self.levers, self.trials)
+        affordable = _OPERATIONS_IN_ALL_TRIALS // max(
+            1, self.costs.operations + self.trials.work.update.operations
+        )
+        self._allowance = min(max(affordable, _FEWEST_TRIALS), _MOST_TRIALS)
+        self._may_split: bool | None = False if self.costs.has_batch_norm else None
+        self._refuted: set[Choice] = set()
+
+    def fitting(self, budget: int) -> Iterator[Reading]:
+        """Predictions that fit, the fastest first."""
+        known: list[Reading] = []
+        if self.trials.plain.peak <= budget and PLAIN not in self._refuted:
+            yield self.trials.plain
+        misses = 0
+        for choice in self._choices:
+            if misses < self._allowance and self._bound(choice, known, budget) <= budget:
+                reading = self._try(choice, known, budget)
+                if reading is not None and reading.peak <= budget:
+                    yield reading
+                misses += 1
+
+    def confirmed(self, budget: int) -> Reading | None:
+        """The fastest whose real step fits."""
+        shortfall = 0  # What predictions have turned out to miss.
+        for tried, reading in enumerate(self.fitting(budget)):
+            if tried > 1 and reading.peak + shortfall > budget:
+                continue
+            if (real := self.measure(reading.choice)) is not None and self.peak_of(real) <= budget:
+                return real
+            if self.trials.ran_out:  # The device has less than the budget says.
+                self.trials.ran_out = False
+                return self.confirmed(int(0.8 * reading.peak))
+            shortfall = 0 if real is None else self.peak_of(real) - reading.peak
+        return None
+
+    def measure(self, choice: Choice) -> Reading | None:
+        real = self.trials.measure(choice)
+        if real is None or self.trials.is_useless(choice):
+            self._refuted.add(choice)
+            return None
+        return real
+
+    def refute(self, choice: Choice) -> None:
+        """Leave it out from now on."""
+        self._refuted.add(choice)
+
+    @staticmethod
+    def peak_of(reading: Reading) -> int:
+        return reading.peak + _LOGS
+
+    def smallest(self) -> Reading:
+        """The lowest predicted peak that can be found."""
+        known: list[Reading] = []
+        best, untried = self.trials.plain, list(self._choices)
+        for _ in range(max(_FEWEST_TRIALS, self._allowance // 3)):
+            enough = _WORTHWHILE * best.peak
+            bounds = {choice: self._bound(choice, known, enough) for choice in untried}
+            if not (untried := [choice for choice in untried if bounds[choice] < enough]):
+                break
+            untried.remove(choice := min(untried, key=bounds.__getitem__))
+            if (reading := self._try(choice, known, best.peak)) is not None and reading.peak < best.peak:
+                best = reading
+        return best
+
+    def _try(self, choice: Choice, known: list[Reading], budget: float) -> Reading | None:
+        if (reading := self.trials.predict(choice)) is None:
+            return None
+        known.append(reading)
+        if self.trials.is_useless(choice) or (
+            choice.piece and reading.peak <= budget and not self._splits(choice, budget)
+        ):
+            return None
+        return reading
+
+    def _bound(self, choice: Choice, known: list[Reading], enough: float) -> float:
+        """The least that the choice could need. Once that is over `enough`, no more is found out."""
+        plain = self.trials.plain
+        if choice in self._refuted or (choice.piece and self._may_split is False):
+            return math.inf
+        treats = choice.recompute or choice.pack or choice.chunk
+        if (crude := plain.bound(choice, 1.0 if treats else 0.0)) > enough:
+            return crude
+        if treats and crude > _WORTHWHILE * plain.bound(choice):
+            return math.inf
+        if (base := self.trials.predict(choice.base)) is None or self.trials.is_useless(choice.base):
+            return math.inf
+        own = base.bound(choice)
+        if any(own > _WORTHWHILE * base.bound(weaker) for weaker in self.levers.weaker(choice)):
+            return math.inf
+        if choice.pack or choice.recompute:
+            without = self.trials.predict(choice.base.without("pack" if choice.pack else "recompute"))
+            if without is not None and own > _WORTHWHILE * without.bound(choice):
+                return math.inf
+            if without is not None and choice.blocks:
+                dropped = min(
+                    0.99, self._kept_by_blocks[choice.blocks] / max(1, without.highest("activations"))
+                )
+                own = max(own, without.bound(choice, dropped))
+        return max([own, *(each.bound(choice) for each in known if choice.extends(each.choice))])
+
+    def _splits(self, choice: Choice, budget: float) -> bool:
+        """Verified once, on as many samples as fit."""
+        if self._may_split is None:
+            lean = replace(choice.base, precision="")
+            reading = self.trials.predict(lean) or self.trials.plain
+            fits = [
+                size
+                for size in range(2, min(self.levers.samples, _MOST_VERIFIED) + 1)
+                if reading.bound(replace(lean, piece=size, state="offload")) <= 0.8 * budget
+            ]
+            if not fits and self.levers.allows(offloading := replace(lean, pack="offload")):
+                lean = offloading
+            try:
+                batch = self.trials.slice_of(max(fits, default=2))
+            except ConfigError:
+                batch = None
+            self._may_split = batch is not None and pieces_add_up(self.trials.job_for(lean, batch))
+        return self._may_split
+
+    @cached_property
+    def _choices(self) -> list[Choice]:
+        choices = [each for each in self.levers.choices(self._has_large_logits()) if each != PLAIN]
+        if self._allowance <= 2 * _FEWEST_TRIALS:  # A trial is slow, so only what helps most is tried.
+            recompute = "tiles" if self.costs.has_batch_norm else "sequential"
+            choices = [
+                each
+                for each in choices
+                if (each.recompute, each.pack) in (("", ""), (recompute, ""), ("", "offload"))
+            ]
+        return sorted(choices, key=self.costs.slowdown)
+
+    @cached_property
+    def _calls(self) -> dict[str, tuple[int, int]]:
+        """For each module of the plain step: the bytes that it keeps, and its output's numbers."""
+        found: dict[str, tuple[int, int]] = {}
+        for call in account(self.trials.plain_events).modules:
+            kept, outputs = found.get(call.name, (0, 0))
+            scale = round(1 / self.trials.share)
+            found[call.name] = (
+                kept + scale * call.kept_bytes,
+                outputs + scale * math.prod(call.output_shape or ()),
+            )
+        return found
+
+    @cached_property
+    def _kept_by_blocks(self) -> list[int]:
+        """By the first so many."""
+        kept = (
+            sum(self._calls.get(name, (0, 0))[0] for name in names) for names in self.levers.blocks.values()
+        )
+        return list(accumulate(kept, initial=0))
+
+    def _has_large_logits(self) -> bool:
+        model, chunked = self.job.setup.model, Choice(chunk=True)
+        heads = set(find_heads(model))
+        logits = sum(
+            self._calls.get(name, (0, 0))[1] for name, module in model.named_modules() if module in heads
+        )
+        # A model with an embedding may make its logits with that, and have no output layer.
+        may_be_tied = find_table(model, list(heads)) is not None
+        if not (may_be_tied or 4 * logits > 0.02 * self.trials.plain.moving) or not self.levers.allows(
+            chunked
+        ):
+            return False
+        reading = self.trials.predict(chunked)
+        helps = reading is not None and reading.moving < _WORTHWHILE * self.trials.plain.moving
+        return helps and not self.trials.is_useless(chunked)

@@ -1,0 +1,95 @@
+"""Checks on real samples that pieces of a batch give the batch's own gradients and buffers.
+
+This is `verify`'s comparison, on a sample of each gradient, so that no copy of them is needed.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lowmem.analysis.job import Job, staged, undisturbed
+from lowmem.analysis.runs import kept_warnings
+from lowmem.core.samples import count_samples
+from lowmem.core.steady import SteadyDraws
+from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.planning.borrowing import borrowing
+from lowmem.strategies.gradient_accumulation import GradientAccumulation
+
+_KEPT_NUMBERS = 512
+_TOLERANCE, _LOSSY_TOLERANCE = 2e-3, 0.1
+
+
+@dataclass(frozen=True, repr=False)
+class _InPlaceOfUpdate(Strategy):
+    observe: Callable[[float | Tensor], None]
+
+    def hooks(self, context: Context) -> Hooks:
+        return Hooks(update=self.observe)
+
+
+def pieces_add_up(job: Job) -> bool:
+    """`job` has a few samples, and no accumulation of its own."""
+    context = Context(model=job.setup.model, device=job.device)
+    kept = tuple(each for each in job.strategies if each.hooks(context).update is None)
+    samples = count_samples(job.batch)
+    # Unequal pieces where it can be, since equal ones would fit any weights.
+    pieces = GradientAccumulation(micro_batch_size=max(1, 2 * samples // 5))
+    with kept_warnings() as caught:
+        try:
+            split = _outline(dataclasses.replace(job, strategies=(*kept, pieces)))
+            if any(getattr(each.message, "_inexact", False) for each in caught):
+                return False
+            whole = _outline(dataclasses.replace(job, strategies=kept))
+        except Exception:  # The batch cannot be cut, or the model insists on its size.
+            return False
+    is_narrow = any(weight.element_size() < 4 for weight in job.setup.weights if weight.requires_grad)
+    tolerance = _LOSSY_TOLERANCE if is_narrow or not all(each.exact for each in kept) else _TOLERANCE
+    return all(_agree(*pair, tolerance) for pair in zip(whole, split, strict=True))
+
+
+def _agree(expected: list[Tensor], actual: list[Tensor], tolerance: float) -> bool:
+    floor = 0.01 * sum(float(each.norm()) ** 2 for each in expected) ** 0.5
+    return len(expected) == len(actual) and all(
+        first.shape != second.shape or (first - second).norm() <= tolerance * max(float(first.norm()), floor)
+        for first, second in zip(expected, actual, strict=True)
+    )
+
+
+def _outline(job: Job) -> tuple[list[Tensor], list[Tensor]]:
+    gradients: list[Tensor] = []
+
+    def observe(factor: float | Tensor) -> None:
+        gradients[:] = [
+            _sketch(each.grad) * float(factor) for each in job.setup.weights if each.grad is not None
+        ]
+
+    watched = dataclasses.replace(job, strategies=(*job.strategies, _InPlaceOfUpdate(observe)))
+    with (
+        borrowing(job.device) as (make, _),
+        undisturbed(job),
+        staged(watched, make=make) as stage,
+        SteadyDraws(),
+    ):
+        stage.update()
+        owners = [each for module in job.setup.modules for each in module.modules()]
+        buffers = [
+            _sketch(buffer).nan_to_num(0, 0, 0)
+            for owner in owners
+            for name, buffer in owner.named_buffers(recurse=False)
+            if name not in owner._non_persistent_buffers_set
+        ]
+    return gradients, buffers
+
+
+def _sketch(tensor: Tensor) -> Tensor:
+    """Evenly spaced numbers of it, and its norm."""
+    flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().reshape(-1)
+    some = flat[:: len(flat) // _KEPT_NUMBERS | 1]
+    if not (flat.is_floating_point() or flat.is_complex()):
+        return some.cpu().double()
+    return torch.cat(
+        [(some.abs() if some.is_complex() else some).cpu().double(), flat.norm().cpu().double()[None]]
+    )

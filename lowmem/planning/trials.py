@@ -1,0 +1,162 @@
+"""Finds the memory of a choice: by a dry run, by real steps on a few samples, or by one real step."""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+from lowmem.analysis.job import Job
+from lowmem.analysis.marks import FirstStep, Untraceable, record_dry, record_real, shortened
+from lowmem.analysis.runs import kept_warnings
+from lowmem.core.batches import map_tensors
+from lowmem.core.devices import is_out_of_memory
+from lowmem.core.samples import count_samples, split_evenly
+from lowmem.measuring.allocation_log import Allocation
+from lowmem.measuring.stand_ins import real_copy
+from lowmem.measuring.work import WorkCounter
+from lowmem.planning.borrowing import borrowing
+from lowmem.planning.choices import Choice, Levers
+from lowmem.planning.reading import Reading
+from lowmem.strategies.half import Half
+from lowmem.strategies.worth import NO_SAVING
+
+PLAIN = Choice()
+
+
+class Trials:
+    """Attributes:
+    traceable: Whether dry runs work for this model.
+    plain_events: The log of the step with only the user's strategies.
+    work: That step's, on `share` of the samples.
+    """
+
+    def __init__(self, job: Job, levers: Levers) -> None:
+        self._job, self._levers = job, levers
+        self._predicted: dict[Choice, Reading | None] = {}
+        self._measured: dict[Choice, Reading | None] = {}
+        self._useless: set[Choice] = set()
+        self._smallest = 1
+        self.traceable, self.share = True, 1.0
+        self.plain_events: list[Any] = []
+        self.work = WorkCounter()
+        with kept_warnings() as caught:
+            self.plain = self._predicted[PLAIN] = self._read_plain()
+        self._given_warnings = {str(each.message).partition(":")[0] for each in caught}
+        self.ran_out = False
+
+    def predict(self, choice: Choice) -> Reading | None:
+        """None if it does not work for this model."""
+        if choice not in self._predicted:
+            self._predicted[choice] = self._attempt(
+                choice, self._dry if self.traceable else self._extrapolated
+            )
+        return self._predicted[choice]
+
+    def measure(self, choice: Choice) -> Reading | None:
+        """By one real step. None if that fails, or runs out of memory."""
+        if choice not in self._measured:
+            self._measured[choice] = self._attempt(choice, partial(self._real, self._job.batch))
+        return self._measured[choice]
+
+    def is_useless(self, choice: Choice) -> bool:
+        """Whether a strategy of it has said that it saves nothing, as it would again in training."""
+        return choice in self._useless
+
+    def job_for(self, choice: Choice, batch: Any) -> Job:
+        strategies = (*self._job.strategies, *self._levers.strategies(choice))
+        return dataclasses.replace(self._job, batch=batch, strategies=strategies)
+
+    def slice_of(self, samples: int) -> Any:
+        """The first samples, with memory of their own."""
+        if samples >= self._levers.samples:
+            return self._job.batch
+        accumulation = self._job.accumulation
+        split = accumulation.split_fn if accumulation and accumulation.split_fn else split_evenly
+        return map_tensors(real_copy, next(iter(split(self._job.batch, samples))))
+
+    def _read_plain(self) -> Reading:
+        try:
+            return self._dry(PLAIN)
+        except Untraceable:
+            self.traceable = False
+        self._job.require_values()
+        # BatchNorm cannot train on one sample, and some batches cannot be cut at all.
+        for self._smallest in (1, 2):
+            try:
+                return self._extrapolated(PLAIN)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    error.add_note(
+                        "This model cannot be traced, so planning needs a plain step on one sample."
+                    )
+                    raise
+        self._smallest = self._levers.samples
+        return self._extrapolated(PLAIN)
+
+    def _attempt(self, choice: Choice, read: Callable[[Choice], Reading]) -> Reading | None:
+        with kept_warnings() as caught:
+            try:
+                reading = read(choice)
+            except Exception as error:
+                if is_out_of_memory(error) or is_out_of_memory(error.__cause__ or error):
+                    self.ran_out = True
+                elif choice == PLAIN:  # Any other choice may just not suit the model.
+                    raise
+                return None
+        heads = {str(each.message).partition(":")[0] for each in caught} - self._given_warnings
+        if choice != PLAIN and any(head.endswith(NO_SAVING) for head in heads):
+            self._useless.add(choice)
+        return reading
+
+    def _dry(self, choice: Choice) -> Reading:
+        first = self._first_step(counting=choice == PLAIN)
+        events = record_dry(self.job_for(choice, self._job.batch), first)
+        return self._reading(choice, events, self._levers.samples, first)
+
+    def _real(self, batch: Any, choice: Choice) -> Reading:
+        job = self.job_for(choice, batch)
+        job = shortened(job) if self.traceable else job
+        casts = any(
+            isinstance(each, Half) for each in job.strategies
+        )  # A cast frees nothing that is borrowed.
+        lender: AbstractContextManager[Any] = nullcontext((real_copy, [])) if casts else borrowing(job.device)
+        counting = choice == PLAIN and not self.plain_events
+        first = self._first_step(counting)
+        with lender as (make, borrowed):
+            events, _ = record_real(job, first, make)
+            resident = [Allocation(storage.data_ptr(), storage.nbytes()) for storage in borrowed]
+        self.share = count_samples(batch) / self._levers.samples if counting else self.share
+        return self._reading(choice, resident + events, count_samples(batch), first)
+
+    def _extrapolated(self, choice: Choice) -> Reading:
+        wanted = choice.piece or self._levers.samples
+        # Tiles need a few samples to show what they save.
+        small = min(max(self._smallest, 2 * (choice.recompute == "tiles")), wanted)
+        sizes = [small, 2 * small] if wanted >= 8 * small else [small]
+        pieces = 2 if choice.piece else 1
+        *earlier, last = (
+            self._real(
+                self.slice_of(pieces * size), dataclasses.replace(choice, piece=size if choice.piece else 0)
+            )
+            for size in sizes
+        )
+        fixed = 0.0
+        if earlier and last.samples > earlier[0].samples:
+            slope = max(0, last.moving - earlier[0].moving) / (last.samples - earlier[0].samples)
+            fixed = max(0.0, last.moving - slope * last.samples)
+        moving = fixed + (last.moving - fixed) * wanted / last.samples
+        grown = last.grown(
+            moving / max(1, last.moving), self._levers.samples / (pieces * last.samples), wanted
+        )
+        return dataclasses.replace(grown, choice=choice)
+
+    def _first_step(self, counting: bool) -> FirstStep:
+        if counting:
+            self.work = WorkCounter()
+        return FirstStep(with_modules=counting, around=self.work if counting else nullcontext())
+
+    def _reading(self, choice: Choice, events: list[Any], samples: int, first: FirstStep) -> Reading:
+        if first.with_modules:
+            self.plain_events = events
+        return Reading.of(choice, events, choice.piece or samples)

@@ -45,9 +45,10 @@ class Costs:
         self._forward, self._backward = (
             self._seconds(each, 1 / trials.share) for each in (work.forward, work.backward)
         )
-        self._plain = self._forward + self._backward + self._seconds(work.update, 1.0)
+        self.plain_seconds = self._forward + self._backward + self._seconds(work.update, 1.0)
         self._forward_operations = work.forward.operations
         self.operations = work.forward.operations + work.backward.operations
+        self.all_operations = max(1, self.operations + work.update.operations)
         self._bytes = {
             name: trials.plain.highest(name) for name in ("weights", "gradients", "optimizer", "activations")
         }
@@ -84,7 +85,7 @@ class Costs:
                 size["activations"] / rate + pieces * self._forward_operations * _PACKED_OPERATION
             )
         if choice.chunk:
-            extra += 0.01 * self._plain + pieces * _TILE_PASS
+            extra += 0.01 * self.plain_seconds + pieces * _TILE_PASS
         if choice.in_backward or choice.state or choice.precision == "half":
             extra += (self._tensors + min(_PIECES_OF_UPDATE, size["weights"] / 2**17)) * _PIECE / 2
         if choice.in_backward:
@@ -95,7 +96,7 @@ class Costs:
             extra += size["optimizer"] / (
                 2 * rates.offloaded_bytes if choice.state == "offload" else rates.bytes / 12
             )
-        return 1 + extra / self._plain
+        return 1 + extra / self.plain_seconds
 
     def _recomputed(self, choice: Choice) -> tuple[float, float]:
         """How many more forwards it takes, and the seconds of Python that each piece spends on them."""
@@ -108,7 +109,7 @@ class Costs:
             return 0.86, (blocks + self._layers) / 2 * _RECOMPUTED_CALL
         if choice.recompute == "tiles":
             passes = 6 if self.has_batch_norm else 2
-            return 1.3 if self.has_batch_norm else 1.0, passes * _TILES * (
+            return 1.0 if self.has_batch_norm else 0.9, passes * _TILES * (
                 _TILE_PASS + self.operations * _OPERATION
             )
         return 0.0, 0.0

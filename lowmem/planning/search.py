@@ -21,7 +21,8 @@ from lowmem.planning.trials import PLAIN, Trials
 from lowmem.strategies.chunking.heads import find_heads, find_table
 
 _WORTHWHILE = 0.985  # A lever that leaves more of the peak than this is not pulled.
-_OPERATIONS_IN_ALL_TRIALS = 24_000  # About twenty seconds of dry runs.
+# How long trials may take is modelled too, so that the same job gets the same ones.
+_SECONDS_OF_TRIALS, _STEPS_OF_TRIALS, _SECONDS_FOR_AN_OPERATION = 18, 3, 5e-4
 _FEWEST_TRIALS, _MOST_TRIALS = 2, 40
 _MOST_VERIFIED = 16
 _LOGS = 2**12  # The losses that a Trainer holds for its history.
@@ -32,9 +33,8 @@ class Search:
         self.job, self.levers = job, Levers(job, lossy)
         self.trials = Trials(job, self.levers)
         self.costs = Costs(job, self.levers, self.trials)
-        affordable = _OPERATIONS_IN_ALL_TRIALS // max(
-            1, self.costs.operations + self.trials.work.update.operations
-        )
+        seconds = _SECONDS_OF_TRIALS + _STEPS_OF_TRIALS * self.costs.plain_seconds
+        affordable = int(seconds / (_SECONDS_FOR_AN_OPERATION * self.costs.all_operations))
         self._allowance = min(max(affordable, _FEWEST_TRIALS), _MOST_TRIALS)
         self._may_split: bool | None = False if self.costs.has_batch_norm else None
         self._refuted: set[Choice] = set()

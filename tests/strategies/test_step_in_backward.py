@@ -331,3 +331,16 @@ def test_learned_queries_as_a_large_layers_input_and_vmap():
     assert_updates_as_plain(model, [StepInBackward(), CheckpointBlocks(Queries)], optim.Adam, batches())
     mapped = lambda model, batch: classify(torch.vmap(model), batch)  # noqa: E731
     assert_updates_as_plain(wide(), [StepInBackward()], optim.Adam, batches(), mapped)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_chunked_output_layer_stays_chunked(tied):
+    def build():
+        model = nn.Sequential(nn.Embedding(3000, 16), nn.Linear(16, 3000))
+        model[1].weight = model[0].weight if tied else model[1].weight
+        return model, torch.randint(3000, (2, 1024)).unbind()
+
+    strategies = [StepInBackward(), lowmem.ChunkedLoss()]
+    assert training_peak(build, strategies) < 0.15 * training_peak(build, [])
+    model, batch = build()
+    assert_updates_as_plain(model.double(), strategies, optim.Adam, [batch] * 2)

@@ -95,6 +95,8 @@ class Deferrer:
 
 
 class _InPlaceOfLinear(TorchFunctionMode):
+    chooses_first = True  # Another strategy's way to the product would make the logits whole.
+
     def __init__(self, linear: Callable[..., Tensor]) -> None:
         super().__init__()
         self._linear = linear

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from lowmem.core.graph import Node, kind
 from lowmem.core.tensors import is_weight
@@ -79,5 +79,8 @@ def by_rows(layer: nn.Linear, call: Callable[..., Any], /, *args: Any, **kwargs:
         return call(*args, **kwargs)
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return call(*args, **kwargs)
+    if getattr(_get_current_function_mode(), "chooses_first", False):
+        with _pop_mode_temporarily() as first, _Intercept(weight), first:
+            return call(*args, **kwargs)
     with _Intercept(weight):
         return call(*args, **kwargs)

@@ -383,6 +383,16 @@ def hooked():
     return block
 
 
+def in_groups(cut):
+    return Block(lambda self, x: torch.cat([self.norm(group) for group in cut(self.linear(x))]))
+
+
+def packed(self, x):
+    lengths = torch.tensor([4, 4, 4, 2, 2, 1])[: len(x)]
+    steps = nn.utils.rnn.pack_padded_sequence(x[..., None], lengths, batch_first=True)
+    return nn.utils.rnn.pad_packed_sequence(self.rnn(steps)[0], batch_first=True)[0].mean(1)
+
+
 OUTSIDE = torch.ones(4, dtype=torch.float64, requires_grad=True)
 EDGES = torch.tensor([5, 4, 3, 2, 1, 0])
 MIXING = "mixes the samples"
@@ -407,6 +417,10 @@ MIXING = "mixes the samples"
         (lambda: Block(lambda self, x: x * OUTSIDE), "needs a gradient"),
         (lambda: Block(lambda self, x: x @ self.norm(self.linear.weight)), "does not run over the samples"),
         (hooked, "has a hook"),
+        (lambda: in_groups(lambda x: x.split(4)), "groups of samples"),
+        (lambda: in_groups(lambda x: x.chunk(-(-len(x) // 4))), "groups of samples"),
+        (lambda: in_groups(lambda x: [x[i : i + 4] for i in range(0, len(x), 4)]), "groups of samples"),
+        (lambda: Block(packed, rnn=nn.GRU(1, 4, batch_first=True)), "pads sequences to the longest"),
     ],
 )
 def test_is_refused_if_named_and_checkpointed_if_not(build, reason):

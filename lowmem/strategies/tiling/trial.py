@@ -19,6 +19,7 @@ from lowmem.core.snapshot import copy_attributes
 from lowmem.core.steady import SteadyDraws
 from lowmem.core.tensors import active_pack_hook, is_weight, size_in_bytes, storage_of, version
 from lowmem.strategies.tiling.bounds import BoundsCheck
+from lowmem.strategies.tiling.groups import GroupCheck
 from lowmem.strategies.tiling.memo import PRODUCTS
 from lowmem.strategies.tiling.norms import NormCall, Norms
 from lowmem.strategies.tiling.program import Program, Slot, Untileable
@@ -54,7 +55,7 @@ def run_trial(
     lend: Callable[[int, Tensor], Tensor],
 ) -> Trial:
     """The first trial fills `moments` and later ones use them, so that BatchNorm links no samples."""
-    trial = Trial()
+    trial, groups = Trial(), GroupCheck()
     watcher, own = _Watcher(trial), {id(tensor) for tensor in inputs}
     saved: weakref.WeakSet[Any] = weakref.WeakSet()
     sizes: list[int] = []  # The graph holds `pack`, which must not hold the trial and so the graph.
@@ -73,6 +74,7 @@ def run_trial(
     def normalize(index: int, call: NormCall) -> Tensor:
         if active_pack_hook() is not pack:
             raise Untileable("it checkpoints its BatchNorm itself")
+        groups.require_whole_batch(call.input)
         if index == len(moments):
             moments.append(Moments(call.input))
             # So few samples may nearly agree, and dividing by that variance would magnify rounding.
@@ -94,7 +96,7 @@ def run_trial(
             module.register_forward_pre_hook(
                 lambda _, args: trial.lengths.extend(map(len, tensors_in(args[:1])))
             )
-        with BoundsCheck(), steady, watcher, Norms(normalize):
+        with BoundsCheck(), steady, watcher, groups, Norms(normalize):
             trial.result, trial.values = program.run(copies, watch_arguments=True)
         if _other_generators(sandbox) != others:
             raise Untileable("it draws from Python's or NumPy's generator, perhaps once for the whole batch")

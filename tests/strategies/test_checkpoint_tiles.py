@@ -393,6 +393,17 @@ def packed(self, x):
     return nn.utils.rnn.pad_packed_sequence(self.rnn(steps)[0], batch_first=True)[0].mean(1)
 
 
+def normalizing_its_gradient(self, x):
+    hidden = self.linear(x)
+    hidden.register_hook(lambda gradient: gradient / gradient.norm())
+    return hidden.tanh()
+
+
+def by_frequency():
+    table = nn.Embedding(4, 4, scale_grad_by_freq=True)
+    return Block(lambda self, x: self.linear(x) + self.table(x.argmax(1)), table=table)
+
+
 OUTSIDE = torch.ones(4, dtype=torch.float64, requires_grad=True)
 EDGES = torch.tensor([5, 4, 3, 2, 1, 0])
 MIXING = "mixes the samples"
@@ -417,6 +428,8 @@ MIXING = "mixes the samples"
         (lambda: Block(lambda self, x: x * OUTSIDE), "needs a gradient"),
         (lambda: Block(lambda self, x: x @ self.norm(self.linear.weight)), "does not run over the samples"),
         (hooked, "has a hook"),
+        (lambda: Block(normalizing_its_gradient), "a tensor inside it has a hook"),
+        (by_frequency, "frequency in the whole batch"),
         (lambda: in_groups(lambda x: x.split(4)), "groups of samples"),
         (lambda: in_groups(lambda x: x.chunk(-(-len(x) // 4))), "groups of samples"),
         (lambda: in_groups(lambda x: [x[i : i + 4] for i in range(0, len(x), 4)]), "groups of samples"),

@@ -1,4 +1,4 @@
-"""Catches links between samples that only a larger batch than a trial's would show."""
+"""Catches links between samples that only a larger batch than a trial's, or a backward, would show."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from lowmem.core.tensors import storage_of
 from lowmem.strategies.tiling.program import Untileable
 
 _SPLITS = ("split", "chunk", "tensor_split")
+_LOOKUPS = ("embedding", "embedding_bag")
 _PADS_TO_THE_LONGEST = ("_pad_packed_sequence", "pad_sequence")
 
 
@@ -25,6 +26,10 @@ class GroupCheck(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _PADS_TO_THE_LONGEST:  # The first few are often equally long.
             raise Untileable("it pads sequences to the longest, which differs from tile to tile")
+        if func is Tensor.register_hook and not _only_watches(args[1]):
+            raise Untileable("a tensor inside it has a hook, which would be handed the gradients of tiles")
+        if name in _LOOKUPS and kwargs.get("scale_grad_by_freq"):
+            raise Untileable("its embedding scales gradients by each index's frequency in the whole batch")
         output = func(*args, **kwargs)
         if args and _takes_first_group(name, args, kwargs, output):
             self._first_groups.append(storage_of(args[0]))
@@ -39,3 +44,9 @@ def _takes_first_group(name: str, args: Any, kwargs: dict[str, Any], output: Any
         return False
     rows = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
     return isinstance(rows, slice) and isinstance(rows.stop, int) and rows.stop > len(args[0])
+
+
+def _only_watches(hook: Any) -> bool:
+    """As lowmem's and torch's own hooks do, such as those of its FLOP counter."""
+    origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return origin.startswith(("lowmem.", "torch."))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from lowmem.core.batches import tensors_in
 from lowmem.core.strategy import Context, Wrapper
@@ -92,10 +93,7 @@ class AutomaticBlocks:
                 tiler.finish()
                 args, kwargs = computed((args, kwargs))
             if route.treatment is Treatment.PLAIN:
-                if (scope := current_scope()) is not None:
-                    scope.close()
-                with without_glue():
-                    return forward(*args, **kwargs)
+                return self._plainly(forward, args, kwargs)
             fits = tiler.fits_one_tile(args, kwargs)
             if fits or route.treatment is not Treatment.TILED:
                 args, kwargs = computed((args, kwargs))
@@ -112,7 +110,17 @@ class AutomaticBlocks:
         if plan.root is None and module in self._blocks:
             segment = Segment((module,), frozenset([module]))
             return tiler.checkpointer.run([segment], module, module, forward, *args, **kwargs)
+        # In an open checkpoint, a BatchNorm call that the plan lacks would update its statistics twice.
+        if isinstance(module, _NormBase):
+            return self._plainly(forward, args, kwargs)
         return forward(*args, **kwargs)
+
+    def _plainly(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._tiler.finish()
+        if (scope := current_scope()) is not None:
+            scope.close()
+        with without_glue():
+            return forward(*args, **kwargs)
 
     def _tile_alone(
         self, module: nn.Module, forward: Callable[..., Any], spare_bytes: int, /, *args: Any, **kwargs: Any

@@ -60,7 +60,7 @@ def plan_job(job: Job, budget: Budget, lossy: bool = False) -> Plan:
     if budget == "min":
         smallest = _smallest(search)
         limit = int(_NEAR_THE_MINIMUM * search.peak_of(smallest))
-        return Plan(search, search.confirmed(limit) or smallest, limit)
+        return Plan(search, (None if search.is_slow else search.confirmed(limit)) or smallest, limit)
     limit = available_bytes(job) if budget == "auto" else budget
     if (found := search.confirmed(limit)) is None:
         found = _smallest(search)

@@ -39,6 +39,11 @@ class Search:
         self._may_split: bool | None = False if self.costs.has_batch_norm else None
         self._refuted: set[Choice] = set()
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether a trial takes so long that only what helps most is tried."""
+        return self._allowance <= 2 * _FEWEST_TRIALS
+
     def fitting(self, budget: int) -> Iterator[Reading]:
         """Predictions that fit, the fastest first."""
         known: list[Reading] = []
@@ -85,7 +90,11 @@ class Search:
         """The lowest predicted peak that can be found."""
         known: list[Reading] = []
         best, untried = self.trials.plain, list(self._choices)
-        for _ in range(max(_FEWEST_TRIALS, self._allowance // 3)):
+        if self.is_slow and any(
+            each.pack for each in untried
+        ):  # Offloading leaves the least of a deep model.
+            untried = [each for each in untried if not each.recompute]
+        for _ in range(1 if self.is_slow else max(_FEWEST_TRIALS, self._allowance // 3)):
             enough = _WORTHWHILE * best.peak
             bounds = {choice: self._bound(choice, known, enough) for choice in untried}
             if not (untried := [choice for choice in untried if bounds[choice] < enough]):
@@ -153,7 +162,7 @@ class Search:
     @cached_property
     def _choices(self) -> list[Choice]:
         choices = [each for each in self.levers.choices(self._has_large_logits()) if each != PLAIN]
-        if self._allowance <= 2 * _FEWEST_TRIALS:  # A trial is slow, so only what helps most is tried.
+        if self.is_slow:
             recompute = "tiles" if self.costs.has_batch_norm else "sequential"
             choices = [
                 each

@@ -516,3 +516,24 @@ def test_any_program_trains_as_plain(steps, strategy):
 def test_dropout_and_batch_norm_on_cuda(strategy):
     model = stack(lambda: nn.Sequential(nn.BatchNorm1d(8), nn.Dropout())).cuda()
     assert_trains_as_plain(model, [strategy], [x.cuda() for x in batches()], squared_output, 1e-6)
+
+
+class NormsBetweenLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(8))
+        self.register_buffer("mean", torch.zeros(8))
+        self.register_buffer("variance", torch.ones(8))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = F.batch_norm(layer(x), self.mean, self.variance, training=True).tanh()
+        return x
+
+
+@tiny_model
+@pytest.mark.parametrize(
+    "strategy", [lowmem.CheckpointSequential(), lowmem.CheckpointBlocks("layers.0..3")], ids=repr
+)
+def test_a_functional_batch_norm_between_modules_counts_each_batch_once(strategy):
+    assert_trains_as_plain(NormsBetweenLayers(), [strategy], [labelled(200)] * 2)

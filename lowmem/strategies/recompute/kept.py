@@ -57,7 +57,11 @@ class Kept:
         """Choose between the input and its spare copy."""
         if self._on_death is None or self._tensor is None:
             return
-        if self._spare is not None and version(self._tensor) != self._version:
+        # BatchNorm's kernel writes its running statistics, and their version does not show it.
+        may_be_statistics = (
+            self._tensor.ndim == 1 and self._tensor.is_floating_point() and not self.requires_grad
+        )
+        if self._spare is not None and (may_be_statistics or version(self._tensor) != self._version):
             self._tensor, self._version = self._spare, version(self._spare)
             self._changed, self._saved = True, None
         elif self._saved is not None:

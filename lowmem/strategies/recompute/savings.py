@@ -37,7 +37,7 @@ class Savings:
                 "that do run, with CheckpointBlocks(...), or remove the strategy."
             )
         inside = {weight for frame in self.frames[:1] for module in frame for weight in module.parameters()}
-        if len(self.frames) == 1 and inside.issuperset(context.model.parameters()):
+        if len(self.frames) == 1 and not self.tiled_bytes and inside.issuperset(context.model.parameters()):
             return (
                 "its one checkpoint spans the whole model, so backward recomputes everything at once. "
                 "Name smaller blocks, or use CheckpointSequential()."

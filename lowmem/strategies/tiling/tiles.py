@@ -32,8 +32,8 @@ class Tiles:
         """
         with nullcontext() if moves_on else self._random_state().rewound():
             for tile in self._ranges:
-                if tile in self._starts:
-                    self._starts[tile].restore()
-                elif noting:
+                if noting and tile not in self._starts:
                     self._starts[tile] = self._random_state()
+                if tile in self._starts:  # Also just after noting, since restoring resets cuDNN's dropout.
+                    self._starts[tile].restore()
                 yield tile

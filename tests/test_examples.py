@@ -91,7 +91,7 @@ def test_language_model_recipe_lowers_perplexity(tmp_path):
         hf_hub_download("distilbert/distilgpt2", "config.json")
     except Exception:
         pytest.skip("needs distilgpt2 from the Hugging Face hub")
-    printed = run("recipes/finetune_language_model.py", "--steps", 3, "--length", 48, "--out", tmp_path)
+    printed = run("recipes/finetune_language_model.py", "--steps", 1, "--length", 128, "--out", tmp_path)
     before, after = map(float, re.findall(r"([\d.]+) (?:before|after)", printed))
     assert after < before < 500
 

@@ -1,11 +1,13 @@
 """Tries each remedy on the job, and ranks them by the bytes they save."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from lowmem.analysis.account import Account
 from lowmem.analysis.job import Job
@@ -22,6 +24,7 @@ from lowmem.strategies.checkpoint_blocks import CheckpointBlocks
 from lowmem.strategies.checkpoint_sequential import CheckpointSequential
 from lowmem.strategies.checkpoint_tiles import CheckpointTiles
 from lowmem.strategies.chunked_loss import ChunkedLoss
+from lowmem.strategies.chunking.heads import find_heads
 from lowmem.strategies.compress_activations import CompressActivations
 from lowmem.strategies.gradient_accumulation import GradientAccumulation
 from lowmem.strategies.half import Half
@@ -30,7 +33,15 @@ from lowmem.strategies.offload_optimizer import OffloadOptimizer
 from lowmem.strategies.quantize_optimizer import QuantizeOptimizer
 from lowmem.strategies.step_in_backward import StepInBackward
 
-_HELPFUL_SHARE = 0.05
+_HELPFUL_SHARE, _PROMISING_SHARE = 0.05, 0.15
+# After the best of these, there is little left for another.
+_ALTERNATIVES = (
+    CheckpointBlocks,
+    CheckpointSequential,
+    CheckpointTiles,
+    CompressActivations,
+    OffloadActivations,
+)
 _PIECES = 8
 _SAMPLES_VERIFIED = 8
 
@@ -72,7 +83,6 @@ _FOR_TRAINING = (
     _Remedy((CheckpointTiles(),), "Tiling", "Runs blocks on a few samples at a time.", False, "activations"),
     _Remedy((ChunkedLoss(),), "Chunking the loss", "Never holds the whole logits.", False, "activations"),
     _Remedy((CompressActivations(),), "Compressing", "Keeps only what backward reads.", False, "activations"),
-    _Remedy((CompressActivations(8),), "Compressing", "Rounds activations to 8 bits.", False, "activations"),
     _Remedy((OffloadActivations(),), "Offloading", "Keeps activations off the device.", False, "activations"),
     _Remedy(
         (StepInBackward(),), "Stepping in backward", "Frees each gradient once it is used.", True, "gradients"
@@ -130,11 +140,7 @@ def advise(job: Job, account: Account, measured: bool) -> list[Advice]:
             )
         except Untraceable:
             adviser = _Adviser(job, account, account, real=True, measured=measured)
-    large = {
-        None,
-        *(name for name, size in account.highest.items() if size > _HELPFUL_SHARE * account.peak.bytes),
-    }
-    promising = [remedy for remedy in remedies(job) if remedy.only_for in large]
+    promising = [remedy for remedy in remedies(job) if _is_promising(remedy, job, account)]
     tried = {remedy: advice for remedy in promising if (advice := adviser.try_remedy(remedy))}
     found = [*tried.values(), adviser.try_fused_optimizer()]
     helpful = sorted((r for r in tried if tried[r].helps), key=lambda remedy: -tried[remedy].saves_bytes)
@@ -154,9 +160,27 @@ def advise(job: Job, account: Account, measured: bool) -> list[Advice]:
     return sorted(filter(None, found), key=lambda advice: -advice.saves_bytes)
 
 
+def _is_promising(remedy: _Remedy, job: Job, account: Account) -> bool:
+    """Each trial takes as long as an estimate, or longer."""
+    if remedy.only_for is None:
+        return True
+    model, (strategy,) = job.setup.model, remedy.strategies
+    if isinstance(strategy, CheckpointTiles):  # Without BatchNorm, micro-batches do the same more simply.
+        if not any(isinstance(module, _BatchNorm) for module in model.modules()):
+            return False
+    elif isinstance(strategy, ChunkedLoss):
+        heads = set(find_heads(model))
+        names = {name for name, module in model.named_modules() if module in heads}
+        logits = sum(math.prod(call.output_shape or ()) for call in account.modules if call.name in names)
+        return 8 * logits > _HELPFUL_SHARE * account.peak.bytes
+    return account.highest[remedy.only_for] > _PROMISING_SHARE * account.peak.bytes
+
+
 def _compatible(job: Job, ranked: list[_Remedy]) -> tuple[Strategy, ...]:
     chosen: tuple[Strategy, ...] = ()
     for remedy in ranked:
+        if sum(isinstance(each, _ALTERNATIVES) for each in chosen + remedy.strategies) > 1:
+            continue
         try:
             job.under(_added(job, chosen + remedy.strategies))
         except LowmemError:

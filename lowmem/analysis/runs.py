@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from lowmem.analysis.account import Account, account
 from lowmem.analysis.job import Job
 from lowmem.analysis.marks import record_dry, record_real
-from lowmem.core.errors import LowmemWarning
+from lowmem.core.errors import LowmemWarning, with_every_warning
 
 
 def account_of(job: Job, *, real: bool) -> Account:
@@ -17,7 +17,7 @@ def account_of(job: Job, *, real: bool) -> Account:
 @contextmanager
 def kept_warnings() -> Iterator[list[warnings.WarningMessage]]:
     """For a trial that the user did not ask for, whose warnings are findings and not news."""
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, with_every_warning():
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", LowmemWarning)
         yield caught

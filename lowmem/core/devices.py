@@ -51,6 +51,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has a type for it. A CPU and MPS raise a plain RuntimeError."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "alloc_failed")
     by_text = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    # All that oneDNN says. With "descriptor" after it, it is about the operation's settings.
+    by_text |= isinstance(error, RuntimeError) and str(error).strip() == "could not create a primitive"
     return by_text or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 

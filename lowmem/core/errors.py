@@ -43,6 +43,7 @@ class LowmemWarning(UserWarning):
 
 _LIBRARY_FOLDERS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
 _given: ContextVar[tuple[set[str], bool] | None] = ContextVar("given", default=None)
+_muted: ContextVar[tuple[str, ...]] = ContextVar("muted", default=())
 
 
 @contextmanager
@@ -58,8 +59,30 @@ def without_repeating(given: set[str], *, quiet: bool = False) -> Iterator[None]
         _given.reset(token)
 
 
+@contextmanager
+def with_every_warning() -> Iterator[None]:
+    """For a trial, whose warnings must neither be dropped as repeats nor count as given."""
+    given, muted = _given.set(None), _muted.set(())
+    try:
+        yield
+    finally:
+        _given.reset(given)
+        _muted.reset(muted)
+
+
+@contextmanager
+def muting(*beginnings: str) -> Iterator[None]:
+    token = _muted.set(beginnings)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
+
+
 def warn(message: str, *, inexact: bool = False) -> None:
     """Warn at the user's own line, however deep inside lowmem the cause was seen."""
+    if message.startswith(_muted.get()):
+        return
     if (settings := _given.get()) is not None:
         given, quiet = settings
         if quiet or message in given:

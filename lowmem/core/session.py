@@ -67,7 +67,7 @@ class Session:
         if processes.count > 1:
             replicas.check_replicable(setup.modules, setup.weights, processes)
         updater = self.stepper.updater
-        if training and updater.engine is not None:
+        if training and setup.optimizer is not None and updater.engine is not None:
             updater.engine.check()
         # In this order, so that the device never has to hold the weights at their old size.
         if self.parts.cast_weights is not None:

@@ -13,6 +13,7 @@ from itertools import accumulate
 from lowmem.analysis.account import account
 from lowmem.analysis.job import Job
 from lowmem.core.errors import ConfigError
+from lowmem.planning.budgets import available_bytes
 from lowmem.planning.choices import Choice, Levers
 from lowmem.planning.costs import Costs
 from lowmem.planning.reading import Reading
@@ -63,6 +64,8 @@ class Search:
         for tried, reading in enumerate(self.fitting(budget)):
             if tried > 1 and reading.peak + shortfall > budget:
                 continue
+            if reading.peak > available_bytes(self.job):  # The system might kill a process that tried it.
+                return reading
             if (real := self.measure(reading.choice)) is not None and self.peak_of(real) <= budget:
                 return real
             if self.trials.ran_out:  # The device has less than the budget says.

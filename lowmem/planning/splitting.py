@@ -19,7 +19,7 @@ from lowmem.planning.borrowing import borrowing
 from lowmem.strategies.gradient_accumulation import GradientAccumulation
 
 _KEPT_NUMBERS = 512
-_TOLERANCE, _LOSSY_TOLERANCE = 2e-3, 0.1
+_TOLERANCE, _LOSSY_TOLERANCE = 1e-3, 0.1
 
 
 @dataclass(frozen=True, repr=False)

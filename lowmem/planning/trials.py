@@ -116,7 +116,6 @@ class Trials:
 
     def _real(self, batch: Any, choice: Choice) -> Reading:
         job = self.job_for(choice, batch)
-        job = shortened(job) if self.traceable else job
         casts = any(
             isinstance(each, Half) for each in job.strategies
         )  # A cast frees nothing that is borrowed.
@@ -124,7 +123,7 @@ class Trials:
         counting = choice == PLAIN and not self.plain_events
         first = self._first_step(counting)
         with lender as (make, borrowed):
-            events, _ = record_real(job, first, make)
+            events, _ = record_real(shortened(job) if self.traceable else job, first, make)
             resident = [Allocation(storage.data_ptr(), storage.nbytes()) for storage in borrowed]
         self.share = count_samples(batch) / self._levers.samples if counting else self.share
         return self._reading(choice, resident + events, count_samples(batch), first)

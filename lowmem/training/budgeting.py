@@ -1,23 +1,27 @@
 """Keeps a plan for each size of batch that a run has met."""
 
 import dataclasses
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
 from lowmem.analysis.job import Job
+from lowmem.analysis.runs import account_of, kept_warnings
 from lowmem.core.batches import tensors_in
 from lowmem.core.errors import BudgetError
+from lowmem.core.optimizer_state import home_of
 from lowmem.core.processes import Processes
-from lowmem.core.samples import count_samples
+from lowmem.core.samples import count_samples, split_evenly
 from lowmem.core.setup import Setup
 from lowmem.core.strategy import Strategy
 from lowmem.core.team import NO_BATCH
-from lowmem.planning.budgets import Budget, parse_budget
+from lowmem.core.tensors import size_in_bytes
+from lowmem.planning.budgets import Budget, available_bytes, parse_budget
 from lowmem.planning.choices import Choice, Levers
 from lowmem.planning.planner import plan_job
 
-_AFTER_RUNNING_OUT = 0.8
+_AFTER_RUNNING_OUT, _ROOM_IN_EVALUATION = 0.8, 0.9
 
 
 class Extent(NamedTuple):
@@ -27,22 +31,26 @@ class Extent(NamedTuple):
     numbers: int
     largest_tensor: int
     longest_side: int
+    sides: tuple[int, ...] = ()  # Of each tensor, unless the batch is a list of samples.
 
     @classmethod
     def of(cls, batch: Any) -> "Extent":
         tensors = [] if batch is NO_BATCH else list(tensors_in(batch))
-        sizes = [tensor.numel() for tensor in tensors]
+        samples, sizes = count_samples(batch) if tensors else 0, [tensor.numel() for tensor in tensors]
         sides = [side for tensor in tensors if not tensor.is_nested for side in tensor.shape[1:]]
-        return cls(
-            count_samples(batch) if tensors else 0, sum(sizes), max(sizes, default=0), max(sides, default=0)
-        )
+        stacked = [each for each in tensors if not each.is_nested and each.shape[:1] == (samples,)]
+        each_side = tuple(side for tensor in stacked for side in tensor.shape[1:])
+        return cls(samples, sum(sizes), max(sizes, default=0), max(sides, default=0), each_side)
 
     def growth_to(self, other: "Extent") -> float:
-        return max(theirs / max(1, ours) for ours, theirs in zip(self, other, strict=True))
+        pairs = list(zip(self[:-1], other[:-1], strict=True))
+        if len(self.sides) == len(other.sides):
+            pairs += zip(self.sides, other.sides, strict=True)
+        return max(theirs / max(1, ours) for ours, theirs in pairs)
 
 
 class _Known(NamedTuple):
-    extent: Extent
+    extents: list[Extent]  # Of the batches that it was made for, one from each process.
     choice: Choice
     peak: int
     slowdown: float
@@ -63,6 +71,9 @@ class Budgeting:
         self._made_for: list[str] = []
         self._known: list[_Known] = []
         self._current: _Known | None = None
+        self._evaluated: dict[
+            tuple[int, Extent], int
+        ] = {}  # How many samples fit at once, by limit and batch.
         self._extents: list[Extent] = []  # Of each process's present batch.
         self.added: list[Strategy] = []
 
@@ -90,32 +101,59 @@ class Budgeting:
         assert self._current is not None
         failed, self._known = self._current, []
         self._limit = int(_AFTER_RUNNING_OUT * failed.peak)
-        try:
-            self._plan(batch, given, self._extents)
-        except BudgetError as error:
-            if error.minimum_bytes >= failed.peak:
-                return False
-            self._limit = error.minimum_bytes
-            self._plan(batch, given, self._extents)
+        self._plan(batch, given, self._extents)
         self._use(self._known[-1], batch, given)
-        return self._known[-1].choice != failed.choice
+        return self._known[-1].peak < failed.peak
+
+    def split_to_fit(self, batch: Any) -> list[Any]:
+        """For evaluation, which checkpoints and tiles do nothing for."""
+        limit = self._limit if isinstance(self._limit, int) else self._current and self._current.peak
+        extent = Extent.of(batch)
+        with suppress(Exception):  # It cannot be traced or cut, and runs whole.
+            if limit and (limit, extent) not in self._evaluated:
+                roomy = (
+                    known
+                    for (at, known), size in self._evaluated.items()
+                    if at <= limit and size >= known.samples
+                )
+                fits = any(known.growth_to(extent) <= 1 for known in roomy)
+                self._evaluated[limit, extent] = extent.samples
+                if not fits:
+                    self._evaluated[limit, extent] = self._samples_in_evaluation(batch, limit)
+            if limit and self._evaluated[limit, extent] < extent.samples:
+                return split_evenly(batch, self._evaluated[limit, extent])
+        return [batch]
+
+    def _samples_in_evaluation(self, batch: Any, limit: int) -> int:
+        with kept_warnings():
+            peak = account_of(Job(self._setup, batch, (), self._device, inference=True), real=False).peak
+        state = tensors_in(list(self._setup.optimizer.state.values()) if self._setup.optimizer else [])
+        held = peak.breakdown["weights"] + peak.breakdown["batch"]
+        room = limit - held - sum(each.nbytes for each in state if home_of(each) is None)
+        return max(1, int(count_samples(batch) * _ROOM_IN_EVALUATION * room / max(1, peak.bytes - held)))
 
     def state_dict(self) -> dict[str, Any]:
-        known = [(tuple(each.extent), dataclasses.asdict(each.choice), *each[2:]) for each in self._known]
-        return {"made_for": self._made_for, "limit": self._limit, "known": known}
+        known = [
+            (list(map(tuple, each.extents)), dataclasses.asdict(each.choice), *each[2:])
+            for each in self._known
+        ]
+        return {"made_for": self._made_for, "known": known}
 
     def load_state_dict(self, state: dict[str, Any], given: list[Strategy]) -> None:
         """The same plans give the same rounding, which a resumed run needs to be the same bit for bit."""
         if state["made_for"] == self._signature(given):
-            self._made_for, self._limit, self._current = state["made_for"], state["limit"], None
+            self._made_for, self._limit, self._current = state["made_for"], self._asked, None
             self._known = [
-                _Known(Extent(*extent), Choice(**choice), *rest) for extent, choice, *rest in state["known"]
+                _Known([Extent(*each) for each in extents], Choice(**choice), *rest)
+                for extents, choice, *rest in state["known"]
             ]
             if self._known:
                 self.added = Levers(self._job(None, given), lossy=False).strategies(self._known[-1].choice)
 
     def _signature(self, given: list[Strategy]) -> list[str]:
-        return [str(self._asked), self._device.type, *sorted(map(repr, given))]
+        """What a plan holds for, apart from the batch."""
+        trained = "".join("01"[weight.requires_grad] for weight in self._setup.weights)
+        return [str(self._asked), self._device.type, trained, *sorted(map(repr, given))]
 
     def _best_known(self) -> _Known | None:
         # Offloaded state stays offloaded, since fetching it back for each small batch would cost far more.
@@ -124,20 +162,35 @@ class Budgeting:
         return min(covering, key=lambda each: each.slowdown, default=None)
 
     def _covers(self, known: _Known, extent: Extent) -> bool:
-        growth = known.extent.growth_to(extent)
+        growth = min(each.growth_to(extent) for each in known.extents)
         # Attention grows with the square of a side, and nothing usual grows faster.
         return growth <= 1 or (isinstance(self._limit, int) and known.peak * growth**2 <= self._limit)
 
     def _plan(self, batch: Any, given: list[Strategy], extents: list[Extent]) -> None:
         """The process with the largest batch plans for all, since they must use the same strategies."""
-        planner, found = extents.index(largest := max(extents, key=lambda each: each.numbers)), None
+        planner, found = extents.index(max(extents, key=lambda each: each.numbers)), None
         if self._processes.rank == planner:
-            plan = plan_job(self._job(batch, given), self._limit)
-            found = plan._reading.choice, plan.peak_bytes, plan.slowdown, plan.budget_bytes
-        choice, peak, slowdown, limit = self._processes.exchange(found)[planner]
-        self._limit = limit if self._limit == "auto" else self._limit
-        whole = Extent(*map(max, zip(largest, *extents, strict=True)))
-        self._known.append(_Known(whole, choice, peak, slowdown))
+            found = self._plan_here(self._job(batch, given))
+        self._known.append(_Known(extents, *self._processes.exchange(found)[planner]))
+
+    def _plan_here(self, job: Job) -> tuple[Choice, int, float]:
+        # The earlier batches of an update are kept, in case it must be repeated.
+        earlier = ((job.accumulation and job.accumulation.steps) or 1) - 1
+        kept = earlier * sum(
+            size_in_bytes(each) for each in tensors_in(job.batch) if each.device == job.device
+        )
+        allowed = available_bytes(job) if self._asked == "auto" else self._asked
+        limit = self._limit if isinstance(self._limit, int) else allowed
+        try:
+            plan = plan_job(job, limit if limit == "min" else limit - kept)
+        except BudgetError as error:
+            # A limit that was lowered after running out is only a guess, and gives way to the user's own.
+            if limit == allowed or (allowed != "min" and error.minimum_bytes + kept > allowed):
+                raise BudgetError(str(error), error.minimum_bytes + kept) from None
+            plan = plan_job(job, "min")
+        if self._limit == "auto" and self._processes.count == 1:
+            self._limit = allowed
+        return plan._reading.choice, plan.peak_bytes + kept, plan.slowdown
 
     def _use(self, known: _Known, batch: Any, given: list[Strategy]) -> None:
         self._current = known

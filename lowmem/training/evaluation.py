@@ -42,7 +42,12 @@ class Evaluator:
             (self._objects if stateful else self._functions)[name] = metric
 
     def __call__(
-        self, model: nn.Module, session: Session, feed: Feed, device: torch.device
+        self,
+        model: nn.Module,
+        session: Session,
+        feed: Feed,
+        device: torch.device,
+        split_further: Callable[[Any], list[Any]] | None,
     ) -> dict[str, float]:
         for metric in self._objects.values():
             if isinstance(metric, nn.Module):
@@ -50,7 +55,11 @@ class Evaluator:
             metric.reset()
         own: defaultdict[str, Tally] = defaultdict(Tally)
         while feed.peek() is not END:
-            self._add_batch(own, model, session, feed.peek(), device)
+            pieces = [] if feed.peek() is NO_BATCH else list(session.split(feed.peek()))
+            if split_further is not None:
+                pieces = [part for piece in pieces for part in split_further(piece)]
+            self._add_batch(own, model, session, pieces, device)
+            del pieces
             feed.advance()
         if hasattr(model, "reshard"):  # FSDP's weights were left whole for losses that come after forward.
             model.reshard()  # type: ignore[operator]
@@ -73,11 +82,16 @@ class Evaluator:
         return results
 
     def _add_batch(
-        self, totals: dict[str, Tally], model: nn.Module, session: Session, batch: Any, device: torch.device
+        self,
+        totals: dict[str, Tally],
+        model: nn.Module,
+        session: Session,
+        pieces: list[Any],
+        device: torch.device,
     ) -> None:
         of_batch: defaultdict[str, Tally] = defaultdict(Tally)
         shared: list[Any] = []
-        for piece, counts in session.team.turns([] if batch is NO_BATCH else list(session.split(batch))):
+        for piece, counts in session.team.turns(pieces):
             with session.team.passing():
                 piece = to_device(piece, device)
                 if not counts:
@@ -87,7 +101,7 @@ class Evaluator:
                     # A fully masked piece has a loss of 0/0.
                     of_batch[name].add(_number(name, value) if weight else 0.0, weight, counted)
         for name, tally in of_batch.items():
-            weight = count_samples(batch) if tally.constant else tally.total_weight
+            weight = sum(map(count_samples, pieces)) if tally.constant else tally.total_weight
             totals[name].add(tally.loss if weight else 0.0, weight, counted=True)
         if unsynchronised := self._unsynchronised(session):
             for output, target in chain(*session.team.processes.exchange(shared)):

@@ -1,13 +1,13 @@
 """One call of `fit`: epochs, updates, validation and callbacks, in that order of nesting."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lowmem.core.errors import ConfigError
+from lowmem.core.errors import ConfigError, warn
 from lowmem.training.dealing import END
 from lowmem.training.feed import Feed
 from lowmem.training.progress import Bar
@@ -26,6 +26,26 @@ class Length:
         return (self.epochs is not None and run.epoch >= self.epochs) or (
             self.max_steps is not None and run.step >= self.max_steps
         )
+
+    def is_over(self, run: RunState) -> bool:
+        """Asked before any training, so that it warns."""
+        if self.is_reached(run):
+            warn(
+                f"fit did nothing: the run already has {run.epoch} epochs and {run.step} updates, and "
+                "`epochs` and `max_steps` are totals over all calls. Pass a larger total to train on."
+            )
+        return self.is_reached(run)
+
+    def completed(self, run: RunState, feed: Feed) -> "Length":
+        if self.epochs is None and self.max_steps is None:
+            # An epoch that `max_steps` left with no batches to go is closed on the way.
+            return Length(run.epoch + (2 if feed.peek() is END else 1), None)
+        if self.epochs is not None and isinstance(feed.data, Iterator) and self.epochs > run.epoch + 1:
+            raise ConfigError(
+                "train_data is an iterator, which can be read only once, so it cannot fill several epochs. "
+                "Pass a DataLoader or a list."
+            )
+        return self
 
 
 @dataclass

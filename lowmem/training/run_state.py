@@ -2,7 +2,7 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +39,22 @@ class RunState:
     def awaits_fit(self) -> bool:
         """Whether it has been loaded, and its place in the data is yet to be found."""
         return self._awaiting_fit is not None
+
+    def feed_for(self, data: Iterable[Any] | None) -> Feed:
+        """The same data carries on from where it was."""
+        if data is None and self.feed is not None:
+            return self.feed
+        if data is None:
+            make_loader = getattr(self.setup.model, "train_dataloader", None)
+            if not callable(make_loader):
+                raise ConfigError(
+                    "fit has no data. Pass train_data=..., or give the model a train_dataloader() method."
+                )
+            data = make_loader()
+        if self.feed is None or self.feed.data is not data:
+            self.feed = Feed(data, "train_data", self.processes, training=True)
+        self.feed.epoch = self.epoch
+        return self.feed
 
     def state_dict(self, callbacks: Sequence[Callback]) -> dict[str, Any]:
         """Every process must call this."""

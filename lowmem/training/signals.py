@@ -5,7 +5,27 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
+
+from lowmem.core.processes import Processes
+
+
+@dataclass
+class StopRequest:
+    processes: Processes
+    is_made: bool = False
+    by_signal: bool = False
+
+    def on_signal(self) -> None:
+        self.is_made = self.by_signal = True
+
+    def is_agreed(self) -> bool:
+        """Whether any process has made one. All must ask at the same point."""
+        requests = self.processes.exchange((self.is_made, self.by_signal))
+        if any(by_signal for _, by_signal in requests):
+            self.by_signal = True
+        return any(is_made for is_made, _ in requests)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 from lowmem.analysis.job import Job
 from lowmem.analysis.runs import account_of, kept_warnings
 from lowmem.core.devices import is_out_of_memory, release_cache
-from lowmem.core.errors import is_repeatable, warn
+from lowmem.core.errors import is_repeatable, muting, warn
 from lowmem.core.modes import start_training
 from lowmem.core.randomness import RandomState
 from lowmem.core.scaling import BufferGuard
@@ -88,10 +88,13 @@ class Stepping:
 
     def _attempt(self, pending: list[tuple[Any, RandomState]]) -> BaseException | None:
         """The error is returned, since its handler would keep the failed step's tensors alive."""
+        # What the plan added for the largest batch may well save nothing on this one.
+        added = (f"{strategy!r} saves " for strategy in (self._budgeting.added if self._budgeting else ()))
         try:
-            for batch, random_state in pending:
-                random_state.restore()
-                self.session.stepper.step(batch)
+            with muting(*added):
+                for batch, random_state in pending:
+                    random_state.restore()
+                    self.session.stepper.step(batch)
         except Exception as error:
             # Several processes stop together instead.
             if not (is_out_of_memory(error) and is_repeatable(error) and self._run.processes.count == 1):

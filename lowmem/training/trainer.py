@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lowmem.core import launching
 from lowmem.core.batches import map_tensors, to_device
@@ -17,8 +16,6 @@ from lowmem.core.errors import (
     ConfigError,
     require_count,
     require_function,
-    require_instance,
-    warn,
     without_repeating,
 )
 from lowmem.core.modes import evaluating
@@ -27,11 +24,12 @@ from lowmem.core.processes import ALONE
 from lowmem.core.session import Session
 from lowmem.core.setup import Setup, check_scheduler, default_optimizer
 from lowmem.core.strategy import Strategy
+from lowmem.training.arguments import callbacks_in_order, check_interval, check_validation
 from lowmem.training.budgeting import Budgeting
 from lowmem.training.callbacks import Callback
 from lowmem.training.dealing import END
 from lowmem.training.evaluation import Evaluator
-from lowmem.training.feed import Feed, check_data, length_of, no_batches
+from lowmem.training.feed import Feed, check_data
 from lowmem.training.history import History
 from lowmem.training.loop import Length, Loop
 from lowmem.training.progress import progress_bar
@@ -39,7 +37,7 @@ from lowmem.training.run_state import RunState
 from lowmem.training.save_state import SaveState
 from lowmem.training.saving import disk, series
 from lowmem.training.saving.run import opened_run, save_run
-from lowmem.training.signals import deferred_signals
+from lowmem.training.signals import StopRequest, deferred_signals
 from lowmem.training.stepping import Stepping
 
 
@@ -94,7 +92,7 @@ class Trainer:
         launching.refuse_launcher_settings()
         setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, max_grad_norm=max_grad_norm)
         check_scheduler(scheduler, optimizer)
-        _check_interval(scheduler, scheduler_interval)
+        check_interval(scheduler, scheduler_interval)
         self._setup = dataclasses.replace(
             setup,
             optimizer=optimizer or default_optimizer(setup),
@@ -103,7 +101,7 @@ class Trainer:
         )
         self._epoch_scheduler = None if scheduler_interval == "update" else scheduler
         self._evaluator = Evaluator(setup.objective, eval_fn, metrics)
-        self._callbacks = _in_order(callbacks)
+        self._callbacks = callbacks_in_order(callbacks)
         self._device, self._progress = choose_device(device), progress
         self._processes = launching.join(self._device)
         self._train_data, self._val_data = train_data, val_data
@@ -115,7 +113,7 @@ class Trainer:
             if budget is None
             else Budgeting(budget, example_batch, self._setup, self._device, self._processes)
         )
-        self._stopping = self._interrupted = self._validates = False
+        self._validates, self._stop = False, StopRequest(self._processes)
         self._warnings: set[str] = set()
         self._active: Stepping | None = None
         self.strategies = as_strategies(strategies)
@@ -156,11 +154,11 @@ class Trainer:
     @property
     def interrupted(self) -> bool:
         """Whether the latest `fit` ended on Ctrl-C or SIGTERM."""
-        return self._interrupted
+        return self._stop.by_signal
 
     def stop(self) -> None:
         """End the running `fit` between two updates, in every process. A later `fit` carries on."""
-        self._stopping = True
+        self._stop.is_made = True
 
     def fit(
         self,
@@ -177,16 +175,19 @@ class Trainer:
         require_count("epochs", epochs)
         require_count("max_steps", max_steps)
         length, val_data = Length(epochs, max_steps), self._val_data if val_data is None else val_data
-        if not self._run.awaits_fit and self._is_over(length):
+        if not self._run.awaits_fit and length.is_over(self._run):
             return self.history
-        self._check_validation(val_data)
-        self._stopping = self._interrupted = False
-        with self._together(), deferred_signals(self._interrupt, quiet=not self.is_main):
-            feed, session = self._feed_for(train_data), self._session()
+        check_validation(val_data, self._epoch_scheduler, self._processes)
+        self._validates, self._stop = val_data is not None, StopRequest(self._processes)
+        with self._together(), deferred_signals(self._stop.on_signal, quiet=not self.is_main):
+            feed, session = (
+                self._run.feed_for(self._train_data if train_data is None else train_data),
+                self._session(),
+            )
             if session.changes_weights_for_good and feed.peek() is not END:
                 session.stepper.pieces(feed.peek())  # So that bad data shows first.
                 if not self._callbacks:  # One of them may yet load a later epoch.
-                    self._completed(length, feed)
+                    length.completed(self._run, feed)
             if not any(isinstance(each, SaveState) and each.resume for each in self._callbacks):
                 self._plan_early(feed)
             (session if self._budgeting is None else self._session()).prepare()
@@ -196,8 +197,8 @@ class Trainer:
                 self._notify("_on_resume")
             if resumed and length.is_reached(self._run) and feed.is_used_up:
                 length = Length(self.epoch + 1, None)  # The save came just before the last validation.
-            if not self._is_over(length):
-                length = self._completed(length, feed)
+            if not length.is_over(self._run):
+                length = length.completed(self._run, feed)
                 self._plan_early(feed)
                 self._train(feed, val_data, length)
             self._notify("on_fit_end")
@@ -216,7 +217,13 @@ class Trainer:
             feed.peek()
             with self._inference(self._session) as session:
                 session.team.share_buffers(running_averages=True)
-                return self._evaluator(self.model, session, feed, self._device)
+                return self._evaluator(
+                    self.model,
+                    session,
+                    feed,
+                    self._device,
+                    self._budgeting.split_to_fit if self._budgeting else None,
+                )
 
     def save(self, path: disk.PathName) -> None:
         """Save the whole run into the directory `path`, atomically. Every process must make the call."""
@@ -272,25 +279,6 @@ class Trainer:
                 output = call_model(self.model, batch, advice)
             return map_tensors(lambda tensor: tensor.detach().cpu(), output)
 
-    def _is_over(self, length: Length) -> bool:
-        if length.is_reached(self._run):
-            warn(
-                f"fit did nothing: the run already has {self.epoch} epochs and {self.step} updates, and "
-                "`epochs` and `max_steps` are totals over all calls. Pass a larger total to train on."
-            )
-        return length.is_reached(self._run)
-
-    def _completed(self, length: Length, feed: Feed) -> Length:
-        if length.epochs is None and length.max_steps is None:
-            # An epoch that `max_steps` left with no batches to go is closed on the way.
-            return Length(self.epoch + (2 if feed.peek() is END else 1), None)
-        if length.epochs is not None and isinstance(feed.data, Iterator) and length.epochs > self.epoch + 1:
-            raise ConfigError(
-                "train_data is an iterator, which can be read only once, so it cannot fill several epochs. "
-                "Pass a DataLoader or a list."
-            )
-        return length
-
     def _train(self, feed: Feed, val_data: Any, length: Length) -> None:
         def validate() -> dict[str, float]:
             return {} if val_data is None else self.evaluate(val_data)
@@ -299,7 +287,7 @@ class Trainer:
         with stepping, progress_bar(self.is_main and self._progress, self._device) as bar:
             self._active = stepping
             try:
-                events = validate, self._notify, self._should_stop
+                events = validate, self._notify, self._stop.is_agreed
                 Loop(self._run, feed, stepping, length, bar, self._epoch_scheduler, *events)()
             finally:
                 self._active = None
@@ -318,44 +306,8 @@ class Trainer:
             if (method := getattr(callback, event, None)) is not None:
                 method(self)
 
-    def _interrupt(self) -> None:
-        self._stopping = self._interrupted = True
-
-    def _should_stop(self) -> bool:
-        wishes = self._processes.exchange((self._stopping, self._interrupted))
-        if any(interrupted for _, interrupted in wishes):
-            self._interrupted = True
-        return any(stopping for stopping, _ in wishes)
-
     def _check_state_can_be_saved(self) -> None:
         self._run.users_state(self._callbacks)
-
-    def _feed_for(self, data: Iterable[Any] | None) -> Feed:
-        data = self._train_data if data is None else data
-        if data is None and self._run.feed is not None:
-            return self._run.feed
-        if data is None:
-            make_loader = getattr(self.model, "train_dataloader", None)
-            if not callable(make_loader):
-                raise ConfigError(
-                    "fit has no data. Pass train_data=..., or give the model a train_dataloader() method."
-                )
-            data = make_loader()
-        if self._run.feed is None or self._run.feed.data is not data:
-            self._run.feed = Feed(data, "train_data", self._processes, training=True)
-        self._run.feed.epoch = self.epoch
-        return self._run.feed
-
-    def _check_validation(self, val_data: Any) -> None:
-        self._validates = val_data is not None
-        if val_data is not None:
-            check_data("val_data", val_data)
-            if length_of(val_data) == 0 and self._processes.count == 1:
-                raise no_batches("val_data")
-        elif isinstance(self._epoch_scheduler, ReduceLROnPlateau):
-            raise ConfigError(
-                "ReduceLROnPlateau follows the validation loss, and there is none. Pass val_data=..."
-            )
 
     def _session(self, *, alone: bool = False) -> Session:
         strategies = [*as_strategies(self.strategies), *self.added_strategies]
@@ -375,26 +327,3 @@ class Trainer:
             else:
                 with (session := make_session()).applied(training=False):
                     yield session
-
-
-def _check_interval(scheduler: Any, interval: str | None) -> None:
-    if isinstance(scheduler, ReduceLROnPlateau) and interval in (None, "epoch"):
-        return
-    if scheduler is None and interval is not None:
-        raise ConfigError("scheduler_interval was given without a scheduler. Pass scheduler=... too.")
-    if scheduler is not None and interval not in ("update", "epoch"):
-        raise ConfigError(
-            f"scheduler_interval is {interval!r}, and a wrong guess would silently change the learning rate. "
-            "Pass scheduler_interval='update' or scheduler_interval='epoch'."
-        )
-
-
-def _in_order(callbacks: Any) -> list[Callback]:
-    listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks] * (callbacks is not None)
-    for callback in listed:
-        require_instance("A callback", callback)
-        if not isinstance(callback, Callback):
-            raise ConfigError(
-                f"{callback!r} is not a callback. Pass objects of a subclass of lowmem.Callback."
-            )
-    return sorted(listed, key=lambda callback: isinstance(callback, SaveState))

@@ -324,7 +324,7 @@ def test_advice_is_ranked_and_its_lines_save_what_they_say():
     report = lowmem.profile(model, batch, forward_fn=classify, **CPU)
     savings = [advice.saves_bytes for advice in report.advice]
     assert savings == sorted(savings, reverse=True)
-    for advice in report.advice:
+    for advice in (each for each in report.advice if each.helps):
         options = eval(f"dict({advice.code})", {**vars(lowmem), "torch": torch})
         splits = "Accumulation" in advice.code
         with pytest.warns(lowmem.LowmemWarning, match="BatchNorm") if splits else torch.enable_grad():
@@ -340,9 +340,10 @@ def test_advice_says_that_checkpointing_will_not_help_where_weights_dominate(rep
     report = report_on(
         model, labelled(8), forward_fn=classify, optimizer=torch.optim.Adam(model.parameters()), **CPU
     )
-    first, second, *rest = report.advice
-    assert ("Half" in first.code, "fused=True" in second.code) == (True, True)
-    assert not any(advice.helps for advice in rest)
+    helpful = " ".join(advice.code for advice in report.advice if advice.helps)
+    rest = [advice for advice in report.advice if not advice.helps]
+    assert all(remedy in helpful for remedy in ("Half", "fused=True", "StepInBackward", "OffloadOptimizer"))
+    assert not any(remedy in helpful for remedy in ("Checkpoint", "Accumulation", "Autocast"))
     checkpointing = str(next(advice for advice in rest if "CheckpointSequential" in advice.code))
     assert "Checkpointing saves almost nothing" in checkpointing
     assert "weights, gradients and Adam's state" in checkpointing

@@ -536,4 +536,4 @@ class NormsBetweenLayers(nn.Module):
     "strategy", [lowmem.CheckpointSequential(), lowmem.CheckpointBlocks("layers.0..3")], ids=repr
 )
 def test_a_functional_batch_norm_between_modules_counts_each_batch_once(strategy):
-    assert_trains_as_plain(NormsBetweenLayers(), [strategy], [labelled(200)] * 2)
+    assert_trains_as_plain(NormsBetweenLayers(), [strategy], [torch.randn(200, 8)] * 2, squared_output)

@@ -58,6 +58,37 @@ def test_the_example_batch_is_planned_for_and_too_little_fails_before_training()
         trainer_for(model, example_batch=labelled())
 
 
+def test_unfreezing_or_another_shape_of_the_same_size_is_planned_for():
+    def loss(model, batch):
+        return model(batch[0]).square().mean() + batch[1].mean()
+
+    model, long, short = mlp(6, 64), torch.randn(4, 700, 8), torch.randn(4, 10, 8)
+    trainer = lowmem.Trainer(model, forward_fn=loss, budget="3MiB", device="cpu")
+    trainer.fit([(short, long)])
+    assert not trainer.added_strategies
+    assert peak_of(lambda: trainer.fit([(long, short)])) <= 3 * 2**20
+    model[:-1].requires_grad_(False)
+    trainer.fit()
+    model.requires_grad_(True)
+    assert peak_of(trainer.fit) <= 3 * 2**20
+
+
+def test_a_loss_that_is_no_mean_is_never_split():
+    model, batch = mlp(6, 64), (torch.randn(3000, 8), torch.randn(3000, 4))
+    trainer = lowmem.Trainer(model, loss_fn=lambda a, b: F.mse_loss(a, b).sqrt(), budget="4MiB", device="cpu")
+    trainer.fit([batch])
+    assert [type(each) for each in trainer.added_strategies] not in ([], [GradientAccumulation])
+
+
+def test_validation_keeps_to_the_budget():
+    trainer, batch, scores = trainer_for(mlp(2, 256), budget="2MiB"), labelled(4000), {}
+    trainer.fit([labelled()])
+    assert peak_of(lambda: scores.update(trainer.evaluate([batch]))) < 2 * 2**20
+    assert scores["loss"] == pytest.approx(
+        F.cross_entropy(trainer.model(batch[0]), batch[1]).item(), rel=1e-5
+    )
+
+
 def test_a_run_with_a_budget_resumes_with_its_plans(tmp_path):
     data = [labelled(3000), labelled(2000)]
 
@@ -143,12 +174,12 @@ import copy, resource, psutil, torch, lowmem
 from tests.support import *
 
 torch.set_num_threads(1)
-reference, batch = mlp(12, 256), labelled(30_000)
+reference, batch = mlp(12, 256), labelled(20_000)
 model = copy.deepcopy(reference)
 train_plainly(reference, [batch] * 2)
 options = {"train_data": [batch], "forward_fn": classify, "optimizer": sgd(model), "device": "cpu"}
 lowmem.Trainer(model, **options)
-limit = psutil.Process().memory_info().data + 250 * 2**20
+limit = psutil.Process().memory_info().data + 200 * 2**20
 resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 try:
     lowmem.Trainer(model, **options).fit()

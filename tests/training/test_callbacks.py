@@ -123,6 +123,14 @@ def test_history_plot_has_a_panel_for_each_figure(tmp_path):
     assert (tmp_path / "history.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_is_heard():
+    """A shell starts background jobs with it ignored, which lowmem respects."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def signal_in_forward(trainer, call, *numbers):
     calls = []
 

@@ -11,6 +11,7 @@ from tests.support import assert_same_state, assert_trains_as_plain, labelled, m
 from tests.training.two_processes import CASES, steady_run
 
 ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.xdist_group("one launch")
 TORCHRUN = [
     "-m",
     "torch.distributed.run",

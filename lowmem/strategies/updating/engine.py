@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -29,8 +29,8 @@ _SHARES = ("narrower", "quantizer", "store", "make_sweep")
 
 
 def update_part(strategy: Strategy, context: Context, **share: Any) -> Callable[[float | Tensor], None]:
-    if context.optimizer is None:
-        return lambda _: None  # Nothing calls this, but it still tells a loop that it needs Runner.step.
+    if context.optimizer is None:  # Nothing calls this, but it still tells a loop that it needs Runner.step.
+        return PiecewiseEngine(cast(torch.optim.Optimizer, None), context.device, **share)
     if traits.wraps_another(context.optimizer):
         raise ConflictError(
             f"{strategy!r} cannot update through {type(context.optimizer).__name__}, which wraps another "

@@ -67,7 +67,9 @@ class Pass:
             self.add(weight, rows, rows_of(gradient, rows))
 
     def cut(self, weight: Tensor) -> list[Rows]:
-        return cut_rows(weight, self._limit, aligned=bool(self._keeper.signs))
+        cuts = cut_rows(weight, self._limit, aligned=bool(self._keeper.signs))
+        # In a dry run, those between only repeat the second.
+        return [*cuts[:2], cuts[-1]] if len(cuts) > 3 and hasattr(weight, "fake_mode") else cuts
 
     def add(self, weight: Tensor, rows: Rows, gradient: Tensor) -> None:
         if rows is None or not rows.start:

@@ -13,8 +13,8 @@ from lowmem.core.devices import device_of
 from lowmem.core.errors import ConfigError, warn
 from lowmem.core.gradients import HALF_DTYPES
 from lowmem.core.objective import find_loss
-from lowmem.core.pack_chain import PackChain
 from lowmem.core.patching import chain
+from lowmem.core.walking_chain import chain_for
 
 _BCE_ADVICE = (
     "BCELoss takes a sigmoid's output, which half precision rounds to exactly 0 or 1, where the gradient "
@@ -24,7 +24,7 @@ _BCE_ADVICE = (
 
 class Forward:
     def __init__(self, claims: Claims, model: torch.nn.Module) -> None:
-        self._wrappers = PackChain(claims.packers, model).around(claims.around_forward)
+        self._wrappers = chain_for(claims.packers, model).around(claims.around_forward)
         self._dtype = claims.parts.autocast
         self._needing_step = claims.needing_step
         self._model = model

@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from itertools import count
 from typing import Any
@@ -20,11 +20,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from lowmem.core import graph
 from lowmem.core.gradients import HALF_DTYPES
 from lowmem.core.packing import Operation, Packer, Restore, Use
+from lowmem.core.peeking import packed_as, peekable
 from lowmem.core.saved import Activation, Slot
 from lowmem.core.strategy import Wrapper
 from lowmem.core.tensors import active_pack_hook, in_backward, is_weight, storage_of
 
-SEES_OPERATIONS = hasattr(torch.autograd.graph, "node_creation_hook")
 _SMALLEST_BYTES = 2**12
 _LOOKS = 32  # At how many recent activations, and how many older ones, each operation looks.
 
@@ -54,11 +54,16 @@ class PackChain:
         if taken or torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is not None:
             return call(*args, **kwargs)
         self._frozen_shapes = None
-        nodes = torch.autograd.graph.node_creation_hook(self._on_node) if SEES_OPERATIONS else nullcontext()
-        with torch.autograd.graph.saved_tensors_hooks(self._save, self._load), nodes:
+        with (
+            torch.autograd.graph.saved_tensors_hooks(self._save, peekable(self._load)),
+            self._watching_nodes(),
+        ):
             output = self._then_sweep(call, *args, **kwargs)
         self._forward_ended = True
         return output
+
+    def _watching_nodes(self) -> AbstractContextManager[Any]:
+        return torch.autograd.graph.node_creation_hook(self._on_node)
 
     def _then_sweep(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = call(*args, **kwargs)
@@ -91,7 +96,7 @@ class PackChain:
 
     def _on_node(self, node: graph.Node) -> None:
         if active_pack_hook() == self._save:
-            _describe_uses(getattr(node, "_wrapped_node", node))  # An in-place change of a view is wrapped.
+            describe_uses(node)
             self._look()
 
     def _look(self) -> None:
@@ -158,9 +163,10 @@ def _casts_a_weight(node: graph.Node) -> bool:
     return isinstance(getattr(node, "variable", None), nn.Parameter)
 
 
-def _describe_uses(node: graph.Node) -> None:
+def describe_uses(node: graph.Node) -> None:
+    node = getattr(node, "_wrapped_node", node)  # An in-place change of a view is wrapped.
     tensor_names, setting_names = _saved_names(type(node))  # type: ignore[arg-type]
-    saved = {name: getattr(getattr(node, f"_raw_saved_{name}"), "data", None) for name in tensor_names}
+    saved = {name: packed_as(node, name) for name in tensor_names}
     slots = {name: slot for name, slot in saved.items() if isinstance(slot, Slot)}
     if uses := {name: slot.use for name, slot in slots.items() if slot.use is not None}:
         operation = Operation(

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lowmem.core.batches import tensors_in
 from lowmem.core.tensors import storage_of
 from lowmem.measuring.allocation_log import Allocation
+from lowmem.measuring.shape_rules import MISSING_RULES
 from lowmem.measuring.workspaces import with_kept_workspace, workspace_bytes
 
 aten = torch.ops.aten
@@ -92,7 +93,7 @@ class _Tracker(TorchDispatchMode):
             and storage_of(args[0]) not in log.held_by_python
         ):
             return args[0]  # On real tensors, autograd sums gradients in place.
-        output = with_kept_workspace(func, args, func(*args, **kwargs))
+        output = with_kept_workspace(func, args, MISSING_RULES.get(func, func)(*args, **kwargs))
         log.note_call(func, args, output)
         return output
 

@@ -1,9 +1,6 @@
 from dataclasses import dataclass
 
-import torch
-
 from lowmem.core.errors import ConfigError
-from lowmem.core.pack_chain import SEES_OPERATIONS
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.strategies.packing.compressor import Compressor
 from lowmem.strategies.packing.quantizer import Quantizer
@@ -44,11 +41,6 @@ class CompressActivations(Strategy):
         return self.bits is None
 
     def hooks(self, context: Context) -> Hooks:
-        if not SEES_OPERATIONS:
-            raise ConfigError(
-                f"{self!r} must know which operation saved each tensor, which torch {torch.__version__} "
-                "does not tell. Upgrade to torch 2.14, or use OffloadActivations() or checkpointing."
-            )
         quantizer = None if self.bits is None else Quantizer(self.bits)
         tally = Tally(self, context, _LOSSLESS_ADVICE if self.exact else _ROUNDING_ADVICE)
         return Hooks(pack=Compressor(quantizer, tally), around_forward=tally.around_forward, state=quantizer)

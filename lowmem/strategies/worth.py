@@ -1,8 +1,7 @@
 """Judges from a first forward whether a strategy that shrinks activations can be worth its while."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from lowmem.core import graph
 from lowmem.core.batches import tensors_in
 from lowmem.core.errors import warn
+from lowmem.core.peeking import saved_by
 from lowmem.core.sizes import format_size
 from lowmem.core.strategy import Context, Strategy, Wrapper
 from lowmem.core.tensors import is_weight, size_in_bytes, storage_of
@@ -122,15 +122,3 @@ def _kept_for_backward(output: Any, context: Context) -> tuple[int, int] | None:
             uncast[shape] -= is_cast_weight
             sizes[is_cast_weight] += storage.nbytes()
     return (sizes[0], sizes[1]) if roots else None
-
-
-def saved_by(node: graph.Node) -> Iterator[Any]:
-    """What a node keeps for backward, without unpacking it."""
-    for name in _saved_names(type(node)):  # type: ignore[arg-type]
-        saved = getattr(node, name)
-        yield from (each for each in (saved if isinstance(saved, tuple) else [saved]) if each is not None)
-
-
-@cache
-def _saved_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

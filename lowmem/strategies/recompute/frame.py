@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from lowmem.core.batches import tensors_in
+from lowmem.core.peeking import peekable
 from lowmem.core.tensors import is_weight, version
 from lowmem.strategies.recompute.kept import Kept
 from lowmem.strategies.recompute.record import Produced, Record
@@ -158,5 +159,6 @@ class _Refill:
         return Held(tensor)
 
 
+@peekable
 def _unpack(slot: Held | Dropped) -> Tensor:
     return slot.unpack()

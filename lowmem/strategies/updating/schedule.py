@@ -11,10 +11,10 @@ from torch import Tensor
 from lowmem.core import graph
 from lowmem.core.errors import ConflictError
 from lowmem.core.graph import Node
+from lowmem.core.peeking import saved_by
 from lowmem.core.saved import Slot
 from lowmem.core.tensors import storage_of
 from lowmem.strategies.updating.row_linear import is_row_linear
-from lowmem.strategies.worth import saved_by
 
 
 @dataclass

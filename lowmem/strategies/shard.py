@@ -18,6 +18,7 @@ from lowmem.core.tensors import in_backward, is_sharded, size_in_bytes
 from lowmem.strategies.chunking.heads import find_heads
 from lowmem.strategies.layout.names import has_forward
 from lowmem.strategies.layout.repeated import repeated_blocks
+from lowmem.strategies.unused_shards import reduce_unused_too
 from lowmem.strategies.updating.traits import Granularity, granularity
 from lowmem.strategies.worth import warning_in_first_step
 
@@ -118,8 +119,7 @@ def _shard(context: Context, recomputed: set[nn.Module]) -> None:
     for group in context.optimizer.param_groups if context.optimizer is not None else ():
         if len(set(map(is_sharded, group["params"]))) > 1:  # No kernel takes both kinds of tensor at once.
             group.update({name: False for name in ("foreach", "fused") if name in group})
-    # Or processes that used different weights would sum the gradients of one into another's.
-    model.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+    reduce_unused_too(model)
     model.register_forward_hook(_reshard_without_backward)
     vars(model)[_WITH_WHOLE_WEIGHTS] = MethodType(lambda _, call: (watch(), call())[1], model)
     register_fsdp_forward_method(model, _WITH_WHOLE_WEIGHTS)

@@ -341,6 +341,7 @@ def test_a_chunked_output_layer_stays_chunked(tied):
         return model, torch.randint(3000, (2, 1024)).unbind()
 
     strategies = [StepInBackward(), lowmem.ChunkedLoss()]
-    assert training_peak(build, strategies) < 0.15 * training_peak(build, [])
+    share = 0.15 if hasattr(nn, "LinearCrossEntropyOptions") else 0.2  # Without it, a chunk takes 3 buffers.
+    assert training_peak(build, strategies) < share * training_peak(build, [])
     model, batch = build()
     assert_updates_as_plain(model.double(), strategies, optim.Adam, [batch] * 2)

@@ -114,6 +114,8 @@ def _states(optimizer: optim.Optimizer, centre: float) -> list[tuple[str, Tensor
     weights = [(centre + draw()).requires_grad_() for _ in trial.param_groups]
     for group, weight in zip(trial.param_groups, weights, strict=True):
         group["params"] = [weight]
+    if isinstance(optimizer, optim.Adagrad):  # In an older torch, only its constructor makes its state.
+        trial.state = optim.Adagrad(weights).state
     for _ in range(3):
         for weight in weights:
             weight.grad = draw().to_sparse(1) if type(optimizer) is optim.SparseAdam else draw()

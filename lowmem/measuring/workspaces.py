@@ -12,6 +12,7 @@ from torch import Tensor
 from lowmem.core.tensors import size_in_bytes
 
 aten = torch.ops.aten
+_ROOMY_LSTM = torch.__version__ < "2.11"  # Its oneDNN takes more for an LSTM.
 
 
 def workspace_bytes(func: Any, args: Any, output: Any, device: torch.device) -> int:
@@ -31,9 +32,9 @@ def workspace_bytes(func: Any, args: Any, output: Any, device: torch.device) -> 
     if func is aten.native_batch_norm_backward.default and args[-1][0]:
         return size_in_bytes(args[1])
     if func is aten.mkldnn_rnn_layer.default:
-        return 4 * size_in_bytes(output[0]) + sum(map(size_in_bytes, args[1:3]))
+        return _lstm_scratch(args[0], output[0]) + sum(map(size_in_bytes, args[1:3]))
     if func is aten.mkldnn_rnn_layer_backward.default:
-        return 5 * size_in_bytes(args[7]) + 2 * sum(map(size_in_bytes, args[1:3]))
+        return (21 if _ROOMY_LSTM else 5) * size_in_bytes(args[7]) + 2 * sum(map(size_in_bytes, args[1:3]))
     if func is aten._native_multi_head_attention.default:
         return _fused_attention(args[0], heads=args[4])
     if func is aten._transformer_encoder_layer_fwd.default:
@@ -46,8 +47,16 @@ def with_kept_workspace(func: Any, args: Any, output: Any) -> Any:
     """An LSTM hands its gates and states to backward in an output that a dry run leaves empty."""
     if func is not aten.mkldnn_rnn_layer.default or not torch.is_grad_enabled():
         return output
-    size = 8 * size_in_bytes(output[0]) + 7 * max(size_in_bytes(args[0]), size_in_bytes(output[0]))
+    wider = max(size_in_bytes(args[0]), size_in_bytes(output[0]))
+    size = 8 * size_in_bytes(output[0]) + (11 if _ROOMY_LSTM else 7) * wider
     return *output[:3], torch.empty(size, dtype=torch.uint8)
+
+
+def _lstm_scratch(sequence: Tensor, result: Tensor) -> int:
+    gates = 4 * size_in_bytes(result)
+    if not _ROOMY_LSTM:
+        return gates
+    return 5 * gates if torch.is_grad_enabled() else gates + max(gates, 4 * size_in_bytes(sequence))
 
 
 def _fused_attention(tokens: Tensor, heads: int) -> int:

@@ -91,7 +91,8 @@ def _entries(path: Path, **options: Any) -> dict[str, Any]:
 
 
 def _has_offset(tensor: Tensor) -> bool:
-    return is_plain(tensor) and hasattr(tensor.untyped_storage(), "_checkpoint_offset")
+    """An older torch leaves it as None."""
+    return is_plain(tensor) and getattr(tensor.untyped_storage(), "_checkpoint_offset", None) is not None
 
 
 def _read_at_offset(path: Path, entries: dict[str, Any], name: str) -> Any:

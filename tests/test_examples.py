@@ -113,6 +113,8 @@ def test_two_process_recipe_under_accelerate():
         f"--main_process_port={port}",
     ]
     printed = run(*launcher, "recipes/two_processes.py", "--shard", "--epochs", 2, CUDA_VISIBLE_DEVICES="")
+    if "[Gloo]" in printed:  # An older torch announces its connections on stdout.
+        printed = printed.splitlines(keepends=True)[-1]
     assert float(re.fullmatch(r"46 updates; accuracy ([\d.]+)%\n", printed)[1]) > 70
 
 

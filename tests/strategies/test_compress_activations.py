@@ -140,7 +140,7 @@ CASES = {name: (function, 1) for name, function in (GATES | MASKS).items()} | OT
 def test_keeps_only_what_backward_reads(name):
     function, bits = CASES[name]
     if name == "in place on a view" and not hasattr(torch._C._functions.CopySlices, "_wrapped_node"):
-        bits = 32  # An older torch does not tell which operation changed the view.
+        pytest.skip("this torch does not tell which operation changed a view")
     for x in (images(), images().contiguous(memory_format=torch.channels_last)):
         assert bits_kept(function, x) == pytest.approx(bits)
         assert_same_bits(function, x)

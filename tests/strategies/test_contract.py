@@ -96,7 +96,10 @@ ENROLLED = {
     lowmem.NoGrad: Enrolment([lowmem.NoGrad()], 0.2, peak=in_inference),
     lowmem.CheckpointTiles: Enrolment([lowmem.CheckpointTiles()], 0.2, splits_batches=True),
     lowmem.ChunkedLoss: Enrolment(
-        [lowmem.ChunkedLoss(3), lowmem.ChunkedLoss()], 0.1, with_many_classes, reorders_sums=True
+        [lowmem.ChunkedLoss(3), lowmem.ChunkedLoss()],
+        0.1 if hasattr(nn, "LinearCrossEntropyOptions") else 0.15,  # Without it, a chunk takes 3 buffers.
+        with_many_classes,
+        reorders_sums=True,
     ),
     lowmem.CompressActivations: Enrolment(
         [lowmem.CompressActivations(), lowmem.CompressActivations(bits=8)], 0.7, with_relu_and_dropout

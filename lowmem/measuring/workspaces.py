@@ -12,6 +12,7 @@ from torch import Tensor
 from lowmem.core.tensors import size_in_bytes
 
 aten = torch.ops.aten
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
 def workspace_bytes(func: Any, args: Any, output: Any, device: torch.device) -> int:
@@ -28,6 +29,9 @@ def workspace_bytes(func: Any, args: Any, output: Any, device: torch.device) -> 
         return _convolution_backward(
             args[0], args[1], args[2], stride=args[4], groups=args[9], wanted=args[10]
         )
+    if func in _PRODUCTS and output.dtype == torch.bfloat16 and _emulates_bf16():
+        at_once = min(len(output), torch.get_num_threads()) if output.ndim == 3 else 1
+        return 4 * at_once * output.shape[-2] * output.shape[-1]  # It sums in fp32.
     if func is aten.native_batch_norm_backward.default and args[-1][0]:
         return size_in_bytes(args[1])
     if func is aten.mkldnn_rnn_layer.default:
@@ -48,6 +52,11 @@ def with_kept_workspace(func: Any, args: Any, output: Any) -> Any:
         return output
     size = 8 * size_in_bytes(output[0]) + 7 * max(size_in_bytes(args[0]), size_in_bytes(output[0]))
     return *output[:3], torch.empty(size, dtype=torch.uint8)
+
+
+def _emulates_bf16() -> bool:
+    """oneDNN does so on a CPU with AVX-512 but without its bf16 instructions."""
+    return torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
 
 
 def _fused_attention(tokens: Tensor, heads: int) -> int:

@@ -240,7 +240,7 @@ def test_half_converges_like_fp32(dtype):
 def test_half_keeps_no_fp32_copy():
     def peak(strategies):
         def build():
-            return mlp(depth=3, width=1024), labelled(4)
+            return mlp(depth=9, width=512), labelled(4)  # Some CPUs sum one layer's product in fp32.
 
         return training_peak(build, strategies, optimizer=lambda model: torch.optim.Adam(model.parameters()))
 

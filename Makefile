@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test bench
+.PHONY: demo test bench gpu
 
 demo: $(READY)
 	$(BIN)/python recipes/quickstart.py
@@ -16,6 +16,12 @@ test: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.footprint --quick
+
+gpu: $(READY)
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA device. Run this on a machine with one.')"
+	$(BIN)/pytest -q -m cuda
+	set -e; for name in footprint side_by_side scaling accuracy plans report_accuracy; do \
+		$(BIN)/python -m benchmarks.$$name --device cuda --out benchmarks/results/cuda; done
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,57 +1,95 @@
-"""Tables and charts of benchmark results."""
+"""Charts of benchmark results."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 
-MIB = 2**20
+from benchmarks.harness import MIB
+
 COLOURS = {"plain": "#8c8c8c", "exact": "#1f6fb2", "lossy": "#e08a1e"}
+# By the start of an alternative's name.
+MARKS = {
+    "plain loop": ("s", "#555555"),
+    "checkpoint_sequential": ("^", "#2e8b57"),
+    "transformers' checkpointing": ("v", "#2e8b57"),
+    "torch.compile": ("D", "#c0392b"),
+    "Lightning": ("P", "#7d3cb5"),
+    "transformers Trainer": ("X", "#e08a1e"),
+    "bitsandbytes": ("p", "#8c564b"),
+}
 
 
-def print_table(workload: str, rows: dict[str, dict[str, Any]]) -> None:
-    table = Table("", title=workload)
-    for heading in ("MiB", "of plain", "step s", "of plain", "exact"):
-        table.add_column(heading, justify="right")
-    plain = rows["plain loop"]
-    for case, row in rows.items():
-        if "error" in row:
-            table.add_row(f"{case}: {row['error']}")
-            continue
-        shares = [
-            f"{row[key] / plain[key]:.2f}" if key in plain else "" for key in ("peak_bytes", "step_seconds")
-        ]
-        peak, seconds = f"{row['peak_bytes'] / MIB:,.0f}", f"{row['step_seconds']:.3f}"
-        table.add_row(case, peak, shares[0], seconds, shares[1], "yes" if row["exact"] else "no")
-    Console().print(table)
+def _panels(figure: Figure, results: dict[str, Any]) -> Iterator[tuple[Axes, Any]]:
+    columns = min(2, len(results))
+    lines = -(-len(results) // columns)
+    figure.set_size_inches(2 + 4.5 * columns, 0.9 + 3 * lines)
+    for index, (workload, result) in enumerate(results.items()):
+        axes = figure.add_subplot(lines, columns, index + 1, title=workload)
+        axes.spines[["top", "right"]].set_visible(False)
+        yield axes, result
 
 
-def draw_chart(results: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.patches import Patch
+def _finished(rows: dict[str, Any]) -> dict[str, Any]:
+    return {name: row for name, row in rows.items() if "error" not in row}
 
-    workloads = results["workloads"]
-    columns = min(2, len(workloads))
-    lines = -(-len(workloads) // columns)
-    figure = Figure(figsize=(2.5 + 4.5 * columns, 0.8 + 2.9 * lines), layout="constrained")
-    for index, (workload, every_row) in enumerate(workloads.items()):
-        rows = {case: row for case, row in every_row.items() if "error" not in row}
+
+def draw_footprint(results: dict[str, Any], setting: str, path: Path) -> None:
+    figure = Figure(layout="constrained")
+    for axes, result in _panels(figure, results):
+        rows = _finished(result)
         kinds = [
             "plain" if c == "plain loop" else "exact" if r["exact"] else "lossy" for c, r in rows.items()
         ]
         peaks = [row["peak_bytes"] / MIB for row in rows.values()]
-        axes = figure.add_subplot(lines, columns, index + 1)
         bars = axes.barh(list(rows), peaks, color=[COLOURS[kind] for kind in kinds])
-        labels = [
-            f"{peak:,.0f}  ({row['step_seconds']:.2g} s)"
-            for peak, row in zip(peaks, rows.values(), strict=True)
-        ]
+        labels = [f"{row['peak_bytes'] / MIB:,.0f}  ({row['slowdown']:.2f}x)" for row in rows.values()]
         axes.bar_label(bars, labels, padding=3, fontsize=8)
-        axes.set(title=workload, xlabel="peak MiB (step time)", xlim=(0, 1.4 * max(peaks, default=1)))
+        axes.set(xlabel="peak MiB (step time)", xlim=(0, 1.4 * max(peaks, default=1)))
         axes.invert_yaxis()
-        axes.spines[["top", "right"]].set_visible(False)
     handles = [Patch(color=colour, label=kind) for kind, colour in COLOURS.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(f"{results['hardware']}, torch {results['torch']}")
+    figure.suptitle(setting)
     figure.savefig(path, dpi=110)
+
+
+def _mark(axes: Axes, row: dict[str, Any], marker: str, colour: str) -> None:
+    peak = row["peak_bytes"] / MIB
+    axes.vlines(peak, *row["quartiles"], color=colour, linewidth=0.8)
+    axes.plot(
+        peak, row["slowdown"], marker, color=colour, markerfacecolor=colour if row["exact"] else "white"
+    )
+
+
+def draw_side_by_side(results: dict[str, Any], setting: str, path: Path) -> None:
+    figure, ours = Figure(layout="constrained"), COLOURS["exact"]
+    for axes, result in _panels(figure, results):
+        for name, row in _finished(result["alternatives"]).items():
+            _mark(axes, row, *next(mark for start, mark in MARKS.items() if name.startswith(start)))
+        plans = sorted(_finished(result["plans"]).values(), key=lambda row: row["peak_bytes"])
+        exact = [row for row in plans if row["exact"]]
+        axes.plot([row["peak_bytes"] / MIB for row in exact], [row["slowdown"] for row in exact], color=ours)
+        for row in plans:
+            _mark(axes, row, "o", ours)
+        axes.axvspan(0, result["floor_bytes"] / MIB, color="#e4e4e4")
+        axes.set(xlabel="peak MiB", ylabel="step time, against plain", yscale="log")
+        axes.set_xlim(left=0)
+        low, high = axes.get_ylim()
+        ticks = [tick for tick in (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 50) if low <= tick <= high]
+        axes.set_yticks(ticks, [f"{tick:g}x" for tick in ticks])
+        axes.minorticks_off()
+    handles = [
+        Line2D([], [], marker="o", color=ours, label="lowmem's plans"),
+        *(Line2D([], [], marker=m, color=c, linestyle="", label=name) for name, (m, c) in MARKS.items()),
+        Line2D(
+            [], [], marker="o", color="black", markerfacecolor="white", linestyle="", label="hollow: inexact"
+        ),
+        Patch(color="#e4e4e4", label="floor: fp32 weights and batch"),
+    ]
+    figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
+    figure.suptitle(setting)
+    figure.savefig(path, dpi=100)

@@ -1,10 +1,8 @@
 """How close `profile` and `estimate` come to a metered `Trainer.fit`, and how their cost grows with depth.
 
-python -m benchmarks.report_accuracy [--quick]
+python -m benchmarks.report_accuracy [--quick] [--models resnet18 ...] [--device cuda] [--out FOLDER]
 """
 
-import argparse
-import gc
 import time
 import warnings
 from collections.abc import Callable
@@ -12,10 +10,10 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 import lowmem
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks import harness
+from benchmarks.workloads import MICRO_BATCH, WORKLOADS, Workload, chain
 from lowmem import Autocast, CheckpointBlocks, CheckpointSequential, GradientAccumulation, Half
 
 SETS: dict[str, list[lowmem.Strategy]] = {
@@ -62,42 +60,36 @@ BUILDERS: dict[str, Callable[[bool], Workload]] = {
 }
 
 
-def errors(build: Callable[[], Workload], strategies: list[lowmem.Strategy]) -> tuple[float, float]:
-    gc.collect()
-    with lowmem.measure() as memory:
-        job = build()
-        options = {"loss_fn": job.loss_fn, "optimizer": job.optimizer}
-        lowmem.Trainer(job.model, strategies, progress=False, **options).fit([job.batch], max_steps=2)
-    job = build()
-    options["optimizer"] = job.optimizer
-    profiled, estimated = (
-        run(job.model, job.batch, strategies, **options) for run in (lowmem.profile, lowmem.estimate)
-    )
-    return profiled.peak_bytes / memory.peak_bytes - 1, estimated.peak_bytes / memory.peak_bytes - 1
+def errors(
+    build: Callable[[], Workload], strategies: list[lowmem.Strategy], device: torch.device
+) -> list[float]:
+    metered, job = harness.peak_of(partial(harness.lowmem_loop, strategies), build, device), build()
+    return [
+        report_on(job.model, job.batch, strategies, device=device, **job.options).peak_bytes / metered - 1
+        for report_on in (lowmem.profile, lowmem.estimate)
+    ]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="small sizes")
+    parser = harness.parser_for(__doc__)
     parser.add_argument("--models", nargs="+", choices=BUILDERS, default=list(BUILDERS))
     options = parser.parse_args()
     warnings.simplefilter("ignore", lowmem.LowmemWarning)
-    print(f"{'profile / estimate':20}" + "".join(f"{name:>19}" for name in [*SETS, "Accumulation"]))
+    results = {}
     for name in options.models:
-        pieces = [
-            GradientAccumulation(
-                micro_batch_size={"deep_mlp": 1000, "resnet18": 16, "wide_heads": 25}.get(name, 1)
-            )
+        sets = [*SETS.values(), [GradientAccumulation(micro_batch_size=MICRO_BATCH.get(name, 1))]]
+        results[name] = [
+            errors(partial(BUILDERS[name], options.quick), each, options.device) for each in sets
         ]
-        row = [errors(partial(BUILDERS[name], options.quick), each) for each in [*SETS.values(), pieces]]
-        print(f"{name:20}" + "".join(f"{a:+11.1%} /{b:+6.1%}" for a, b in row), flush=True)
+    lines = [[name, *(f"{a:+.1%} / {b:+.1%}" for a, b in row)] for name, row in results.items()]
+    text = harness.table(["profile / estimate", *SETS, "Accumulation"], lines) + "\n"
     for depth in (100, 1000):
         with torch.device("meta"):
-            model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.ReLU()) for _ in range(depth)))
-            batch = torch.empty(64, 512), torch.empty(64, 512)
+            job = chain(depth, 512, 64)
         start = time.perf_counter()
-        lowmem.estimate(model, batch, loss_fn=F.mse_loss)
-        print(f"estimate of {depth:,} layers: {time.perf_counter() - start:.1f} s")
+        lowmem.estimate(job.model, job.batch, loss_fn=job.loss_fn, device=options.device)
+        text += f"\nAn estimate of {depth:,} layers took {time.perf_counter() - start:.1f} s."
+    harness.save("report-accuracy", options, results, text)
 
 
 if __name__ == "__main__":

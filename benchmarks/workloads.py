@@ -17,6 +17,16 @@ class Workload:
     optimizer: torch.optim.Optimizer
     loss_fn: Callable[[Tensor, Tensor], Tensor] | None = None
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """As lowmem's calls take them."""
+        return {"loss_fn": self.loss_fn, "optimizer": self.optimizer}
+
+    def loss(self, batch: Any, device: torch.device) -> Tensor:
+        if self.loss_fn is None:
+            return self.model(**{name: value.to(device) for name, value in batch.items()}).loss
+        return self.loss_fn(self.model(batch[0].to(device)), batch[1].to(device))
+
 
 def resnet18(quick: bool) -> Workload:
     """Mostly activations, with the largest in the stem."""
@@ -76,4 +86,12 @@ def gpt2(quick: bool) -> Workload:
     return Workload(model, {"input_ids": ids, "labels": ids}, torch.optim.AdamW(model.parameters(), 1e-4))
 
 
+def chain(depth: int, width: int, samples: int, norm: type[nn.Module] = nn.Identity) -> Workload:
+    """Equal blocks, for varying one size at a time."""
+    blocks = [nn.Sequential(nn.Linear(width, width), norm(width), nn.GELU()) for _ in range(depth)]
+    model, batch = nn.Sequential(*blocks), (torch.randn(samples, width), torch.randn(samples, width))
+    return Workload(model, batch, torch.optim.Adam(model.parameters()), F.mse_loss)
+
+
 WORKLOADS = {build.__name__: build for build in (resnet18, deep_mlp, wide_heads, gpt2)}
+MICRO_BATCH = {"resnet18": 16, "deep_mlp": 1000, "wide_heads": 25, "gpt2": 1}

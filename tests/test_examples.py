@@ -45,11 +45,13 @@ def test_quickstart_learns_the_same_in_less_memory():
 
 
 def test_footprint_benchmark_writes_its_results(tmp_path):
-    printed = run("-m", "benchmarks.footprint", "--quick", "--workloads", "wide_heads", "--out", tmp_path)
-    rows = json.loads((tmp_path / "footprint.json").read_text())["workloads"]["wide_heads"]
+    only = ["--workloads", "wide_heads", "--cases", "StepInBackward +"]
+    printed = run("-m", "benchmarks.footprint", "--quick", *only, "--out", tmp_path)
+    rows = json.loads((tmp_path / "footprint.json").read_text())["results"]["wide_heads"]
+    plain, quantized, offloaded = rows.values()
     assert "plain loop" in printed
-    assert rows["Half"]["peak_bytes"] < rows["plain loop"]["peak_bytes"]
-    assert (rows["Half"]["exact"], rows["CheckpointBlocks"]["exact"]) == (False, True)
+    assert offloaded["peak_bytes"] < quantized["peak_bytes"] < plain["peak_bytes"]
+    assert (quantized["exact"], offloaded["exact"]) == (False, True)
     assert (tmp_path / "footprint.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,0 +1,137 @@
+"""lowmem beside the alternatives: each one's peak and time, and lowmem's plan for that same peak.
+
+python -m benchmarks.side_by_side [--quick] [--workloads resnet18 ...] [--device cuda] [--out FOLDER]
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+import lowmem
+from benchmarks import harness
+from benchmarks.alternatives import Alternative, layers_of
+from benchmarks.charts import draw_side_by_side
+from benchmarks.harness import MIB, figures, in_own_process, lowmem_loop
+from benchmarks.workloads import WORKLOADS, Workload
+
+Build = Callable[[], Workload]
+SEGMENTS, COMPILE_BUDGETS, PIECES = (2, 3, 4, 5, 6, 8, 12), (1.0, 0.5, 0.2), (4, 32)
+_LOGS = 2**16  # A plan leaves a little room for the Trainer's history.
+
+
+def with_fused_optimizer(workload: str, quick: bool) -> Workload:
+    """torch's fastest and smallest optimizer, so that lowmem gets no credit for what one argument does."""
+    job = WORKLOADS[workload](quick)
+    settings = {name: value for name, value in job.optimizer.defaults.items() if name in ("lr", "momentum")}
+    return replace(job, optimizer=type(job.optimizer)(job.model.parameters(), fused=True, **settings))
+
+
+def survey(build: Build, device: torch.device) -> dict[str, Any]:
+    """The alternatives that apply, at their best settings, and the floor."""
+    job = build()
+    tensors = list(job.batch.values() if isinstance(job.batch, dict) else job.batch)
+    counts = [count for count in SEGMENTS if count <= len(layers_of(job.model))]
+    best = min(counts, key=lambda n: harness.peak_of(Alternative(segments=n), build, device), default=0)
+    checkpoints = Alternative(segments=best, own_checkpoints=hasattr(job.model, "config"))
+    few, many = (len(tensors[0].chunk(count)) for count in PIECES)
+    ways = [
+        Alternative(),
+        checkpoints,
+        *(Alternative(compile_budget=budget) for budget in COMPILE_BUDGETS),
+        Alternative(eight_bits=True),
+        Alternative("Lightning", pieces=few),
+        replace(checkpoints, host="Lightning", pieces=many, half=True),
+        replace(checkpoints, host="transformers Trainer", pieces=many),
+        replace(checkpoints, host="transformers Trainer", pieces=many, half=True, eight_bits=True),
+    ]
+    resident = {each.data_ptr(): each.nbytes for each in [*job.model.state_dict().values(), *tensors]}
+    return {"ways": {way: way.is_exact(job.model) for way in ways}, "floor_bytes": sum(resident.values())}
+
+
+def run(loop: harness.Loop, build: Build, device: torch.device) -> dict[str, Any]:
+    warnings.simplefilter("ignore")
+    if getattr(loop, "compile_budget", None) is not None:  # Compiling is neither metered nor timed.
+        harness.drive(loop, build, device, lambda updates: True)
+    return harness.measured(loop, build, device)
+
+
+def make_plans(build: Build, device: torch.device, asked: list[tuple[int | str, bool]]) -> dict[Any, Any]:
+    """The strategies for each budget: exact ones if any fit, and else lossy ones where allowed."""
+    job, found = build(), {}
+    for budget, may_round in asked:
+        for lossy in (False, True)[budget == "min" and may_round : 1 + may_round]:
+            try:
+                plan = lowmem.plan(job.model, job.batch, budget, lossy=lossy, device=device, **job.options)
+            except lowmem.BudgetError:
+                continue
+            found[budget, may_round] = plan.strategies
+            break
+    return found
+
+
+def compare(build: Build, device: torch.device) -> dict[str, Any]:
+    found = in_own_process(survey, build, device)
+    others = {}
+    for way, exact in found["ways"].items():
+        others[str(way)] = row = {**in_own_process(run, way, build, device), "exact": exact}
+        print(f"{way}: {figures(row)}", flush=True)
+    asked = {
+        name: (row["peak_bytes"] + _LOGS, not row["exact"])
+        for name, row in others.items()
+        if "error" not in row
+    }
+    plans = in_own_process(make_plans, build, device, [*asked.values(), ("min", False), ("min", True)])
+    ours = {}
+    for strategies in plans.values():
+        if str(strategies) not in ours:
+            row = in_own_process(run, partial(lowmem_loop, strategies), build, device)
+            ours[str(strategies)] = {**row, "exact": all(each.exact for each in strategies)}
+            print(f"{strategies}: {figures(row)}", flush=True)
+    for name, key in asked.items():
+        others[name]["plan"] = str(plans[key]) if key in plans else None
+    smallest = str(plans["min", False])
+    return {"alternatives": others, "plans": ours, "smallest": smallest, "floor_bytes": found["floor_bytes"]}
+
+
+def outcome(theirs: dict[str, Any], ours: dict[str, Any] | None) -> str:
+    """A difference in time counts if the middle halves of the two sets of timings do not overlap."""
+    if ours is None or "error" in ours:
+        return "**larger**"
+    if ours["quartiles"][0] > theirs["quartiles"][1]:
+        return "**slower**"
+    return "faster" if ours["quartiles"][1] < theirs["quartiles"][0] else "level"
+
+
+def describe(workload: str, result: dict[str, Any]) -> str:
+    def cell(row: dict[str, Any] | None) -> str:
+        return "none" if row is None else figures(row) + ("" if row["exact"] else ", inexact")
+
+    rows = [
+        [name, cell(row), cell(plan := result["plans"].get(row["plan"])), outcome(row, plan)]
+        for name, row in result["alternatives"].items()
+        if "error" not in row
+    ]
+    smallest, floor = result["plans"][result["smallest"]], result["floor_bytes"] / MIB
+    summary = f"Smallest exact plan: {figures(smallest)}, `{result['smallest']}`. Floor: {floor:,.0f} MiB."
+    headings = [workload, "Peak, time", "lowmem's plan for that peak", "lowmem is"]
+    return f"{harness.table(headings, rows)}\n\n{summary}"
+
+
+def main() -> None:
+    parser = harness.parser_for(__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    options = parser.parse_args()
+    results = {
+        workload: compare(partial(with_fused_optimizer, workload, options.quick), options.device)
+        for workload in options.workloads
+    }
+    harness.save("side-by-side", options, results, "\n\n".join(map(describe, results, results.values())))
+    draw_side_by_side(results, harness.describe_setting(options), options.out / "side-by-side.png")
+
+
+if __name__ == "__main__":
+    main()

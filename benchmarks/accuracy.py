@@ -87,7 +87,7 @@ def python_manual() -> tuple[Tensor, Tensor]:
 
 TASKS = {
     "images": Task(small_resnet, mnist, batch_size=50, updates=480, rate=3e-3),
-    "text": Task(SmallTransformer, python_manual, batch_size=16, updates=1500, rate=1e-2),
+    "text": Task(SmallTransformer, python_manual, batch_size=16, updates=1000, rate=1e-2),
 }
 
 

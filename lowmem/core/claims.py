@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from lowmem.core.compiling import COMPILED_CALL
 from lowmem.core.engine import Engine
 from lowmem.core.errors import ConfigError, ConflictError, require_instance
 from lowmem.core.packing import Packer
@@ -126,7 +127,8 @@ class Claims:
     def _check_recomputed(self, model: nn.Module) -> None:
         owners: dict[tuple[nn.Module, str], Strategy] = {}
         for strategy, wrappers in self._giving("recompute"):
-            for target in map(_method, wrappers):
+            for module, method in map(_method, wrappers):
+                target = module, "forward" if method == COMPILED_CALL else method
                 if target in owners:
                     name = next((n for n, module in model.named_modules() if module is target[0]), "")
                     raise ConflictError(

@@ -11,6 +11,7 @@ from lowmem.core.batches import map_tensors, tensors_in
 from lowmem.core.claims import Claims
 from lowmem.core.devices import device_of
 from lowmem.core.errors import ConfigError, warn
+from lowmem.core.foreign_loops import needs_runner
 from lowmem.core.gradients import HALF_DTYPES
 from lowmem.core.objective import find_loss
 from lowmem.core.pack_chain import PackChain
@@ -24,10 +25,12 @@ _BCE_ADVICE = (
 
 class Forward:
     def __init__(self, claims: Claims, model: torch.nn.Module) -> None:
-        self._wrappers = PackChain(claims.packers, model).around(claims.around_forward)
+        packing = PackChain(claims.packers, model, claims.claimant("pack"))
+        self._wrappers = packing.around(claims.around_forward)
         self._dtype = claims.parts.autocast
         self._needing_step = claims.needing_step
-        self._model = model
+        self._model, self._claims = model, claims
+        self.has_made_a_graph = False
         self._running = False
         self._loss_checked = self._dtype is None
 
@@ -39,6 +42,8 @@ class Forward:
         if self._running:
             return call(*args, **kwargs)
         self._running = True
+        if torch.is_grad_enabled():
+            self.has_made_a_graph = True
         try:
             wrappers = [*self._wrappers, self._autocast] if self._dtype else self._wrappers
             output = chain(wrappers, call)(*args, **kwargs)
@@ -47,17 +52,13 @@ class Forward:
         if self._needing_step is not None and not activity.in_step():
             for tensor in tensors_in(output):
                 if tensor.grad_fn is not None:
-                    tensor.register_hook(self.refuse_outside_step)
+                    tensor.register_hook(self._refuse_outside_step)
         return output
 
-    def refuse_outside_step(self, *_: Any) -> None:
-        """A hook for backward and for the optimizer."""
+    def _refuse_outside_step(self, *_: Any) -> None:
+        """A hook for backward."""
         if not activity.in_step():
-            raise ConfigError(
-                f"{self._needing_step!r} works through Runner.step, but this loop calls backward() or "
-                "optimizer.step() itself, which goes around it. Replace those lines with "
-                "`loss = runner.step(batch)`, or remove the strategy."
-            )
+            raise needs_runner(self._claims)
 
     def check_loss(self, loss: Tensor) -> None:
         if not self._loss_checked:

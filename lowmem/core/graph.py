@@ -30,6 +30,11 @@ def is_layer(node: Node) -> bool:
     return name.endswith(("mm", "mv")) or any(word in name for word in _LAYERS)
 
 
+def is_compiled(node: Node) -> bool:
+    """Whether it stands for a whole graph of torch.compile."""
+    return kind(node) == "CompiledFunction"
+
+
 def upstream(node: Node, stop: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
     """`node` and all that it depends on, without passing a node where `stop` holds."""
     pending, seen = [node], {node}

@@ -4,7 +4,6 @@ An activation is packed when the forward lets go of it, and not when it is saved
 are known and its values are final, and what someone else still holds is never copied for nothing.
 """
 
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lowmem.core import graph
+from lowmem.core.compiling import Notice, never_compiled, stops_compiling
 from lowmem.core.gradients import HALF_DTYPES
 from lowmem.core.packing import Operation, Packer, Restore, Use
 from lowmem.core.saved import Activation, Slot
@@ -30,8 +30,9 @@ _LOOKS = 32  # At how many recent activations, and how many older ones, each ope
 
 
 class PackChain:
-    def __init__(self, packers: Sequence[Packer], model: nn.Module) -> None:
+    def __init__(self, packers: Sequence[Packer], model: nn.Module, strategy: object) -> None:
         self._packers, self._model = packers, model
+        self.uncompiled = Notice(strategy, "To have both, compile each block in place of the model.")
         self._unpacked: weakref.WeakValueDictionary[int, Activation] = weakref.WeakValueDictionary()
         self._recent: deque[int] = deque()
         self._older: deque[int] = deque()
@@ -43,11 +44,8 @@ class PackChain:
         """Outermost, so that a checkpoint's hooks take over inside it and hand back only its inputs."""
         return [self._with_hooks, *wrappers, self._then_sweep] if self._packers else list(wrappers)
 
+    @stops_compiling
     def _with_hooks(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        hooked = _uncompiled if "torch._dynamo" in sys.modules else PackChain._hooked
-        return hooked(self, call, args, kwargs)
-
-    def _hooked(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer = active_pack_hook()
         # Hooks that are already on, such as a checkpoint's around the model, would be cancelled by these.
         taken = outer is not None and not isinstance(getattr(outer, "__self__", None), PackChain)
@@ -80,6 +78,7 @@ class PackChain:
             activation.add(slot, tensor.dtype)
             return slot
 
+    @never_compiled
     def _load(self, slot: Slot) -> Tensor:
         with torch._C.DisableTorchFunction():
             tensor = slot.unpack()
@@ -136,10 +135,6 @@ class PackChain:
             known = [weight for weight in frozen if not nn.parameter.is_lazy(weight)]
             self._frozen_shapes = {tuple(sorted(each.shape)) for each in known if each.dtype != tensor.dtype}
         return tuple(sorted(whole.shape)) in self._frozen_shapes
-
-
-# Keeps torch.compile from tracing the hooks, without importing it for those who do not use it.
-_uncompiled = torch._disable_dynamo(PackChain._hooked)
 
 
 def _through(packers: Sequence[Packer], tensor: Tensor, uses: Sequence[Use]) -> Sequence[Restore]:

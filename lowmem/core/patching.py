@@ -21,14 +21,15 @@ class _Patch:
     def __init__(self, module: nn.Module, name: str, wrappers: Sequence[Wrapper]) -> None:
         self.module, self.name = module, name
         self.shadowed = vars(module).get(name)
-        # Libraries read the signature of `forward`, which inspect finds through __wrapped__.
-        self.__wrapped__ = getattr(module, name)
+        self.inner = getattr(module, name)
+        # Libraries read a method's signature through __wrapped__, and some follow only one link.
+        self.__wrapped__: Any = self.inner.__wrapped__ if isinstance(self.inner, _Patch) else self.inner
         self.__name__ = name
-        self.call = chain(wrappers, self.__wrapped__)
+        self.call = chain(wrappers, self.inner)
         self.active = True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (self.call if self.active else self.__wrapped__)(*args, **kwargs)
+        return (self.call if self.active else self.inner)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # For modules that copy their __dict__ without asking __getstate__: give the copy its own method.

@@ -12,6 +12,7 @@ from lowmem.core import launching, replicas
 from lowmem.core.claims import Claims, as_strategies
 from lowmem.core.devices import device_of
 from lowmem.core.errors import ConfigError
+from lowmem.core.foreign_loops import UpdateWatch, check_before_casting, entry_points
 from lowmem.core.objective import Objective
 from lowmem.core.optimizer_state import beside, loading_unchanged
 from lowmem.core.patching import patched
@@ -34,8 +35,8 @@ class Session:
         context = Context(
             model=setup.model, device=device, optimizer=setup.optimizer, forward_fn=setup.objective.forward_fn
         )
-        self._claims = Claims(as_strategies(strategies), context)
-        self.parts = self._claims.parts
+        self.claims = Claims(as_strategies(strategies), context)
+        self.parts = self.claims.parts
         if self.parts.shard is not None:
             processes = launching.join(device)
         elif has_shards(setup.model):
@@ -43,13 +44,13 @@ class Session:
                 "The model's weights are divided among processes, which is never undone. Keep Shard() among "
                 "the strategies, or build a new model and give it the weights with load_weights."
             )
-        self.stepper = Stepper(setup, self._claims, device, processes)
+        self.stepper = Stepper(setup, self.claims, device, processes)
         self.team = self.stepper.team
         self._is_prepared = False
 
     @property
     def changes_weights_for_good(self) -> bool:
-        return self._claims.claimant("cast_weights", "shard") is not None
+        return self.claims.claimant("cast_weights", "shard") is not None
 
     def split(self, batch: Any) -> Iterable[Any]:
         return [batch] if self.parts.split is None else self.parts.split(batch)
@@ -77,7 +78,7 @@ class Session:
         if training or self.parts.cast_weights is not None:
             self._settle_state()
         if self.parts.shard is not None:
-            self.parts.shard(self._claims.recomputed)
+            self.parts.shard(self.claims.recomputed)
         if self._move_to is not None:
             _move(setup, self._move_to)
         self._is_prepared = True
@@ -90,17 +91,19 @@ class Session:
     @contextmanager
     def applied(self, *, training: bool = True) -> Iterator[Runner]:
         self.prepare(training=training)
-        stepper, optimizer = self.stepper, self._setup.optimizer
-        wrappers = self._claims.wrappers()
+        stepper, model, optimizer = self.stepper, self._setup.model, self._setup.optimizer
+        wrappers = self.claims.wrappers()
         if stepper.forward.wraps_model:
-            wrappers.setdefault((self._setup.model, "forward"), []).insert(0, stepper.forward)
+            for name in entry_points(model):
+                wrappers.setdefault((model, name), []).insert(0, stepper.forward)
         with ExitStack() as undo:
             undo.callback(setattr, stepper, "closed", True)
             undo.callback(stepper.drop_unfinished_update)
             for (module, name), of_target in wrappers.items():
                 undo.enter_context(patched(module, name, of_target))
-            if optimizer is not None and self._claims.needing_step is not None:
-                undo.enter_context(optimizer.register_step_pre_hook(stepper.forward.refuse_outside_step))
+            if stepper.forward.wraps_model:
+                watch = UpdateWatch(model, optimizer, self.claims, lambda: stepper.forward.has_made_a_graph)
+                undo.enter_context(watch.watching())
             if optimizer is not None and stepper.updater.engine is not None:
                 undo.enter_context(loading_unchanged(optimizer, stepper.updater.settle))
             yield Runner(stepper)
@@ -143,4 +146,6 @@ def apply(
     scheduler steps once per update. A clean exit updates from a part-filled accumulation window.
     """
     setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, scheduler, max_grad_norm)
-    return Session(setup, strategies).applied()
+    session = Session(setup, strategies)
+    check_before_casting(model, optimizer, session.claims)
+    return session.applied()

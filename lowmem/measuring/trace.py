@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lowmem.core.batches import tensors_in
+from lowmem.core.compiling import never_compiled
 from lowmem.core.errors import LowmemError
 from lowmem.core.patching import patched
 from lowmem.core.randomness import RandomState
@@ -150,6 +151,7 @@ class _Tracer:
         call = self._open[-1]
         call.operations.setdefault(len(call.children), []).append(operation)
 
+    @never_compiled
     def call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
@@ -173,6 +175,8 @@ class _Operations(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
         inputs = self._tracer.activations((args, kwargs))
         output = func(*args, **(kwargs or {}))
         if outputs := self._tracer.activations(output):

@@ -44,7 +44,9 @@ class Autocast(Strategy):
                 "into NaN. Call model.float() first, or use Half(), which trains fp16 weights safely."
             )
         # Each 16-bit activation frees its own size, and each weight's cast copy is new.
-        judge = judged_once(self, context, lambda activations, cast_weights: activations - cast_weights)
+        judge = judged_once(
+            self, context, lambda activations, cast_weights: activations - cast_weights, dtype
+        )
         return Hooks(
             autocast=dtype,
             around_forward=judge,

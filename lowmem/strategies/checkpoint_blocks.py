@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from lowmem.core.compiling import COMPILED_CALL, is_compiled_in_place
 from lowmem.core.strategy import Context, Hooks, Strategy, as_code
 from lowmem.strategies.layout.names import Block, BlockName, block_names, find_blocks, require_blocks
 from lowmem.strategies.layout.repeated import repeated_blocks
@@ -33,7 +34,7 @@ class CheckpointBlocks(Strategy):
         return Hooks(
             around_forward=checkpointer.around_forward,
             recompute={
-                member: partial(checkpointer.run, of_member, member, member[0])
+                _outside_compiled_code(*member): partial(checkpointer.run, of_member, member, member[0])
                 for member, of_member in segments_by_member(blocks).items()
             },
         )
@@ -41,3 +42,8 @@ class CheckpointBlocks(Strategy):
     def _find(self, model: nn.Module) -> list[Block]:
         named = [block for name in self.blocks for block in find_blocks(model, name)]
         return require_blocks(self, model, named if self.blocks else repeated_blocks(model))
+
+
+def _outside_compiled_code(module: nn.Module, method: str) -> tuple[nn.Module, str]:
+    """A checkpoint around a compiled call leaves it compiled, and one around the forward inside would not."""
+    return module, COMPILED_CALL if method == "forward" and is_compiled_in_place(module) else method

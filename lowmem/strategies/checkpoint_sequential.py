@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lowmem.core.batches import tensors_in
+from lowmem.core.compiling import stops_compiling
 from lowmem.core.errors import ConfigError, require_count
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.core.tensors import in_backward, size_in_bytes
@@ -17,7 +18,7 @@ from lowmem.strategies.layout.chain import CallKey, Layer, flatten
 from lowmem.strategies.layout.cuts import choose_cuts
 from lowmem.strategies.layout.names import find_module, has_forward
 from lowmem.strategies.layout.repeated import repeated_blocks
-from lowmem.strategies.recompute.checkpointer import CUT_BY_OWN_BATCH, Checkpointer, never_compiled
+from lowmem.strategies.recompute.checkpointer import CUT_BY_OWN_BATCH, Checkpointer
 from lowmem.strategies.recompute.scope import Scope, Segment, current_scope, entered, without_glue
 
 
@@ -92,13 +93,14 @@ class _Chain:
         layers: set[nn.Module],
     ) -> None:
         self._strategy, self._checkpointer, self._layers = strategy, checkpointer, layers
+        self.uncompiled = checkpointer.uncompiled
         found = [block.modules[0] for block in repeated_blocks(model) if len(block.modules) == 1]
         self._blocks = {block: Segment((block,), frozenset([block])) for block in found if block in layers}
         self._plans: dict[tuple[nn.Module, bool], _Plan] = {}
         self._running: _Plan | None = None
         self._calls: Counter[nn.Module] = Counter()
 
-    @never_compiled
+    @stops_compiling
     def call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         scope = current_scope()
         if not torch.is_grad_enabled() or (scope and (scope.in_frame or scope.rehearsal)):

@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+from lowmem.core.compiling import Notice
 from lowmem.core.errors import ConfigError, require_count
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.strategies.chunking.deferrer import Deferrer
@@ -33,7 +34,10 @@ class ChunkedLoss(Strategy):
                 "to run in chunks. Compute the logits with an nn.Linear, which may share an embedding's "
                 "weight, or remove the strategy."
             )
-        deferrer = Deferrer(NoSaving(self, context, heads), self.chunk_size, table)
+        notice = Notice(
+            self, "To have both, give lowmem the result of torch.compile(model), or compile each block."
+        )
+        deferrer = Deferrer(NoSaving(self, context, heads), self.chunk_size, table, notice)
         return Hooks(
             around_forward=deferrer.around_forward,
             wrap=dict.fromkeys(heads, deferrer.run_head),

@@ -5,7 +5,7 @@ from lowmem.strategies.scratch import Directory, check_directory, scratch_folder
 from lowmem.strategies.updating.engine import require_subsets, update_part
 from lowmem.strategies.updating.stores import FileStore, PinnedStore
 from lowmem.strategies.updating.traits import moments
-from lowmem.strategies.worth import NO_STATE, warning_in_first_step
+from lowmem.strategies.worth import judged_by_state
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,9 +28,9 @@ class OffloadOptimizer(Strategy):
         require_subsets(self, context)
         in_memory = context.device.type == "cuda" and self.directory is None
         store = PinnedStore() if in_memory else FileStore(scratch_folder(self.directory))
-        stateless = context.optimizer is not None and moments(context.optimizer) == {}
+        known = None if context.optimizer is None else moments(context.optimizer)
         return Hooks(
             update=update_part(self, context, store=store),
-            around_forward=warning_in_first_step(self, context, NO_STATE) if stateless else None,
+            around_forward=judged_by_state(self, context, known),
             excludes={"shard": "sharded state cannot leave its device"},
         )

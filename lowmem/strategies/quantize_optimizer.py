@@ -5,7 +5,7 @@ from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.strategies.updating.engine import require_subsets, update_part
 from lowmem.strategies.updating.rounding import StochasticRounder
 from lowmem.strategies.updating.traits import moments
-from lowmem.strategies.worth import NO_STATE, warning_in_first_step
+from lowmem.strategies.worth import judged_by_state
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,6 +48,6 @@ class QuantizeOptimizer(Strategy):
         return Hooks(
             update=update_part(self, context, quantizer=rounder),
             state=rounder,
-            around_forward=warning_in_first_step(self, context, NO_STATE) if known == {} else None,
+            around_forward=judged_by_state(self, context, known),
             excludes={"shard": "blocks of 8-bit state cannot be divided among processes"},
         )

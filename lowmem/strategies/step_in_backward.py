@@ -3,7 +3,7 @@ from functools import partial
 
 from torch import nn
 
-from lowmem.core.errors import ConflictError
+from lowmem.core.errors import ConflictError, WarnOnce
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.core.tensors import is_plain
 from lowmem.strategies.updating.engine import require_subsets, update_part
@@ -34,9 +34,9 @@ class StepInBackward(Strategy):
             )
         require_subsets(self, context)
         return Hooks(
-            update=update_part(self, context, make_sweep=BackwardSweep),
+            update=update_part(self, context, make_sweep=partial(BackwardSweep, WarnOnce())),
             wrap={layer: partial(by_rows, layer) for layer in _large_layers(context)},
-            around_forward=judged_by_activations(self, context),
+            around_forward=judged_by_activations(self, context, "gradients"),
             excludes={
                 "split": _NO_ACCUMULATION,
                 "batches_per_update": _NO_ACCUMULATION,

@@ -1,7 +1,7 @@
 """Judges from a first forward whether a strategy that shrinks activations can be worth its while."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from functools import cache
 from typing import Any
 
@@ -17,8 +17,9 @@ from lowmem.core.tensors import is_weight, size_in_bytes, storage_of
 
 _WORTHWHILE_SHARE = 0.05
 _NOTICEABLE_BYTES = 8 * 2**20
+LARGEST_GRAPH_SHARE = 0.75  # Nothing is freed inside a compiled graph, so one that holds more sets the peak.
 NO_SAVING = "saves next to nothing"
-NO_STATE = "this optimizer keeps no state of the weights' size. Remove the strategy."
+_NO_STATE = "this optimizer keeps no state of the weights' size. Remove the strategy."
 
 
 def weights_and_state(context: Context) -> int:
@@ -43,8 +44,16 @@ def warn_of_no_saving(strategy: Strategy, reason: str) -> None:
     warn(f"{strategy!r} {NO_SAVING}: {reason}")
 
 
-def judged_once(strategy: Strategy, context: Context, freed: Callable[[int, int], int | None]) -> Wrapper:
-    """A forward wrapper. `freed` is given the bytes kept for backward: activations, and cast weights."""
+def judged_once(
+    strategy: Strategy,
+    context: Context,
+    freed: Callable[[int, int], int | None],
+    unless_in: torch.dtype | None = None,
+) -> Wrapper:
+    """A forward wrapper for a strategy that narrows activations, unless the model is in that dtype already.
+
+    `freed` is given the bytes kept for backward: activations, and cast weights.
+    """
     judged = False
 
     def forward(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +61,9 @@ def judged_once(strategy: Strategy, context: Context, freed: Callable[[int, int]
         output = call(*args, **kwargs)
         if not judged and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             judged = True
+            if {weight.dtype for weight in context.model.parameters()} == {unless_in}:
+                warn_of_no_saving(strategy, f"the model is in {unless_in} already. Remove the strategy.")
+                return output
             kept = (
                 _kept_for_backward(output, context)
                 if weights_and_state(context) >= _NOTICEABLE_BYTES
@@ -65,8 +77,11 @@ def judged_once(strategy: Strategy, context: Context, freed: Callable[[int, int]
     return forward
 
 
-def judged_by_activations(strategy: Strategy, context: Context) -> Wrapper:
-    """A forward wrapper for a strategy that frees gradients, which lowers no peak that activations set."""
+def judged_by_activations(strategy: Strategy, context: Context, what: str, copies: int = 1) -> Wrapper:
+    """A forward wrapper for a strategy that lowers no peak that activations set.
+
+    It frees at most `what`, which is `copies` times as large as the trained weights.
+    """
     judged = False
 
     def forward(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -75,16 +90,27 @@ def judged_by_activations(strategy: Strategy, context: Context) -> Wrapper:
         if not judged and context.in_step and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             judged = True
             activations = sum(_kept_for_backward(output, context) or ())
-            gradients = sum(size_in_bytes(each) for each in context.model.parameters() if each.requires_grad)
-            if activations >= _NOTICEABLE_BYTES and gradients < _WORTHWHILE_SHARE * activations:
+            freed = copies * sum(
+                size_in_bytes(each) for each in context.model.parameters() if each.requires_grad
+            )
+            if activations >= _NOTICEABLE_BYTES and freed < _WORTHWHILE_SHARE * activations:
                 warn_of_no_saving(
                     strategy,
-                    f"it frees {format_size(gradients)} of gradients, while activations take "
+                    f"it frees {format_size(freed)} of {what}, while activations take "
                     f"{format_size(activations)}. Where activations dominate, use CheckpointSequential().",
                 )
         return output
 
     return forward
+
+
+def judged_by_state(strategy: Strategy, context: Context, moments: Sized | None) -> Wrapper | None:
+    """For a strategy that frees optimizer state. `moments` is None where that state is unknown."""
+    if moments is None:
+        return None
+    if not len(moments):
+        return warning_in_first_step(strategy, context, _NO_STATE)
+    return judged_by_activations(strategy, context, "optimizer state", len(moments))
 
 
 def warning_in_first_step(strategy: Strategy, context: Context, reason: str) -> Wrapper:
@@ -93,7 +119,7 @@ def warning_in_first_step(strategy: Strategy, context: Context, reason: str) -> 
 
     def forward(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         nonlocal warned
-        if context.in_step and not warned:
+        if not warned and (context.in_step or (context.model.training and torch.is_grad_enabled())):
             warned = True
             warn_of_no_saving(strategy, reason)
         return call(*args, **kwargs)
@@ -102,10 +128,12 @@ def warning_in_first_step(strategy: Strategy, context: Context, reason: str) -> 
 
 
 def _kept_for_backward(output: Any, context: Context) -> tuple[int, int] | None:
-    """None where hooks, such as a checkpoint's, hide what is kept."""
+    """None where hooks, such as a checkpoint's, hide what is kept, or a backward has freed it."""
     tensors = list(tensors_in(output))
     roots = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
     for node in {node for root in roots for node in graph.upstream(root)}:
+        if is_spent(node):
+            return None
         for saved in saved_by(node):
             if saved.unpack_hook is not None:
                 return None
@@ -122,6 +150,18 @@ def _kept_for_backward(output: Any, context: Context) -> tuple[int, int] | None:
             uncast[shape] -= is_cast_weight
             sizes[is_cast_weight] += storage.nbytes()
     return (sizes[0], sizes[1]) if roots else None
+
+
+def is_spent(node: graph.Node) -> bool:
+    """Whether a backward has freed what it kept, which torch shows only by raising."""
+    try:
+        for name in _saved_names(type(node)):  # type: ignore[arg-type]
+            saved = getattr(node, name)
+            if getattr(saved, "data", ()) is None and saved.unpack_hook is None:
+                getattr(node, name.removeprefix("_raw"))
+    except RuntimeError:
+        return True
+    return False
 
 
 def saved_by(node: graph.Node) -> Iterator[Any]:

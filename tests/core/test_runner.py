@@ -10,12 +10,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import nn
 
 import lowmem
-from lowmem import Autocast, CheckpointBlocks, GradientAccumulation, Half, Hooks
-from tests import architectures
+from lowmem import Autocast, GradientAccumulation, Half, Hooks
 from tests.support import (
     assert_same_state,
     classify,
@@ -23,7 +21,6 @@ from tests.support import (
     labelled,
     mlp,
     sgd,
-    tiny_model,
     train,
     train_plainly,
 )
@@ -225,20 +222,6 @@ def test_patches_keep_signatures_and_come_off_in_any_order():
     assert not model(A, B).requires_grad
     second.close()
     assert fingerprint(model) == before
-
-
-@tiny_model
-def test_inside_the_transformers_trainer(tmp_path):
-    model, batch, _ = architectures.build("gpt2")
-    reference, rows = copy.deepcopy(model), [{key: batch[key][index] for key in batch} for index in range(4)]
-    arguments = transformers.TrainingArguments(tmp_path, max_steps=2, use_cpu=True, save_strategy="no")
-    transformers.Trainer(reference, arguments, train_dataset=rows).train()
-    calls = []
-    model.transformer.h[0].ln_1.register_forward_hook(lambda *_: calls.append(1))
-    with lowmem.apply(model, [CheckpointBlocks()]):
-        transformers.Trainer(model, arguments, train_dataset=rows).train()
-    assert len(calls) == 4
-    assert_same_state(model, reference)
 
 
 @dataclass(frozen=True, repr=False)

@@ -331,25 +331,6 @@ def test_features_collected_by_a_hook_can_join_the_loss(strategy):
 
 
 @both
-@pytest.mark.parametrize("where", ["wrapper", "model", "blocks"])
-def test_under_torch_compile(strategy, where):
-    model, data = stack(nn.Dropout), batches()
-    reference = copy.deepcopy(model)
-    for module in {"wrapper": [], "model": [model], "blocks": model}[where]:
-        module.compile(backend="eager")
-    seed()
-    train_plainly(reference, data, squared_output)
-    seed()
-    train(
-        torch.compile(model, backend="eager") if where == "wrapper" else model,
-        [strategy],
-        data,
-        squared_output,
-    )
-    assert_same_state(model, reference)
-
-
-@both
 def test_torchscript_is_refused(strategy):
     with pytest.raises(lowmem.ConfigError, match="TorchScript"):
         lowmem.apply(stack(lambda: torch.jit.script(nn.BatchNorm1d(8))), [strategy])

@@ -14,23 +14,26 @@ from torch.overrides import TorchFunctionMode
 
 from lowmem.core import deferred
 from lowmem.core.batches import map_tensors
+from lowmem.core.compiling import Notice, never_compiled, stops_compiling
 from lowmem.core.tensors import active_pack_hook, is_weight
 from lowmem.strategies.chunking.family import Family, Origin, entered_a_checkpoint
 from lowmem.strategies.chunking.formula import Arithmetic, Formula, rows_per_chunk
 from lowmem.strategies.chunking.no_saving import NoSaving
 from lowmem.strategies.chunking.nodes import DeferredLinear
 from lowmem.strategies.chunking.stand_in import DeferredLogits, in_custom_function
-from lowmem.strategies.recompute.checkpointer import never_compiled
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 class Deferrer:
-    def __init__(self, no_saving: NoSaving, chunk_size: int | None, table: torch.Size | None) -> None:
+    def __init__(
+        self, no_saving: NoSaving, chunk_size: int | None, table: torch.Size | None, uncompiled: Notice
+    ) -> None:
+        self.uncompiled = uncompiled
         self._no_saving, self._chunk_size, self._table = no_saving, chunk_size, table
         self._without_graph: list[Family] | None = None  # Of the outermost forward, while there is one.
 
-    @never_compiled
+    @stops_compiling
     def around_forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         families = self._without_graph = []
         products = _InPlaceOfTableProducts(self._linear, self._table) if self._table else nullcontext()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
 from lowmem.core.batches import map_tensors, tensors_in
+from lowmem.core.compiling import never_compiled
 from lowmem.core.deferred import Deferred
 from lowmem.core.errors import LowmemError
 from lowmem.core.tensors import version
@@ -19,7 +20,6 @@ from lowmem.strategies.chunking.following import Call, added, follow
 from lowmem.strategies.chunking.formula import Formula
 from lowmem.strategies.chunking.links import link_to_formula, link_to_real
 from lowmem.strategies.chunking.reducing import LOSSES, reduce
-from lowmem.strategies.recompute.checkpointer import never_compiled
 
 _READ_NO_VALUES = frozenset(
     {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__", "dtype", "element_size"}

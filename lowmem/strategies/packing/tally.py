@@ -1,14 +1,24 @@
 """Counts what a packer freed in the first forward, to warn where that is next to nothing."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from lowmem.core import graph
+from lowmem.core.batches import tensors_in
+from lowmem.core.saved import Slot
 from lowmem.core.sizes import format_size
 from lowmem.core.strategy import Context, Strategy
 from lowmem.core.tensors import in_backward
-from lowmem.strategies.worth import warn_of_no_saving, weights_dominate
+from lowmem.strategies.worth import (
+    LARGEST_GRAPH_SHARE,
+    is_spent,
+    saved_by,
+    warn_of_no_saving,
+    weights_dominate,
+)
 
 _WORTHWHILE_SHARE = 0.05
 
@@ -29,7 +39,7 @@ class Tally:
         trains = self.seen or self._context.in_step or self._context.model.training
         if not self._judged and trains and torch.is_grad_enabled() and not in_backward():
             self._judged = True
-            if complaint := self._complaint():
+            if complaint := _in_one_compiled_graph(output) or self._complaint():
                 warn_of_no_saving(self._strategy, complaint)
         return output
 
@@ -44,3 +54,22 @@ class Tally:
         if freed < _WORTHWHILE_SHARE * self.seen:
             return f"it frees {format_size(freed)} of {format_size(self.seen)}. {self._advice}"
         return weights_dominate(freed, self._context)
+
+
+def _in_one_compiled_graph(output: Any) -> str | None:
+    roots = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]
+    nodes = {node for root in roots for node in graph.upstream(root) if not is_spent(node)}
+    compiled = [node for node in nodes if graph.is_compiled(node)]
+    if not compiled or max(map(_values_kept, compiled)) <= LARGEST_GRAPH_SHARE * sum(
+        map(_values_kept, nodes)
+    ):
+        return None
+    return (
+        "most activations belong to one compiled graph, which holds them all until its forward ends, and "
+        "takes them all back when its backward begins. Compile each block in place of the model."
+    )
+
+
+def _values_kept(node: graph.Node) -> int:
+    slots = (getattr(saved, "data", None) for saved in saved_by(node))
+    return sum(math.prod(slot.shape) for slot in slots if isinstance(slot, Slot) and slot.use is not None)

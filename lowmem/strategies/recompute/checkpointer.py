@@ -1,13 +1,13 @@
 """Runs one strategy's segments in frames."""
 
-import sys
 from collections.abc import Callable, Hashable
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from lowmem.core.compiling import Notice, stops_compiling
 from lowmem.core.errors import ConfigError
 from lowmem.core.snapshot import has_lazy_parameters
 from lowmem.core.strategy import Context, Strategy
@@ -21,17 +21,10 @@ CUT_BY_OWN_BATCH = {
     "shard": "each process would divide the work by its own batch, and they would wait for each other's "
     "weights at different places. CheckpointBlocks() works with it"
 }
-
-
-def never_compiled(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep torch.compile out, without importing it for those who do not use it."""
-    uncompiled = torch._disable_dynamo(method)
-
-    @wraps(method)
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        return (uncompiled if "torch._dynamo" in sys.modules else method)(*args, **kwargs)
-
-    return choose
+_TO_STAY_COMPILED = (
+    "To have both, use CheckpointBlocks(), and call block.compile() on each block before lowmem.apply or "
+    "fit, in place of compiling the model."
+)
 
 
 class Checkpointer:
@@ -42,6 +35,7 @@ class Checkpointer:
                 "Pass the model as it was before torch.jit.script or torch.jit.trace."
             )
         self._strategy, self._context, self._with_glue = strategy, context, with_glue
+        self.uncompiled = Notice(strategy, _TO_STAY_COMPILED)
         self._outside_forward = Scope()  # For blocks that the user's loop calls directly.
         self._verified: set[Segment] = set()
         self._savings: Savings | None = None
@@ -49,7 +43,7 @@ class Checkpointer:
         self._lazy = has_lazy_parameters(context.model)
         self._skips_cache = context.forward_fn is None and kv_cache.builds_cache(context.model)
 
-    @never_compiled
+    @stops_compiling
     def around_forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return call(*args, **kwargs)
@@ -77,7 +71,7 @@ class Checkpointer:
         self._lazy = self._lazy and has_lazy_parameters(self._context.model)
         return self._lazy
 
-    @never_compiled
+    @stops_compiling
     def run(
         self,
         segments: list[Segment],

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from lowmem.core.batches import tensors_in
+from lowmem.core.compiling import never_compiled
 from lowmem.core.tensors import is_weight, version
 from lowmem.strategies.recompute.kept import Kept
 from lowmem.strategies.recompute.record import Produced, Record
@@ -158,5 +159,6 @@ class _Refill:
         return Held(tensor)
 
 
+@never_compiled  # A compiled training step would compile the replay, which then saves other tensors.
 def _unpack(slot: Held | Dropped) -> Tensor:
     return slot.unpack()

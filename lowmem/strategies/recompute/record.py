@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lowmem.core.batches import tensors_in
+from lowmem.core.compiling import has_compiled_parts, oldest_graph_first
 from lowmem.core.errors import LowmemError
 from lowmem.core.randomness import RandomState, generator_types
 from lowmem.core.snapshot import Snapshot, copy_structure
@@ -74,6 +75,8 @@ class Record:
         modules = [] if module is None else [module]
         devices = {weight.device for weight in module.parameters()} if module is not None else set()
         generators: list[Any] = []
+        compiled = module is not None and has_compiled_parts(module)
+        self._same_graphs = oldest_graph_first if compiled else nullcontext
 
         def stand_in(leaf: Any, buried: bool) -> Any:
             if isinstance(leaf, Tensor):
@@ -86,6 +89,9 @@ class Record:
             return leaf
 
         self._arguments = copy_structure(arguments, stand_in)
+        while compiled and self._unread:  # Watching for reads would cut the graph, in the first run alone.
+            tensor, buried = self._unread.popitem()[1]
+            buried.kept = Kept(tensor, through_hooks=False)
         self._snapshot = Snapshot(*modules)
         self._random = RandomState(devices, [*generators, *self._snapshot.generators])
         self._autocast = AutocastState.now(devices)
@@ -100,7 +106,7 @@ class Record:
     def first_run(self) -> Iterator[None]:
         watcher: AbstractContextManager[Any] = _ReadWatcher(self._unread) if self._unread else nullcontext()
         try:
-            with watcher:
+            with watcher, self._same_graphs():
                 yield
         finally:
             self._unread.clear()
@@ -125,6 +131,7 @@ class Record:
             stack.enter_context(self._snapshot.restored())
             stack.enter_context(self._random.rewound())
             stack.enter_context(self._autocast.restored())
+            stack.enter_context(self._same_graphs())
             stack.enter_context(hooks)
             return self._function(*args, **kwargs)
 

@@ -47,6 +47,7 @@ class Savings:
         if freed <= 0:
             return (
                 "the checkpointed blocks keep as much for their inputs as they drop, as happens around a "
-                "single operation. Checkpoint runs of several layers, such as 'first..last'."
+                "single operation, and around blocks that checkpoint themselves. Checkpoint runs of several "
+                "layers, such as 'first..last', or turn off the model's own gradient_checkpointing."
             )
         return weights_dominate(freed, context)

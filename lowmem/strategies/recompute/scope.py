@@ -132,9 +132,10 @@ class _Glue(TorchFunctionMode):
         self._scope, self._pack_hook = scope, active_pack_hook()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        frame, kwargs = self._scope.growing, kwargs or {}
+        kwargs = kwargs or {}
         if (
-            frame is not None
+            not torch.compiler.is_compiling()
+            and (frame := self._scope.growing) is not None
             and current_scope() is self._scope
             and getattr(func, "__name__", "") not in _NOT_RECORDED
             and torch.is_grad_enabled()

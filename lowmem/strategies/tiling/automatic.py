@@ -12,13 +12,13 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from lowmem.core.batches import tensors_in
+from lowmem.core.compiling import stops_compiling
 from lowmem.core.strategy import Context, Wrapper
 from lowmem.core.tensors import in_backward, size_in_bytes
 from lowmem.measuring.trace import Call
 from lowmem.strategies.layout.chain import CallKey
 from lowmem.strategies.layout.names import has_forward
 from lowmem.strategies.layout.repeated import repeated_blocks
-from lowmem.strategies.recompute.checkpointer import never_compiled
 from lowmem.strategies.recompute.scope import Scope, Segment, current_scope, entered, without_glue
 from lowmem.strategies.tiling.anatomy import count_rows
 from lowmem.strategies.tiling.candidates import Candidates, Treatment
@@ -54,6 +54,7 @@ class _Plan:
 class AutomaticBlocks:
     def __init__(self, tiler: Tiler, context: Context) -> None:
         self._tiler, self._context = tiler, context
+        self.uncompiled = tiler.uncompiled
         found = repeated_blocks(context.model)
         self._blocks = {block.modules[0] for block in found if len(block.modules) == 1}
         self._plans: dict[tuple[nn.Module, bool], _Plan] = {}
@@ -65,7 +66,7 @@ class AutomaticBlocks:
             each: partial(self._call, each) for each in self._context.model.modules() if has_forward(each)
         }
 
-    @never_compiled
+    @stops_compiling
     def _call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         scope = current_scope()
         if not torch.is_grad_enabled() or (scope and (scope.in_frame or scope.rehearsal)):

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from lowmem.core.compiling import stops_compiling
 from lowmem.core.errors import ConfigError
 from lowmem.core.snapshot import has_lazy_parameters
 from lowmem.core.strategy import Strategy, Wrapper
 from lowmem.strategies.layout.names import Block
-from lowmem.strategies.recompute.checkpointer import never_compiled
 from lowmem.strategies.recompute.scope import Member, in_tile, segments_by_member
 from lowmem.strategies.tiling.deferred import computed
 from lowmem.strategies.tiling.program import Untileable
@@ -22,6 +22,7 @@ from lowmem.strategies.worth import warn_of_no_saving
 class NamedBlocks:
     def __init__(self, strategy: Strategy, tiler: Tiler, model: nn.Module, blocks: list[Block]) -> None:
         self._strategy, self._tiler, self._model = strategy, tiler, model
+        self.uncompiled = tiler.uncompiled
         self._segments = segments_by_member(blocks)
         self._awaited: list[Any] = []
         self._judged = False
@@ -29,7 +30,7 @@ class NamedBlocks:
     def wrappers(self) -> dict[Member, Wrapper]:
         return {member: partial(self._call, member) for member in self._segments}
 
-    @never_compiled
+    @stops_compiling
     def _call(self, member: Member, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         tiler, module, segments = self._tiler, member[0], self._segments[member]
         if (

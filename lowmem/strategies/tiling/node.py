@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem.core.compiling import never_compiled
 from lowmem.core.errors import LowmemError
 from lowmem.strategies.tiling.passes import Passes
 from lowmem.strategies.tiling.program import Slot
@@ -25,6 +26,7 @@ class TilesAndBatchNorm(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, passes = _saved_inputs(ctx), ctx.passes
         if torch.is_grad_enabled():

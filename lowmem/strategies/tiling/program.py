@@ -77,7 +77,9 @@ class Program:
 
     @property
     def name(self) -> str:
-        return "..".join(dict.fromkeys(type(step.module).__name__ for step in self.steps if step.module))
+        return "..".join(
+            dict.fromkeys(type(step.module).__name__ for step in self.steps if step.module is not None)
+        )
 
     def then(
         self,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from lowmem.core.compiling import all_eager
 from lowmem.core.errors import LowmemError
 from lowmem.core.randomness import RandomState, generator_types
 from lowmem.core.snapshot import Snapshot
@@ -95,7 +96,8 @@ class Sandbox:
                 lent[key] = lend(self._indices[key], nn.Parameter(value.detach()))
             return lent.get(key, value)
 
-        with self.snapshot.restored(substitute):
+        # A compiled graph would hide its BatchNorm calls, and draw other random numbers than a watched run.
+        with all_eager(), self.snapshot.restored(substitute):
             for module in self._modules:
                 for kind in _HOOKS[:2]:
                     if hooks := getattr(module, kind):

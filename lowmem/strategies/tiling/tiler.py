@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from lowmem.core.batches import tensors_in
-from lowmem.strategies.recompute.checkpointer import Checkpointer, never_compiled
+from lowmem.core.compiling import has_compiled_parts, stops_compiling
+from lowmem.strategies.recompute.checkpointer import Checkpointer
 from lowmem.strategies.recompute.scope import current_scope, without_glue
 from lowmem.strategies.tiling.anatomy import count_rows
 from lowmem.strategies.tiling.deferred import computed
@@ -19,11 +20,12 @@ from lowmem.strategies.tiling.run import Run, Settings
 class Tiler:
     def __init__(self, checkpointer: Checkpointer, tile_size: int | None) -> None:
         self.checkpointer, self.tile_size = checkpointer, tile_size
+        self.uncompiled = checkpointer.uncompiled
         self._examiner = Examiner()
         self._run: Run | None = None
         self._referred_to: weakref.WeakSet[Run] = weakref.WeakSet()
 
-    @never_compiled
+    @stops_compiling
     def around_forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         def forward(*args: Any, **kwargs: Any) -> Any:
             return self.finishing(call, args, kwargs)
@@ -65,6 +67,8 @@ class Tiler:
         spare_bytes: int = 0,
     ) -> Any:
         """Unless it is the `last` of its run, the result is deferred. May raise Untileable."""
+        if has_compiled_parts(module):
+            self.uncompiled.say_that_a_strategy_stops_compiling()
         if (scope := current_scope()) is not None:
             scope.close()
         with without_glue():

@@ -1,6 +1,6 @@
 """Reads from a loss's graph when each weight may be updated."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -14,7 +14,7 @@ from lowmem.core.graph import Node
 from lowmem.core.saved import Slot
 from lowmem.core.tensors import storage_of
 from lowmem.strategies.updating.row_linear import is_row_linear
-from lowmem.strategies.worth import saved_by
+from lowmem.strategies.worth import LARGEST_GRAPH_SHARE, saved_by
 
 
 @dataclass
@@ -23,11 +23,13 @@ class Schedule:
     order: The weights that get a gradient, as backward will complete them.
     late: Those that must wait for its end: it reads them apart from their gradient, or that is sparse.
     linear: For a weight whose only use is one linear layer, that layer's node.
+    at_once: Whether one compiled graph makes most of the gradients.
     """
 
     order: list[Tensor] = field(default_factory=list)
     late: set[Tensor] = field(default_factory=set)
     linear: dict[Tensor, Node] = field(default_factory=dict)
+    at_once: bool = False
 
 
 def read_schedule(loss: Tensor | None, weights: Sequence[Tensor]) -> Schedule:
@@ -60,7 +62,14 @@ def read_schedule(loss: Tensor | None, weights: Sequence[Tensor]) -> Schedule:
         for weight in used
         if len(users[weight]) == 1 and _is_weight_of(users[weight][0], weight) and not _is_hooked(weight)
     }
-    return Schedule(order, late, linear)
+    return Schedule(order, late, linear, _mostly_from_one_graph({weight: users[weight] for weight in used}))
+
+
+def _mostly_from_one_graph(users: dict[Tensor, list[Node]]) -> bool:
+    values: Counter[Node] = Counter()
+    for weight, nodes in users.items():
+        values.update(dict.fromkeys(filter(graph.is_compiled, nodes), weight.numel()))
+    return max(values.values(), default=0) > LARGEST_GRAPH_SHARE * sum(weight.numel() for weight in users)
 
 
 def _constant_in(saved: Any) -> Tensor | None:

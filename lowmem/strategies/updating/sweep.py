@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lowmem.core import gradients, replicas
 from lowmem.core.engine import Sweep
-from lowmem.core.errors import ConflictError
+from lowmem.core.errors import ConflictError, WarnOnce
 from lowmem.core.processes import Processes, announced
 from lowmem.core.snapshot import awaiting_replay
 from lowmem.strategies.updating.engine import PiecewiseEngine, users_step_hooks
@@ -20,12 +20,15 @@ from lowmem.strategies.updating.keeper import Rows, rows_of
 from lowmem.strategies.updating.row_linear import Factors
 from lowmem.strategies.updating.schedule import Schedule, read_schedule
 from lowmem.strategies.updating.traits import Granularity
+from lowmem.strategies.worth import NO_SAVING
 
 Use = Callable[[Tensor, Rows, Tensor], None]
 
 
 class BackwardSweep(Sweep):
-    def __init__(self, engine: PiecewiseEngine, loss: Tensor | None, processes: Processes) -> None:
+    def __init__(
+        self, warn: WarnOnce, engine: PiecewiseEngine, loss: Tensor | None, processes: Processes
+    ) -> None:
         if users_step_hooks(engine.optimizer):
             raise ConflictError(
                 "StepInBackward() frees each gradient once it is used, so the optimizer's step pre-hook "
@@ -34,6 +37,12 @@ class BackwardSweep(Sweep):
         self._engine, self._loss, self._processes = engine, loss, processes
         self._weights = list(dict.fromkeys(gradients.parameters_of(engine.optimizer)))
         self._own = read_schedule(loss, self._weights)
+        if self._own.at_once:
+            warn(
+                "compiled",
+                f"StepInBackward() {NO_SAVING}: one compiled graph makes most gradients, and hands them "
+                "over all at once. Compile each block in place of the model.",
+            )
         self._shared = self._agreed(self._own)
         self._cut = engine.new_pass(1.0).cut if engine.granularity is Granularity.ROWS else lambda _: [None]
 

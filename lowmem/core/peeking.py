@@ -38,6 +38,18 @@ def saved_by(node: Node) -> Iterator[Any]:
         yield from (each for each in (saved if isinstance(saved, tuple) else [saved]) if each is not None)
 
 
+def is_spent(node: Node) -> bool:
+    """Whether a backward has freed what it kept, which torch shows only by raising."""
+    try:
+        for name in _raw_names(type(node)):  # type: ignore[arg-type]
+            saved = getattr(node, name)
+            if getattr(saved, "data", ()) is None and saved.unpack_hook is None:
+                getattr(node, name.removeprefix("_raw"))
+    except RuntimeError:
+        return True
+    return False
+
+
 def packed_as(node: Node, name: str) -> object:
     """What a peekable hook made of the single tensor that the node saved under this name."""
     if _TORCH_SHOWS:

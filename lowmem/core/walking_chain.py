@@ -20,8 +20,8 @@ from lowmem.core.tensors import active_pack_hook
 _HAS_NODE_HOOK = hasattr(torch.autograd.graph, "node_creation_hook")
 
 
-def chain_for(packers: Sequence[Packer], model: nn.Module) -> PackChain:
-    return (PackChain if _HAS_NODE_HOOK else _WalkingChain)(packers, model)
+def chain_for(packers: Sequence[Packer], model: nn.Module, strategy: object) -> PackChain:
+    return (PackChain if _HAS_NODE_HOOK else _WalkingChain)(packers, model, strategy)
 
 
 class _WalkingChain(PackChain):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowmem.core.errors import WarnOnce
+from lowmem.core.errors import ConfigError, WarnOnce
 
 # What `module.compile()` sets. It runs the module's hooks and its forward.
 COMPILED_CALL = "_compiled_call_impl"
@@ -80,6 +80,11 @@ def oldest_graph_first() -> Iterator[None]:
 
     torch prefers the graph that it used last, which may be one for dynamic shapes that came in between.
     """
+    if not hasattr(_frames, "_set_lru_cache"):
+        raise ConfigError(
+            f"A compiled block cannot be recomputed on torch {torch.__version__}, which may run another of "
+            "its graphs the second time. Upgrade torch, or leave checkpointed blocks uncompiled."
+        )
     _pinning.append(None)
     _frames._set_lru_cache(False)
     try:

@@ -14,6 +14,8 @@ from tests.support import classify, fingerprint, flat, seed, sgd
 pytestmark = pytest.mark.xdist_group("compile")  # The plain run is shared.
 
 DEPTH = 4
+PINS_GRAPHS = hasattr(torch._C._dynamo.eval_frame, "_set_lru_cache")
+pinned = pytest.mark.skipif(not PINS_GRAPHS, reason="this torch cannot recompute a compiled block")
 
 
 @pytest.fixture(autouse=True)
@@ -93,8 +95,8 @@ def plain():
 @pytest.mark.parametrize(
     ("strategy", "how", "order", "layers"),
     [
-        (BLOCKS, "blocks", "before", 4 * DEPTH),  # Recomputation is compiled too.
-        (BLOCKS, "wrapped blocks", "before", 4 * DEPTH),
+        pytest.param(BLOCKS, "blocks", "before", 4 * DEPTH, marks=pinned),  # Recomputation is compiled too.
+        pytest.param(BLOCKS, "wrapped blocks", "before", 4 * DEPTH, marks=pinned),
         (OFFLOAD, "blocks", "after", 2 * DEPTH),
         (CHUNKED, "wrapper", "before", 2 * DEPTH),
         (AUTOCAST, "wrapper", "after", 2 * DEPTH + 2),
@@ -114,8 +116,8 @@ def test_what_stays_compiled(strategy, how, order, layers):
         *((each, "wrapper", "before") for each in (BLOCKS, TILES)),
         *((each, "wrapper", "after") for each in (SEQUENTIAL, COMPRESS, CHUNKED)),
         (OFFLOAD, "in place", "before"),
-        (BLOCKS, "blocks", "after"),
-        (SEQUENTIAL, "blocks", "before"),
+        pytest.param(BLOCKS, "blocks", "after", marks=pinned),
+        pytest.param(SEQUENTIAL, "blocks", "before", marks=pinned),
         (lowmem.CheckpointTiles("layers.[1-4]", tile_size=256), "wrapped blocks", "before"),
     ],
     ids=repr,
@@ -128,6 +130,9 @@ def test_what_runs_uncompiled_says_so_once_and_still_saves(strategy, how, order)
     assert run.compiled_layers == 0
 
 
+@pytest.mark.skipif(
+    not hasattr(torch._C._autograd.SavedTensor, "data"), reason="this torch hides saved tensors"
+)
 def test_offloading_from_one_whole_graph_warns():
     with pytest.warns(lowmem.LowmemWarning, match="one compiled graph"):
         run = train([OFFLOAD], "wrapper")
@@ -153,6 +158,13 @@ def test_a_bare_sequential_is_cut_under_a_compiled_wrapper():
     run.assert_follows(plain(), peak_share=0.8)
 
 
+@pytest.mark.skipif(PINS_GRAPHS, reason="this torch can recompute a compiled block")
+def test_an_older_torch_refuses_to_recompute_a_compiled_block():
+    with pytest.raises(lowmem.ConfigError, match="Upgrade torch"):
+        train([BLOCKS], "blocks")
+
+
+@pinned
 def test_each_recomputation_runs_the_graph_that_its_forward_ran():
     """A second size brings a dynamic graph, which serves the first too, but saves other tensors."""
     backend = Backend()
@@ -178,6 +190,7 @@ class Remembering(nn.Linear):
         return F.dropout(x * cache.keys, 0.2)
 
 
+@pinned
 def test_a_compiled_block_with_dropout_and_a_cache_stays_one_graph():
     def gradients(strategies):
         seed()

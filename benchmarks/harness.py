@@ -20,7 +20,7 @@ import lowmem
 from benchmarks.workloads import Workload
 
 MIB = 2**20
-_MOST_PAIRS, _FEWEST_PAIRS, _SECONDS_OF_PAIRS = 15, 5, 8
+_MOST_PAIRS, _FEWEST_PAIRS, _SECONDS_OF_PAIRS = 11, 5, 3
 
 # Trains for ever, and calls its last argument after each update. So a library may own the loop.
 Loop = Callable[[Workload, torch.device, Callable[[], None]], None]

@@ -125,11 +125,10 @@ def main() -> None:
     parser = harness.parser_for(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     options = parser.parse_args()
-    results = {
-        workload: compare(partial(with_fused_optimizer, workload, options.quick), options.device)
-        for workload in options.workloads
-    }
-    harness.save("side-by-side", options, results, "\n\n".join(map(describe, results, results.values())))
+    results = {}
+    for workload in options.workloads:  # Saved as it goes, since a run is long.
+        results[workload] = compare(partial(with_fused_optimizer, workload, options.quick), options.device)
+        harness.save("side-by-side", options, results, "\n\n".join(map(describe, results, results.values())))
     draw_side_by_side(results, harness.describe_setting(options), options.out / "side-by-side.png")
 
 

@@ -26,6 +26,7 @@ from lowmem.strategies.quantize_optimizer import QuantizeOptimizer
 from lowmem.strategies.step_in_backward import StepInBackward
 
 _SHARES_OF_BLOCKS = 8
+_LESSER_EFFORTS = (0.4, 0.7)
 # How to recompute and how to pack. Tiles and packing hold little, so other pairs add nothing.
 _TREATMENTS = (
     *(("", ""), ("blocks", ""), ("sequential", ""), ("tiles", "")),
@@ -40,6 +41,7 @@ class Choice:
     Attributes:
         blocks: How many of the first blocks are recomputed. 0 is all of them.
         piece: The size of a micro-batch. 0 is the whole batch.
+        effort: That of tiles.
     """
 
     recompute: str = ""
@@ -50,6 +52,7 @@ class Choice:
     piece: int = 0
     in_backward: bool = False
     state: str = ""
+    effort: float = 1.0
 
     @property
     def base(self) -> "Choice":
@@ -57,8 +60,8 @@ class Choice:
         return Choice(self.recompute, self.pack, self.chunk, self.precision)
 
     def without(self, lever: str) -> "Choice":
-        released = {lever: getattr(Choice(), lever)} | ({"blocks": 0} if lever == "recompute" else {})
-        return replace(self, **released)  # type: ignore[arg-type]
+        released = (lever, "blocks", "effort") if lever == "recompute" else (lever,)
+        return replace(self, **{name: getattr(Choice(), name) for name in released})
 
     def extends(self, other: "Choice") -> bool:
         smaller = not other.piece or 0 < self.piece <= other.piece
@@ -66,6 +69,7 @@ class Choice:
         return (
             same_blocks
             and smaller
+            and self.effort <= other.effort
             and self.in_backward >= other.in_backward
             and other.state in ("", self.state)
         )
@@ -87,7 +91,7 @@ class Levers:
         recomputing = {
             "blocks": CheckpointBlocks(*list(self.blocks)[: choice.blocks]),
             "sequential": CheckpointSequential(),
-            "tiles": CheckpointTiles(),
+            "tiles": CheckpointTiles(effort=choice.effort),
         }
         packing = {
             "compress": CompressActivations(),
@@ -122,8 +126,11 @@ class Levers:
             if recompute == "tiles" and piece:
                 continue
             for chunked in sorted({chunk, chunk and bool(recompute or pack)}):
-                for blocks in sorted(some) if (recompute, pack) == ("blocks", "") else [0]:
-                    yield Choice(recompute, pack, chunked, precision, blocks, piece, in_backward, state)
+                yield (whole := Choice(recompute, pack, chunked, precision, 0, piece, in_backward, state))
+                if (recompute, pack) == ("blocks", ""):
+                    yield from (replace(whole, blocks=count) for count in sorted(some - {0}))
+                if (recompute, pack) == ("tiles", ""):
+                    yield from (replace(whole, effort=effort) for effort in _LESSER_EFFORTS)
 
     def weaker(self, choice: Choice) -> Iterator[Choice]:
         """With one lever let go by one notch."""

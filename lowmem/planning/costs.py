@@ -109,9 +109,8 @@ class Costs:
             return 0.86, (blocks + self._layers) / 2 * _RECOMPUTED_CALL
         if choice.recompute == "tiles":
             passes = 6 if self.has_batch_norm else 2
-            return 1.0 if self.has_batch_norm else 0.9, passes * _TILES * (
-                _TILE_PASS + self.operations * _OPERATION
-            )
+            calls_seconds = choice.effort * passes * _TILES * (_TILE_PASS + self.operations * _OPERATION)
+            return 0.9 + 0.1 * choice.effort * self.has_batch_norm, calls_seconds
         return 0.0, 0.0
 
     def _seconds(self, work: Work, scale: float) -> float:

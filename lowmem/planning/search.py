@@ -92,7 +92,7 @@ class Search:
     def smallest(self) -> Reading:
         """The lowest predicted peak that can be found."""
         known: list[Reading] = []
-        best, untried = self.trials.plain, list(self._choices)
+        best, untried = self.trials.plain, [each for each in self._choices if each.effort == 1]
         if self.is_slow and any(
             each.pack for each in untried
         ):  # Offloading leaves the least of a deep model.
@@ -165,6 +165,8 @@ class Search:
     @cached_property
     def _choices(self) -> list[Choice]:
         choices = [each for each in self.levers.choices(self._has_large_logits()) if each != PLAIN]
+        if self.is_slow or not self.costs.has_batch_norm:  # Without it, tiles cost what checkpoints do.
+            choices = [each for each in choices if each.effort == 1]
         if self.is_slow:
             recompute = "tiles" if self.costs.has_batch_norm else "sequential"
             choices = [

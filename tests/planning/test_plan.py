@@ -107,6 +107,22 @@ def test_plans_fit_fall_with_the_budget_and_train_the_same(build):
     assert peaks[1] <= peaks[0]
 
 
+def test_batch_norm_is_tiled_only_as_far_as_the_budget_needs():
+    def build():
+        stem = [nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)]
+        body = [resnet.BasicBlock(16, 16) for _ in range(2)]
+        model = nn.Sequential(*stem, *body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 4))
+        return model, (torch.randn(16, 1, 48, 48), torch.randint(4, (16,))), classify
+
+    expected, (checkpointed, _) = metered(build)[1], metered(build, [lowmem.CheckpointSequential()])
+    plan = planned(build, int(0.8 * checkpointed))
+    (tiles,) = eval(f"dict({plan.code})", vars(lowmem))["strategies"]
+    peak, losses = metered(build, [tiles])
+    assert tiles.effort < 1
+    assert metered(build, [lowmem.CheckpointTiles()])[0] < peak <= 0.8 * checkpointed
+    assert losses == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.fixture(scope="module")
 def search():
     return planned(lambda: (mlp(4, 128), labelled(600), classify), "1GiB")._search

@@ -490,6 +490,12 @@ def test_retained_graphs_work_and_double_backward_raises():
     assert all(gradient is None for gradient in gradients(model))
 
 
+@pytest.mark.parametrize(("blocks", "effort"), [((), 0), ((), 1.5), ((), True), ((), "low"), (("0",), 0.5)])
+def test_effort_is_a_share_and_excludes_named_blocks(blocks, effort):
+    with pytest.raises(lowmem.ConfigError, match="effort"):
+        CheckpointTiles(*blocks, effort=effort)
+
+
 @pytest.mark.parametrize("arguments", [{"tile_size": 0}, {"tile_size": 1.5}, {"tile_size": True}])
 def test_a_tile_size_is_a_count(arguments):
     with pytest.raises(lowmem.ConfigError, match="tile_size"):

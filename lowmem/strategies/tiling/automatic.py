@@ -52,8 +52,8 @@ class _Plan:
 
 
 class AutomaticBlocks:
-    def __init__(self, tiler: Tiler, context: Context) -> None:
-        self._tiler, self._context = tiler, context
+    def __init__(self, tiler: Tiler, context: Context, effort: float) -> None:
+        self._tiler, self._context, self._effort = tiler, context, effort
         self.uncompiled = tiler.uncompiled
         found = repeated_blocks(context.model)
         self._blocks = {block.modules[0] for block in found if len(block.modules) == 1}
@@ -166,7 +166,7 @@ class AutomaticBlocks:
             - sum(layer.gradient_bytes for layer in layers)
             + plan.input_bytes
         )
-        parts = choose_parts(candidates, fixed) if layers else []
+        parts = choose_parts(candidates, fixed, self._effort) if layers else []
         peak = max((part.peak for part in parts), default=0)
         for part in parts:
             keys = tuple(layer.key for layer in layers[part.start : part.end])

@@ -32,7 +32,7 @@ class _Path(NamedTuple):
     parts: tuple[Part, ...]
 
 
-def choose_parts(candidates: Candidates, fixed_bytes: int) -> list[Part]:
+def choose_parts(candidates: Candidates, fixed_bytes: int, effort: float) -> list[Part]:
     """`fixed_bytes` is what no choice changes: the weights, the optimizer's state and the batch."""
     search = _Search(candidates)
     checkpointed = search.lowest_peak(search.plain_peak)
@@ -42,6 +42,7 @@ def choose_parts(candidates: Candidates, fixed_bytes: int) -> list[Part]:
         search.allow(candidates.nested_from)
         lowest = search.lowest_peak(lowest)
     slack = min(_SLACK * (lowest + fixed_bytes), _MOST_SLACK * (checkpointed - lowest))
+    slack = max(slack, (1 - effort) * (checkpointed - lowest))
     return list(search.within(lowest + int(slack), _MOST_RIVALS))
 
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.autograd.function import BackwardCFunction
 
 from lowmem.analysis.job import Altered, Job, Make, Stage, Watcher, staged, undisturbed
 from lowmem.core import graph
@@ -177,15 +176,13 @@ class _Marker(Watcher):
             if not hasattr(node, "variable"):
                 to_weights = [hasattr(parent, "variable") for parent, _ in node.next_functions]
                 node.register_prehook(partial(self._before_node, node._sequence_nr()))
-                node.register_hook(partial(self._after_node, to_weights, isinstance(node, BackwardCFunction)))
+                node.register_hook(partial(self._after_node, to_weights))
 
     def _before_node(self, sequence: int, _: Any) -> None:
         self._tell_dry_run(between_nodes=False)
         self._log.mark(NodeRuns(sequence))
 
-    def _after_node(self, to_weights: list[bool], is_custom: bool, gradients: Any, _: Any) -> None:
-        if is_custom and isinstance(self._log, DryLog):
-            self._log.held_by_python.update(each.untyped_storage() for each in tensors_in(gradients))
+    def _after_node(self, to_weights: list[bool], gradients: Any, _: Any) -> None:
         self._label(
             "gradients", (each for each, to_weight in zip(gradients, to_weights, strict=False) if to_weight)
         )

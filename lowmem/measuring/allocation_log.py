@@ -10,7 +10,6 @@ from torch import Tensor
 from torch._C import _profiler
 
 from lowmem.core.errors import ConfigError
-from lowmem.core.tensors import storage_of
 
 _MARK = "lowmem.mark#"
 
@@ -116,8 +115,9 @@ class AllocationLog:
 
     @staticmethod
     def address(tensor: Tensor) -> int | None:
-        storage = storage_of(tensor)
+        """Its storage's. Asking for the storage itself would keep autograd from summing into it in place."""
         try:
-            return None if storage is None else storage.data_ptr()
-        except RuntimeError:  # A tensor subclass that only wraps others.
+            start = tensor.data_ptr()
+            return start - int(tensor.storage_offset()) * tensor.element_size() if start else None
+        except RuntimeError:  # A sparse or opaque tensor, or a subclass that only wraps others.
             return None

@@ -28,14 +28,12 @@ class DryLog:
         in_model: Whether the user's forward is running. A value that it reads may steer it, and so
             is never made up. Values that optimizers and the runner read only scale other values.
         between_nodes: Whether autograd has finished one node and not begun the next.
-        held_by_python: Gradients that a custom Function returned, which autograd never adds into in place.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.events: list[Any] = []
         self.in_model = self.between_nodes = False
-        self.held_by_python: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._operations = 0
 
@@ -86,12 +84,7 @@ class _Tracker(TorchDispatchMode):
             return args[0].dtype == torch.bool or (1.0 if args[0].is_floating_point() else 1)
         if func is aten.rand.default and list(args[0]) in ([], [1]):
             return _known(0.999, args[0], kwargs.get("device"))  # LayerDrop's coin: the layer runs.
-        if (
-            func is aten.add.Tensor
-            and log.between_nodes
-            and args[0].is_contiguous()
-            and storage_of(args[0]) not in log.held_by_python
-        ):
+        if func is aten.add.Tensor and log.between_nodes and args[0].is_contiguous():
             return args[0]  # On real tensors, autograd sums gradients in place.
         output = with_kept_workspace(func, args, MISSING_RULES.get(func, func)(*args, **kwargs))
         log.note_call(func, args, output)

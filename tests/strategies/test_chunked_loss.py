@@ -496,6 +496,17 @@ def test_estimate_agrees_with_profile(loss_fn, others):
     assert reports[1].peak_bytes == pytest.approx(reports[0].peak_bytes, rel=0.05)
 
 
+@pytest.mark.parametrize("report_on", [lowmem.profile, lowmem.estimate])
+def test_reports_let_a_tied_gradient_be_summed_in_place_as_training_does(report_on):
+    def build():
+        return language_model(2000, 256, tied=True, dtype=torch.float32), text(4, 32, 2000)
+
+    (model, batch), strategies, forward_fn = build(), [ChunkedLoss(16)], through(token_loss)
+    options = {"forward_fn": forward_fn, "optimizer": torch.optim.SGD(model.parameters()), "device": "cpu"}
+    metered = training_peak(build, strategies, forward_fn, lambda each: torch.optim.SGD(each.parameters()))
+    assert report_on(model, batch, strategies, **options).peak_bytes == pytest.approx(metered, rel=0.05)
+
+
 def test_verify_compares_the_chunked_step():
     verdict = lowmem.verify(*large(), [ChunkedLoss()], loss_fn=token_loss, device="cpu")
     assert verdict.ok

@@ -1,4 +1,4 @@
-"""The outputs of operators that an older torch cannot run on tensors without values."""
+"""The outputs of operators that torch, or an older one, cannot run on tensors without values."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,13 @@ def _encoder_layer(tokens: Tensor, *_: Any) -> Tensor:
     return tokens.new_empty(tokens.shape)
 
 
+def _in_place(*_: Any, **__: Any) -> None:
+    pass
+
+
 _RULES: dict[Any, Callable[..., Any]] = {
+    aten._fused_sgd_.default: _in_place,
+    aten._fused_adagrad_.default: _in_place,
     aten._native_multi_head_attention.default: _attention,
     aten._transformer_encoder_layer_fwd.default: _encoder_layer,
 }

@@ -407,3 +407,13 @@ def test_cuda_figures_and_the_models_place():
     assert lowmem.estimate(model, batch, forward_fn=classify).peak_bytes == pytest.approx(
         report.peak_bytes, rel=0.1
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [(torch.optim.SGD, {"momentum": 0.9}), (torch.optim.Adagrad, {})]
+)
+def test_estimate_traces_fused_optimizers(kind, settings):
+    model, batch = mlp(3, 256), labelled(64)
+    options = {"forward_fn": classify, "optimizer": kind(model.parameters(), fused=True, **settings), **CPU}
+    expected = lowmem.profile(model, batch, **options).peak_bytes
+    assert lowmem.estimate(model, batch, **options).peak_bytes == pytest.approx(expected, rel=0.1)

@@ -64,7 +64,7 @@ class Alternative:
             torch._functorch.config.activation_memory_budget = self.compile_budget
             job = replace(job, model=torch.compile(job.model))
         if self.eight_bits:
-            job = replace(job, optimizer=_in_eight_bits(job))
+            job = _in_eight_bits(job)
         if self.host == "torch":
             plain_loop(job, device, after_update)
         else:
@@ -92,12 +92,11 @@ class Segmented(nn.Module):
         return checkpoint_sequential(self.layers, self.segments, x, use_reentrant=False)
 
 
-def _in_eight_bits(job: Workload) -> torch.optim.Optimizer:
+def _in_eight_bits(job: Workload) -> Workload:
     import bitsandbytes
 
     kind = getattr(bitsandbytes.optim, f"{type(job.optimizer).__name__}8bit")
-    settings = {name: value for name, value in job.optimizer.defaults.items() if name in ("lr", "momentum")}
-    return kind(job.model.parameters(), **settings)
+    return job.with_optimizer(kind)
 
 
 class _Pieces(IterableDataset):

@@ -26,8 +26,7 @@ _LOGS = 2**16  # A plan leaves a little room for the Trainer's history.
 def with_fused_optimizer(workload: str, quick: bool) -> Workload:
     """torch's fastest and smallest optimizer, so that lowmem gets no credit for what one argument does."""
     job = WORKLOADS[workload](quick)
-    settings = {name: value for name, value in job.optimizer.defaults.items() if name in ("lr", "momentum")}
-    return replace(job, optimizer=type(job.optimizer)(job.model.parameters(), fused=True, **settings))
+    return job.with_optimizer(type(job.optimizer), fused=True)
 
 
 def survey(build: Build, device: torch.device) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The training jobs that the benchmarks measure. `quick` shrinks each to a few seconds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -21,6 +21,11 @@ class Workload:
     def options(self) -> dict[str, Any]:
         """As lowmem's calls take them."""
         return {"loss_fn": self.loss_fn, "optimizer": self.optimizer}
+
+    def with_optimizer(self, kind: Callable[..., torch.optim.Optimizer], **settings: Any) -> "Workload":
+        """Another optimizer, with this one's rate and momentum."""
+        kept = {name: value for name, value in self.optimizer.defaults.items() if name in ("lr", "momentum")}
+        return replace(self, optimizer=kind(self.model.parameters(), **kept, **settings))
 
     def loss(self, batch: Any, device: torch.device) -> Tensor:
         if self.loss_fn is None:

@@ -79,15 +79,15 @@ def mnist() -> tuple[Tensor, Tensor]:
 
 @cache
 def python_manual() -> tuple[Tensor, Tensor]:
-    """Its topics quote each other, so each paragraph is taken once."""
+    """Its start: so little that more updates only overfit. Each paragraph is taken once, as topics repeat."""
     parts = dict.fromkeys(" ".join(part.split()) for each in topics.values() for part in each.split("\n\n"))
     passages = torch.tensor(list("\n".join(parts).encode("ascii", "ignore"))).unfold(0, 33, 33)
-    return passages[:, :-1], passages[:, 1:]
+    return passages[:2000, :-1], passages[:2000, 1:]
 
 
 TASKS = {
     "images": Task(small_resnet, mnist, batch_size=50, updates=480, rate=3e-3),
-    "text": Task(SmallTransformer, python_manual, batch_size=16, updates=1000, rate=1e-2),
+    "text": Task(SmallTransformer, python_manual, batch_size=16, updates=1200, rate=1e-2),
 }
 
 
@@ -122,6 +122,8 @@ def train(name: str, run: str, seeds: int, device: torch.device, quick: bool) ->
         )
         start = clock()
         trainer.fit(DataLoader(train_set, task.batch_size, shuffle=True, drop_last=True), max_steps=updates)
+        if trainer.interrupted:
+            raise KeyboardInterrupt
         scores.append({"seconds": clock() - start, **trainer.evaluate(DataLoader(test_set, task.batch_size))})
     columns = {key: [each[key] for each in scores] for key in scores[0]}
     return {"strategies": str(strategies), "peak_bytes": peak, **columns}

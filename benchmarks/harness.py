@@ -69,6 +69,7 @@ def lowmem_loop(
         job.model, strategies, callbacks=[AfterUpdate()], device=device, progress=False, **job.options
     )
     trainer.fit([job.batch], max_steps=10**9)
+    raise KeyboardInterrupt  # Only a signal ends that.
 
 
 def drive(

@@ -32,7 +32,9 @@ def strategies_for(samples: int) -> list[lowmem.Strategy]:
 
 
 def run(strategy: lowmem.Strategy, depth: int, samples: int, device: torch.device) -> dict[str, Any]:
-    loop, build = partial(harness.lowmem_loop, [strategy]), partial(chain, depth, 256, samples)
+    # Without norms, a deep chain's gradients sink to denormal numbers, on which a CPU crawls.
+    build = partial(chain, depth, 256, samples, torch.nn.LayerNorm)
+    loop = partial(harness.lowmem_loop, [strategy])
     row = harness.measured(loop, build, device)
     start = time.perf_counter()
     harness.drive(loop, build, device, lambda updates: True)
@@ -43,12 +45,11 @@ def main() -> None:
     options = harness.parser_for(__doc__).parse_args()
     warnings.simplefilter("ignore", lowmem.LowmemWarning)
     samples = 128 if options.quick else 1024
-    results = {
-        type(strategy).__name__: [
-            run(strategy, depth, times * samples, options.device) for depth, times in SIZES.values()
-        ]
-        for strategy in strategies_for(samples)
-    }
+    results: dict[str, list[dict[str, Any]]] = {}
+    for depth, times in SIZES.values():
+        for strategy in strategies_for(times * samples):
+            row = run(strategy, depth, times * samples, options.device)
+            results.setdefault(type(strategy).__name__, []).append(row)
     lines = [
         [f"`{name}`", *(f"{harness.figures(row)}, {row['start_seconds']:.1f} s" for row in rows)]
         for name, rows in results.items()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem.core.devices import cpu_emulates_bf16
 from lowmem.core.tensors import size_in_bytes
 
 aten = torch.ops.aten
@@ -30,7 +31,7 @@ def workspace_bytes(func: Any, args: Any, output: Any, device: torch.device) -> 
         return _convolution_backward(
             args[0], args[1], args[2], stride=args[4], groups=args[9], wanted=args[10]
         )
-    if func in _PRODUCTS and output.dtype == torch.bfloat16 and _emulates_bf16():
+    if func in _PRODUCTS and output.dtype == torch.bfloat16 and cpu_emulates_bf16():
         at_once = min(len(output), torch.get_num_threads()) if output.ndim == 3 else 1
         return 4 * at_once * output.shape[-2] * output.shape[-1]  # It sums in fp32.
     if func is aten.native_batch_norm_backward.default and args[-1][0]:
@@ -61,11 +62,6 @@ def _lstm_scratch(sequence: Tensor, result: Tensor) -> int:
     if not _ROOMY_LSTM:
         return gates
     return 5 * gates if torch.is_grad_enabled() else gates + max(gates, 4 * size_in_bytes(sequence))
-
-
-def _emulates_bf16() -> bool:
-    """oneDNN does so on a CPU with AVX-512 but without its bf16 instructions."""
-    return torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
 
 
 def _fused_attention(tokens: Tensor, heads: int) -> int:

@@ -9,12 +9,15 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from lowmem.core.batches import map_tensors, tensors_in
+from lowmem.core.compiling import has_compiled_parts
+from lowmem.core.devices import cpu_emulates_bf16
 from lowmem.core.errors import ConfigError
 from lowmem.core.strategy import Context, Hooks, Strategy, Wrapper
 from lowmem.core.tensors import is_sharded
 from lowmem.strategies.autocast import require_half_dtype
 from lowmem.strategies.updating.engine import update_part
 from lowmem.strategies.updating.rounding import StochasticRounder
+from lowmem.strategies.updating.row_linear import LARGEST_EMULATED, by_rows, large_layers
 
 # Below GradScaler's default, since here the weight gradients must fit in fp16 too.
 _INITIAL_SCALE = 2.0**10
@@ -51,7 +54,11 @@ class Half(Strategy):
             cast_weights=partial(self._cast_weights, list(weights.values())),
             # Reconciles the fp32 tensors that a model makes for itself, such as rotary embeddings.
             autocast=self.dtype,
-            wrap={**self._layer_casts(context, set(weights.values())), model: self._input_cast(model)},
+            wrap={
+                **self._layer_casts(context, set(weights.values())),
+                **self._sparing_scratch(context),
+                model: self._input_cast(model),
+            },
             loss_scale=_INITIAL_SCALE if self.dtype == torch.float16 else None,
             update=update,
             state=rounder,
@@ -101,6 +108,13 @@ class Half(Strategy):
             )
 
         return cast_inputs
+
+    def _sparing_scratch(self, context: Context) -> dict[nn.Module, Wrapper]:
+        """Where bf16 is emulated, a large weight's gradient is formed a few rows at a time."""
+        is_emulated = context.device.type == "cpu" and self.dtype == torch.bfloat16 and cpu_emulates_bf16()
+        if not is_emulated or has_compiled_parts(context.model):  # It would cut a compiled graph.
+            return {}
+        return {layer: partial(by_rows, layer) for layer in large_layers(context.model, 2 * LARGEST_EMULATED)}
 
     def _layer_casts(self, context: Context, weights: set[nn.Parameter]) -> dict[nn.Module, Wrapper]:
         """Autocast leaves some layers with mismatched dtypes, and runs norms in fp32 on a GPU."""

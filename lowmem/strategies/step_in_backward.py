@@ -5,10 +5,9 @@ from torch import nn
 
 from lowmem.core.errors import ConflictError, WarnOnce
 from lowmem.core.strategy import Context, Hooks, Strategy
-from lowmem.core.tensors import is_plain
 from lowmem.strategies.updating.engine import require_subsets, update_part
 from lowmem.strategies.updating.piecewise import piece_limit
-from lowmem.strategies.updating.row_linear import by_rows
+from lowmem.strategies.updating.row_linear import by_rows, large_layers
 from lowmem.strategies.updating.sweep import BackwardSweep
 from lowmem.strategies.worth import judged_by_activations
 
@@ -48,12 +47,4 @@ class StepInBackward(Strategy):
 def _large_layers(context: Context) -> list[nn.Linear]:
     if context.optimizer is None:
         return []
-    limit = piece_limit(context.optimizer, context.device)
-    return [
-        module
-        for module in context.model.modules()
-        if isinstance(module, nn.Linear)
-        and (weight := module._parameters.get("weight")) is not None
-        and (is_plain(weight) or hasattr(weight, "fake_mode"))
-        and (nn.parameter.is_lazy(weight) or weight.numel() > limit)
-    ]
+    return large_layers(context.model, piece_limit(context.optimizer, context.device))

@@ -351,3 +351,25 @@ def test_bce_inside_cuda_autocast_names_the_safe_loss():
 
     with pytest.raises(lowmem.ConfigError, match="BCEWithLogitsLoss"):
         train(mlp().cuda(), [Autocast()], [torch.randn(4, 8)], forward_fn)
+
+
+@pytest.mark.parametrize(
+    "others",
+    [[], [lowmem.StepInBackward()], [lowmem.CheckpointBlocks("0")], [lowmem.ChunkedLoss(4)]],
+    ids=repr,
+)
+@pytest.mark.filterwarnings("ignore:.*saves next to nothing")
+def test_a_large_bf16_gradient_is_right_and_takes_no_fp32_copy(others):
+    """A CPU that emulates bf16 would sum the whole of it in fp32."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 4100))
+    batch, strategies = (torch.randn(8, 8), torch.randint(4100, (8,))), [lowmem.Half(torch.bfloat16), *others]
+    options = {
+        "loss_fn": F.cross_entropy,
+        "optimizer": torch.optim.SGD(model.parameters(), 1.0),
+        "device": "cpu",
+    }
+    assert lowmem.verify(model, batch, strategies, **options).grad_error < 0.02
+    if not others:
+        report = lowmem.profile(model, batch, strategies, **options)
+        assert report.peak_bytes < 3 * report.breakdown["weights"]

@@ -9,9 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
+from lowmem.core.devices import cpu_emulates_bf16
 from lowmem.core.graph import Node, kind
-from lowmem.core.tensors import is_weight
-from lowmem.strategies.updating.keeper import Rows, rows_of
+from lowmem.core.tensors import is_plain, is_weight
+from lowmem.strategies.updating.keeper import Rows, cut_rows, rows_of
+
+LARGEST_EMULATED = 2**21  # A CPU that emulates bf16 sums a product in fp32, in scratch of twice its size.
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,14 @@ class Factors:
 
     def rows(self, rows: Rows) -> Tensor:
         return (rows_of(self.output_gradient.T, rows) @ self.inputs).to(self.dtype)
+
+    def whole(self, weight: Tensor) -> Tensor:
+        if not (weight.is_cpu and weight.dtype == torch.bfloat16 and cpu_emulates_bf16()):
+            return self.rows(None)
+        gradient = self.output_gradient.new_empty(weight.shape, dtype=self.dtype)
+        for rows in cut_rows(weight, LARGEST_EMULATED, aligned=False):
+            gradient[rows or ...] = self.rows(rows)
+        return gradient
 
 
 class RowLinear(torch.autograd.Function):
@@ -47,7 +58,7 @@ class RowLinear(torch.autograd.Function):
         if ctx.receiver is not None:
             # An input that is a weight, such as learned queries, may be updated before these are used.
             ctx.receiver(replace(factors, inputs=factors.inputs.clone()) if ctx.takes_weight else factors)
-        weight_gradient = factors.rows(None) if for_weight and ctx.receiver is None else None
+        weight_gradient = factors.whole(weight) if for_weight and ctx.receiver is None else None
         return input_gradient, weight_gradient, flat.sum(0) if for_bias else None
 
 
@@ -66,11 +77,24 @@ class _Intercept(TorchFunctionMode):
         if func is not F.linear or kwargs or len(args) < 2 or args[1] is not self._weight:
             return func(*args, **(kwargs or {}))
         inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
-        if inputs.is_nested or inputs.layout != torch.strided or not inputs.is_floating_point():
+        is_dense = inputs.layout == torch.strided and not inputs.is_nested
+        # Gradients are off inside RowLinear itself, which a second strategy's wrapper would meet.
+        if not (is_dense and inputs.is_floating_point() and torch.is_grad_enabled()):
             return func(*args)
         if torch.is_autocast_enabled(inputs.device.type) and inputs.dtype != torch.float64:
             inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
         return RowLinear.apply(inputs, weight, bias)
+
+
+def large_layers(model: nn.Module, limit: int) -> list[nn.Linear]:
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, nn.Linear)
+        and (weight := module._parameters.get("weight")) is not None
+        and (is_plain(weight) or hasattr(weight, "fake_mode"))
+        and (nn.parameter.is_lazy(weight) or weight.numel() > limit)
+    ]
 
 
 def by_rows(layer: nn.Linear, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from lowmem.analysis.job import Job
 from lowmem.analysis.marks import Untraceable
 from lowmem.analysis.runs import account_of, kept_warnings
 from lowmem.analysis.verification import verify_job
+from lowmem.core.compiling import all_eager, has_compiled_parts
 from lowmem.core.devices import fast_low_precision, is_out_of_memory
 from lowmem.core.errors import LowmemError
 from lowmem.core.samples import count_samples
@@ -131,13 +132,10 @@ def advise(job: Job, account: Account, measured: bool) -> list[Advice]:
     """Remedies are estimated, so that none can run out of memory, unless the model needs real values."""
     with kept_warnings():
         try:
-            adviser = _Adviser(
-                job,
-                account,
-                account_of(job, real=False) if measured else account,
-                real=False,
-                measured=measured,
-            )
+            estimated = account_of(job, real=False) if measured else account
+            # Estimates run uncompiled, and what compiling has saved already cannot be saved again.
+            baseline = account if has_compiled_parts(job.setup.model) else estimated
+            adviser = _Adviser(job, account, baseline, real=False, measured=measured)
         except Untraceable:
             adviser = _Adviser(job, account, account, real=True, measured=measured)
     promising = [remedy for remedy in remedies(job) if _is_promising(remedy, job, account)]
@@ -234,7 +232,7 @@ class _Adviser:
 
     def _try(self, job: Job) -> tuple[int, Account, str] | None:
         """The bytes saved, the account, and why it is not exact. None if it does not apply."""
-        with kept_warnings() as caught:
+        with kept_warnings() as caught, all_eager():
             try:
                 trial = account_of(job, real=self.real)
             except Exception as error:

@@ -1,22 +1,24 @@
 """Writes what a step is doing into the log of its allocations."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
 from lowmem.analysis.job import Altered, Job, Make, Stage, Watcher, staged, undisturbed
 from lowmem.core import graph
 from lowmem.core.batches import tensors_in
+from lowmem.core.compiling import COMPILED_CALL, all_eager, inside_compiled_code, is_compiled_in_place
 from lowmem.core.devices import CPU, is_out_of_memory
 from lowmem.core.errors import ConfigError, LowmemError
 from lowmem.core.gradients import gradients_of, parameters_of
+from lowmem.core.patching import patched
 from lowmem.core.strategy import Hooks
 from lowmem.core.tensors import in_backward
 from lowmem.measuring.allocation_log import AllocationLog
@@ -96,6 +98,7 @@ def record_dry(job: Job, first: FirstStep | None = None) -> list[Any]:
     marker = _Marker(job, log, first)
     try:
         with (
+            all_eager(),
             undisturbed(job, real=False),
             log.recording(),
             counting_offloaded() as away,
@@ -218,20 +221,45 @@ class _Marker(Watcher):
     def _hooked(self) -> Iterator[None]:
         optimizer = self._job.setup.optimizer
         with ExitStack() as undo:
-            with_modules = self._first is None or self._first.with_modules
-            for name, module in self._job.setup.model.named_modules() if with_modules else ():
-                undo.enter_context(module.register_forward_pre_hook(partial(self._enter, name), prepend=True))
-                undo.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            if self._first is None or self._first.with_modules:
+                self._hook_modules(undo)
             if optimizer is not None and not self._job.inference:
                 undo.enter_context(optimizer.register_step_pre_hook(self._before_update))
             yield
 
-    def _enter(self, name: str, module: torch.nn.Module, _: Any) -> None:
-        if self._in_forward and not in_backward():
+    def _hook_modules(self, undo: ExitStack) -> None:
+        """A compiled module counts as one call. torch would go on using a graph that hooks had cut."""
+        model, is_real = self._job.setup.model, isinstance(self._log, AllocationLog)
+        hidden = inside_compiled_code(model) if is_real else set()
+        for name, module in model.named_modules():
+            if module in hidden:
+                continue
+            if is_real and is_compiled_in_place(module):
+                undo.enter_context(patched(module, COMPILED_CALL, [partial(self._call, name, module)]))
+            else:
+                undo.enter_context(module.register_forward_pre_hook(partial(self._enter, name), prepend=True))
+                undo.enter_context(module.register_forward_hook(self._leave, always_call=True))
+
+    def _call(
+        self, name: str, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._enter(name, module, args)
+        output = None
+        try:
+            output = call(*args, **kwargs)
+        finally:
+            self._leave(module, args, output)
+        return output
+
+    def _is_marking(self) -> bool:
+        return not torch.compiler.is_compiling() and self._in_forward and not in_backward()
+
+    def _enter(self, name: str, module: nn.Module, _: Any) -> None:
+        if self._is_marking():
             self._log.mark(Enter(name, type(module).__name__, torch.autograd._get_sequence_nr()))
 
     def _leave(self, _: Any, __: Any, output: Any) -> None:
-        if self._in_forward and not in_backward():
+        if self._is_marking():
             shapes = [tuple(each.shape) for each in tensors_in(output) if not each.is_nested]
             shape = next((each for each in shapes if each), shapes[0] if shapes else None)
             self._log.mark(Leave(torch.autograd._get_sequence_nr(), shape))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lowmem.analysis.job import Altered, Job, staged, undisturbed
 from lowmem.core.batches import tensors_in
+from lowmem.core.compiling import all_eager
 from lowmem.core.engine import Engine
 from lowmem.core.samples import count_samples, split_evenly
 from lowmem.core.steady import SteadyDraws
@@ -32,7 +33,10 @@ class Observation:
 
 
 def observe(job: Job, *, steady: bool) -> Observation:
-    """With `steady`, dropout masks and noise are replaced by constants."""
+    """With `steady`, dropout masks and noise are replaced by constants.
+
+    It runs uncompiled, since torch would go on using the graphs that these hooks had cut.
+    """
     seen, setup = Observation(), job.setup
     replaces_update = False
 
@@ -62,7 +66,7 @@ def observe(job: Job, *, steady: bool) -> Observation:
     watched = dataclasses.replace(
         job, strategies=tuple(Altered(each, watching_update) for each in job.strategies)
     )
-    with undisturbed(job), staged(watched) as stage, ExitStack() as hooks:
+    with all_eager(), undisturbed(job), staged(watched) as stage, ExitStack() as hooks:
         for name, module in setup.model.named_modules():
             hooks.enter_context(module.register_forward_hook(partial(_keep_output, seen.outputs, name)))
         if stage.engine is not None:

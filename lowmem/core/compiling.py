@@ -63,14 +63,22 @@ def is_compiled_in_place(module: nn.Module) -> bool:
     return vars(module).get(COMPILED_CALL) is not None
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return is_compiled_in_place(module) or "_orig_mod" in module._modules
+
+
 def has_compiled_parts(module: nn.Module) -> bool:
-    return "torch._dynamo" in sys.modules and any(
-        is_compiled_in_place(each) or "_orig_mod" in each._modules for each in module.modules()
-    )
+    return "torch._dynamo" in sys.modules and any(map(is_compiled, module.modules()))
+
+
+def inside_compiled_code(model: nn.Module) -> set[nn.Module]:
+    """The modules beneath a compiled one. A hook or wrapper on them would cut its graph."""
+    compiled = filter(is_compiled, model.modules())
+    return {inner for outer in compiled for inner in outer.modules() if inner is not outer}
 
 
 def all_eager() -> AbstractContextManager[Any]:
-    """Inside, even what was compiled by itself runs uncompiled. Enter it under `never_compiled`."""
+    """Inside, even what was compiled by itself runs uncompiled. Compiled code cannot enter it."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 

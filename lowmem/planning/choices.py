@@ -7,6 +7,7 @@ from itertools import product
 from torch import nn
 
 from lowmem.analysis.job import Job
+from lowmem.core.compiling import has_compiled_parts, inside_compiled_code, is_compiled
 from lowmem.core.devices import fast_low_precision
 from lowmem.core.errors import LowmemError
 from lowmem.core.samples import count_samples
@@ -84,7 +85,11 @@ class Levers:
         self._job, self._lossy = job, lossy
         self.samples = count_samples(job.batch)
         self.pieces = _piece_sizes(self.samples)
-        self.blocks = _named_blocks(job.setup.model)
+        self.blocks = _named_blocks(model := job.setup.model)
+        self.has_compiled_parts, inside = has_compiled_parts(model), inside_compiled_code(model)
+        self._is_one_graph = is_compiled(model) or any(
+            model.get_submodule(names[0]) in inside for names in self.blocks.values()
+        )
 
     def strategies(self, choice: Choice) -> list[Strategy]:
         """Those that the choice adds to the user's."""
@@ -116,6 +121,8 @@ class Levers:
         passes = [(piece, False) for piece in self._allowed("piece", self.pieces)]
         passes += [(0, True)] * self.allows(Choice(in_backward=True))
         treatments = [pair for pair in _TREATMENTS if self.allows(Choice(*pair))]
+        if self._is_one_graph:  # It holds all its activations at once, however they are packed afterwards.
+            treatments = [(recompute, pack) for recompute, pack in treatments if recompute or not pack]
         settings = product(
             treatments,
             self._allowed("precision", ["autocast", "half"]),
@@ -140,6 +147,11 @@ class Levers:
             yield replace(choice, in_backward=False)
         if choice.state:
             yield replace(choice, state="")
+
+    def stops_compiling(self, choice: Choice) -> bool:
+        if choice.recompute == "blocks":
+            return self._is_one_graph
+        return self.has_compiled_parts and bool(choice.recompute)
 
     def allows(self, choice: Choice) -> bool:
         added, given = self.strategies(choice), self._job.strategies

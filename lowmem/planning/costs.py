@@ -10,6 +10,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lowmem.analysis.job import Job
+from lowmem.core.devices import cpu_has_bf16
 from lowmem.measuring.work import Work
 from lowmem.planning.choices import Choice, Levers
 from lowmem.planning.trials import Trials
@@ -24,14 +25,14 @@ class _Rates(NamedTuple):
 
 _OPERATION, _PIECE, _RECOMPUTED_CALL, _TILE_PASS, _PACKED_OPERATION = 4e-6, 2e-4, 3e-4, 1e-3, 5e-5
 _PIECES_OF_UPDATE, _TILES = 64, 16
+_UNCOMPILED = 1.25  # The time of the passes without torch.compile, against that with it.
 
 
 def _rates(device: torch.device) -> _Rates:
     if device.type != "cpu":
         return _Rates(15e12, 400e9, 12e9, 0.5)
     threads = min(torch.get_num_threads(), 16)
-    native = torch.cpu._is_avx512_bf16_supported()
-    return _Rates(65e9 * threads, 6e9 * min(threads, 4), 1.5e9, 0.5 if native else 10.0)
+    return _Rates(65e9 * threads, 6e9 * min(threads, 4), 1.5e9, 0.5 if cpu_has_bf16() else 10.0)
 
 
 def _is_frozen(norm: _BatchNorm, job: Job) -> bool:
@@ -72,6 +73,8 @@ class Costs:
         )
         recomputed, calls = self._recomputed(choice)
         compute = self._forward * (1 + recomputed) + self._backward
+        if self._levers.stops_compiling(choice):
+            compute *= _UNCOMPILED
         extra = compute * (rates.in_16_bits if choice.precision else 1) - self._forward - self._backward
         extra += (pieces - 1) * again + pieces * calls
         if choice.pack:

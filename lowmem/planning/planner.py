@@ -49,10 +49,10 @@ def plan(
     """
     parsed = parse_budget(budget)
     job = Job.of(model, batch, strategies, loss_fn, forward_fn, optimizer, max_grad_norm, device)
-    return plan_job(job, parsed, bool(lossy))
+    return plan_job(job, parsed, bool(lossy), trials_may_exceed=True)
 
 
-def plan_job(job: Job, budget: Budget, lossy: bool = False) -> Plan:
+def plan_job(job: Job, budget: Budget, lossy: bool = False, *, trials_may_exceed: bool = False) -> Plan:
     job.require_values()
     if job.setup.optimizer is None:
         raise ConfigError("The model has no parameters, so there is no training to plan. Pass one that has.")
@@ -62,7 +62,8 @@ def plan_job(job: Job, budget: Budget, lossy: bool = False) -> Plan:
         limit = int(_NEAR_THE_MINIMUM * search.peak_of(smallest))
         return Plan(search, (None if search.is_slow else search.confirmed(limit)) or smallest, limit)
     limit = available_bytes(job) if budget == "auto" else budget
-    if (found := search.confirmed(limit)) is None:
+    found = search.fitting_by_compiling(limit) if trials_may_exceed else None
+    if (found := found or search.confirmed(limit)) is None:
         found = _smallest(search)
         if search.peak_of(found) > limit:
             raise _too_small(search, found, limit, lossy)

@@ -74,6 +74,17 @@ class Search:
             shortfall = 0 if real is None else self.peak_of(real) - reading.peak
         return None
 
+    def fitting_by_compiling(self, budget: int) -> Reading | None:
+        """The step as it is, if compiling makes it fit. Predictions run uncompiled, so it is really run."""
+        if not (
+            self.levers.has_compiled_parts and budget < self.trials.plain.peak <= available_bytes(self.job)
+        ):
+            return None
+        if self.trials.plain.bound(PLAIN, dropped=1.0) > budget:  # Not even without activations.
+            return None
+        real, self.trials.ran_out = self.trials.measure(PLAIN), False
+        return real if real is not None and self.peak_of(real) <= budget else None
+
     def measure(self, choice: Choice) -> Reading | None:
         real = self.trials.measure(choice)
         if real is None or self.trials.is_useless(choice):

@@ -10,6 +10,7 @@ from lowmem.analysis.job import Job
 from lowmem.analysis.marks import FirstStep, Untraceable, record_dry, record_real, shortened
 from lowmem.analysis.runs import kept_warnings
 from lowmem.core.batches import map_tensors
+from lowmem.core.compiling import all_eager
 from lowmem.core.devices import is_out_of_memory
 from lowmem.core.samples import count_samples, split_evenly
 from lowmem.measuring.allocation_log import Allocation
@@ -134,12 +135,14 @@ class Trials:
         small = min(max(self._smallest, 2 * (choice.recompute == "tiles")), wanted)
         sizes = [small, 2 * small] if wanted >= 8 * small else [small]
         pieces = 2 if choice.piece else 1
-        *earlier, last = (
-            self._real(
-                self.slice_of(pieces * size), dataclasses.replace(choice, piece=size if choice.piece else 0)
+        with all_eager():  # Each size would be compiled anew, and leave the model with dynamic shapes.
+            *earlier, last = (
+                self._real(
+                    self.slice_of(pieces * size),
+                    dataclasses.replace(choice, piece=size if choice.piece else 0),
+                )
+                for size in sizes
             )
-            for size in sizes
-        )
         fixed = 0.0
         if earlier and last.samples > earlier[0].samples:
             slope = max(0, last.moving - earlier[0].moving) / (last.samples - earlier[0].samples)

@@ -60,15 +60,21 @@ class Alternative:
             job.model.activation_checkpointing_enable()
         if self.segments:
             job = replace(job, model=Segmented(job.model, self.segments))
-        if self.compile_budget is not None:
-            torch._functorch.config.activation_memory_budget = self.compile_budget
-            job = replace(job, model=torch.compile(job.model))
+        job = compiled(job, self.compile_budget)
         if self.eight_bits:
             job = _in_eight_bits(job)
         if self.host == "torch":
             plain_loop(job, device, after_update)
         else:
             (_in_lightning if self.host == "Lightning" else _in_transformers)(self, job, device, after_update)
+
+
+def compiled(job: Workload, budget: float | None) -> Workload:
+    """With this `activation_memory_budget`, or as it is for None."""
+    if budget is None:
+        return job
+    torch._functorch.config.activation_memory_budget = budget
+    return replace(job, model=torch.compile(job.model))
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:

@@ -71,10 +71,10 @@ def draw_side_by_side(results: dict[str, Any], setting: str, path: Path) -> None
         for name, row in _finished(result["alternatives"]).items():
             _mark(axes, row, *next(mark for start, mark in MARKS.items() if name.startswith(start)))
         plans = sorted(_finished(result["plans"]).values(), key=lambda row: row["peak_bytes"])
-        exact = [row for row in plans if row["exact"]]
+        exact = [row for row in plans if row["exact"] and not row["compiled"]]
         axes.plot([row["peak_bytes"] / MIB for row in exact], [row["slowdown"] for row in exact], color=ours)
         for row in plans:
-            _mark(axes, row, "o", ours)
+            _mark(axes, row, "*" if row["compiled"] else "o", ours)
         axes.axvspan(0, result["floor_bytes"] / MIB, color="#e4e4e4")
         axes.set(xlabel="peak MiB", ylabel="step time, against plain", yscale="log")
         axes.set_xlim(left=0)
@@ -84,6 +84,7 @@ def draw_side_by_side(results: dict[str, Any], setting: str, path: Path) -> None
         axes.minorticks_off()
     handles = [
         Line2D([], [], marker="o", color=ours, label="lowmem's plans"),
+        Line2D([], [], marker="*", color=ours, linestyle="", label="lowmem on the compiled model"),
         *(Line2D([], [], marker=m, color=c, linestyle="", label=name) for name, (m, c) in MARKS.items()),
         Line2D(
             [], [], marker="o", color="black", markerfacecolor="white", linestyle="", label="hollow: inexact"

@@ -5,15 +5,15 @@ python -m benchmarks.side_by_side [--quick] [--workloads resnet18 ...] [--device
 
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import lowmem
 from benchmarks import harness
-from benchmarks.alternatives import Alternative, layers_of
+from benchmarks.alternatives import Alternative, compiled, layers_of
 from benchmarks.charts import draw_side_by_side
 from benchmarks.harness import MIB, figures, in_own_process, lowmem_loop
 from benchmarks.workloads import WORKLOADS, Workload
@@ -51,48 +51,71 @@ def survey(build: Build, device: torch.device) -> dict[str, Any]:
     return {"ways": {way: way.is_exact(job.model) for way in ways}, "floor_bytes": sum(resident.values())}
 
 
-def run(loop: harness.Loop, build: Build, device: torch.device) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Planned:
+    """A `Loop`: lowmem's Trainer under a plan, on a model that may be compiled as an alternative is."""
+
+    strategies: tuple[lowmem.Strategy, ...]
+    compile_budget: float | None = None
+
+    def __str__(self) -> str:
+        on = "" if self.compile_budget is None else f" on {Alternative(compile_budget=self.compile_budget)}"
+        return f"{list(self.strategies)}{on}"
+
+    def __call__(self, job: Workload, device: torch.device, after_update: Callable[[], None]) -> None:
+        lowmem_loop(list(self.strategies), compiled(job, self.compile_budget), device, after_update)
+
+
+class Ask(NamedTuple):
+    budget: int | str
+    may_round: bool = False
+    compile_budget: float | None = None
+
+
+def run(loop: Alternative | Planned, build: Build, device: torch.device) -> dict[str, Any]:
     warnings.simplefilter("ignore")
-    if getattr(loop, "compile_budget", None) is not None:  # Compiling is neither metered nor timed.
+    if loop.compile_budget is not None:  # Compiling is neither metered nor timed.
         harness.drive(loop, build, device, lambda updates: True)
     return harness.measured(loop, build, device)
 
 
-def make_plans(build: Build, device: torch.device, asked: list[tuple[int | str, bool]]) -> dict[Any, Any]:
-    """The strategies for each budget: exact ones if any fit, and else lossy ones where allowed."""
-    job, found = build(), {}
-    for budget, may_round in asked:
-        for lossy in (False, True)[budget == "min" and may_round : 1 + may_round]:
+def make_plans(build: Build, device: torch.device, asked: list[Ask]) -> dict[Any, Any]:
+    """A plan for each budget: an exact one if any fits, and else a lossy one where allowed."""
+    found = {}
+    for ask in dict.fromkeys(asked):
+        torch.compiler.reset()
+        job = compiled(build(), ask.compile_budget)
+        for lossy in (False, True)[: 1 + ask.may_round]:
             try:
-                plan = lowmem.plan(job.model, job.batch, budget, lossy=lossy, device=device, **job.options)
+                plan = lowmem.plan(
+                    job.model, job.batch, ask.budget, lossy=lossy, device=device, **job.options
+                )
             except lowmem.BudgetError:
                 continue
-            found[budget, may_round] = plan.strategies
+            found[ask] = Planned(tuple(plan.strategies), ask.compile_budget)
             break
     return found
 
 
 def compare(build: Build, device: torch.device) -> dict[str, Any]:
     found = in_own_process(survey, build, device)
-    others = {}
+    others, asked = {}, {}
     for way, exact in found["ways"].items():
         others[str(way)] = row = {**in_own_process(run, way, build, device), "exact": exact}
         print(f"{way}: {figures(row)}", flush=True)
-    asked = {
-        name: (row["peak_bytes"] + _LOGS, not row["exact"])
-        for name, row in others.items()
-        if "error" not in row
-    }
-    plans = in_own_process(make_plans, build, device, [*asked.values(), ("min", False), ("min", True)])
+        if "error" not in row:
+            asked[str(way), "plan"] = ask = Ask(row["peak_bytes"] + _LOGS, not exact, way.compile_budget)
+            if way.compile_budget is not None:
+                asked[str(way), "uncompiled_plan"] = Ask(ask.budget)
+    plans = in_own_process(make_plans, build, device, [*asked.values(), Ask("min")])
     ours = {}
-    for strategies in plans.values():
-        if str(strategies) not in ours:
-            row = in_own_process(run, partial(lowmem_loop, strategies), build, device)
-            ours[str(strategies)] = {**row, "exact": all(each.exact for each in strategies)}
-            print(f"{strategies}: {figures(row)}", flush=True)
-    for name, key in asked.items():
-        others[name]["plan"] = str(plans[key]) if key in plans else None
-    smallest = str(plans["min", False])
+    for plan in dict.fromkeys(plans.values()):
+        row, exact = in_own_process(run, plan, build, device), all(each.exact for each in plan.strategies)
+        ours[str(plan)] = {**row, "exact": exact, "compiled": plan.compile_budget is not None}
+        print(f"{plan}: {figures(row)}", flush=True)
+    for (name, key), ask in asked.items():
+        others[name][key] = str(plans[ask]) if ask in plans else None
+    smallest = str(plans[Ask("min")])
     return {"alternatives": others, "plans": ours, "smallest": smallest, "floor_bytes": found["floor_bytes"]}
 
 
@@ -110,9 +133,10 @@ def describe(workload: str, result: dict[str, Any]) -> str:
         return "none" if row is None else figures(row) + ("" if row["exact"] else ", inexact")
 
     rows = [
-        [name, cell(row), cell(plan := result["plans"].get(row["plan"])), outcome(row, plan)]
+        [name + remark, cell(row), cell(plan := result["plans"].get(row[key])), outcome(row, plan)]
         for name, row in result["alternatives"].items()
-        if "error" not in row
+        for key, remark in (("plan", ""), ("uncompiled_plan", "; lowmem uncompiled"))
+        if key in row
     ]
     smallest, floor = result["plans"][result["smallest"]], result["floor_bytes"] / MIB
     summary = f"Smallest exact plan: {figures(smallest)}, `{result['smallest']}`. Floor: {floor:,.0f} MiB."

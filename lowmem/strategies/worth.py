@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowmem.core import graph
 from lowmem.core.batches import tensors_in
+from lowmem.core.devices import device_of
 from lowmem.core.errors import warn
 from lowmem.core.peeking import is_spent, saved_by
 from lowmem.core.sizes import format_size
@@ -63,6 +64,9 @@ def judged_once(
             judged = True
             if {weight.dtype for weight in context.model.parameters()} == {unless_in}:
                 warn_of_no_saving(strategy, f"the model is in {unless_in} already. Remove the strategy.")
+                return output
+            if unless_in is not None and torch.is_autocast_enabled(device_of(context.model).type):
+                warn_of_no_saving(strategy, "the loop runs under autocast already. Remove one of the two.")
                 return output
             kept = (
                 _kept_for_backward(output, context)

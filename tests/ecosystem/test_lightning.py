@@ -125,7 +125,11 @@ def test_half_serves_a_module_in_eval_mode():
 
 @pytest.mark.parametrize(
     ("strategy", "precision", "reason"),
-    [(AUTOCAST, "bf16-true", "bfloat16 already"), (lowmem.Shard(), "32", "only one process")],
+    [
+        (AUTOCAST, "bf16-true", "bfloat16 already"),
+        (AUTOCAST, "bf16-mixed", "autocast already"),
+        (lowmem.Shard(), "32", "only one process"),
+    ],
     ids=repr,
 )
 def test_a_strategy_with_nothing_to_do_warns(strategy, precision, reason):

@@ -1,4 +1,7 @@
+from collections import Counter
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from lowmem.core.compiling import Notice
 from lowmem.core.errors import ConfigError, require_count
@@ -37,7 +40,9 @@ class ChunkedLoss(Strategy):
         notice = Notice(
             self, "To have both, give lowmem the result of torch.compile(model), or compile each block."
         )
-        deferrer = Deferrer(NoSaving(self, context, heads), self.chunk_size, table, notice)
+        owners = Counter(weight for _, weight in context.model.named_parameters(remove_duplicate=False))
+        tied: set[Tensor] = {weight for weight, count in owners.items() if count > 1}
+        deferrer = Deferrer(NoSaving(self, context, heads), self.chunk_size, table, tied, notice)
         return Hooks(
             around_forward=deferrer.around_forward,
             wrap=dict.fromkeys(heads, deferrer.run_head),

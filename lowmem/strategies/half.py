@@ -12,7 +12,7 @@ from lowmem.core.batches import map_tensors, tensors_in
 from lowmem.core.compiling import has_compiled_parts
 from lowmem.core.devices import cpu_emulates_bf16
 from lowmem.core.errors import ConfigError
-from lowmem.core.strategy import Context, Hooks, Strategy, Wrapper
+from lowmem.core.strategy import Context, Hooks, Strategy, Target, Wrapper
 from lowmem.core.tensors import is_sharded
 from lowmem.strategies.autocast import require_half_dtype
 from lowmem.strategies.updating.engine import update_part
@@ -109,12 +109,14 @@ class Half(Strategy):
 
         return cast_inputs
 
-    def _sparing_scratch(self, context: Context) -> dict[nn.Module, Wrapper]:
+    def _sparing_scratch(self, context: Context) -> dict[Target, Wrapper]:
         """Where bf16 is emulated, a large weight's gradient is formed a few rows at a time."""
         is_emulated = context.device.type == "cpu" and self.dtype == torch.bfloat16 and cpu_emulates_bf16()
         if not is_emulated or has_compiled_parts(context.model):  # It would cut a compiled graph.
             return {}
-        return {layer: partial(by_rows, layer) for layer in large_layers(context.model, 2 * LARGEST_EMULATED)}
+        layers = large_layers(context.model, 2 * LARGEST_EMULATED)
+        # By the method's name, since the model, which has a wrapper of its own, may be such a layer.
+        return {(layer, "forward"): partial(by_rows, layer) for layer in layers}
 
     def _layer_casts(self, context: Context, weights: set[nn.Parameter]) -> dict[nn.Module, Wrapper]:
         """Autocast leaves some layers with mismatched dtypes, and runs norms in fp32 on a GPU."""

@@ -345,3 +345,12 @@ def test_a_chunked_output_layer_stays_chunked(tied):
     assert training_peak(build, strategies) < share * training_peak(build, [])
     model, batch = build()
     assert_updates_as_plain(model.double(), strategies, optim.Adam, [batch] * 2)
+
+
+def test_a_chunked_loss_steps_aside_where_it_would_form_a_larger_gradient():
+    def build():
+        return nn.Sequential(nn.Linear(8, 256), nn.Linear(256, 2000)), labelled(32, classes=2000)
+
+    alone = training_peak(build, [lowmem.StepInBackward()])
+    with pytest.warns(lowmem.LowmemWarning, match="runs unchunked"):
+        assert training_peak(build, [lowmem.StepInBackward(), lowmem.ChunkedLoss(8)]) <= 1.01 * alone

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from lowmem.core import deferred
 from lowmem.core.batches import map_tensors
@@ -18,7 +18,7 @@ from lowmem.core.compiling import Notice, never_compiled, stops_compiling
 from lowmem.core.tensors import active_pack_hook, is_weight
 from lowmem.strategies.chunking.family import Family, Origin, entered_a_checkpoint
 from lowmem.strategies.chunking.formula import Arithmetic, Formula, rows_per_chunk
-from lowmem.strategies.chunking.no_saving import NoSaving
+from lowmem.strategies.chunking.no_saving import COPIES_IN_PLAIN_BACKWARD, NoSaving
 from lowmem.strategies.chunking.nodes import DeferredLinear
 from lowmem.strategies.chunking.stand_in import DeferredLogits, in_custom_function
 
@@ -27,9 +27,14 @@ _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 class Deferrer:
     def __init__(
-        self, no_saving: NoSaving, chunk_size: int | None, table: torch.Size | None, uncompiled: Notice
+        self,
+        no_saving: NoSaving,
+        chunk_size: int | None,
+        table: torch.Size | None,
+        tied: set[Tensor],
+        uncompiled: Notice,
     ) -> None:
-        self.uncompiled = uncompiled
+        self.uncompiled, self._tied = uncompiled, tied
         self._no_saving, self._chunk_size, self._table = no_saving, chunk_size, table
         self._without_graph: list[Family] | None = None  # Of the outermost forward, while there is one.
 
@@ -90,6 +95,12 @@ class Deferrer:
             return (
                 f"the logits have only {rows:,} rows of {len(weight):,} classes, which fit in one chunk. It "
                 "is meant for a large output layer. Give a smaller chunk_size, or remove the strategy."
+            )
+        by_rows = getattr(_get_current_function_mode(), "weight_by_rows", None) is weight
+        if by_rows and weight not in self._tied and COPIES_IN_PLAIN_BACKWARD * rows < weight.shape[1]:
+            return (
+                "chunks need the output layer's whole gradient, which is larger than its logits, and which "
+                "another strategy forms a few rows at a time. So it runs unchunked. Remove the strategy."
             )
         return None
 

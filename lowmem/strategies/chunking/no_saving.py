@@ -10,7 +10,7 @@ from lowmem.core.strategy import Context, Strategy
 from lowmem.strategies.chunking.formula import Formula
 from lowmem.strategies.worth import warn_of_no_saving, weights_dominate
 
-_COPIES_IN_PLAIN_BACKWARD = 3  # The log-probabilities, their gradient, and the logits' gradient.
+COPIES_IN_PLAIN_BACKWARD = 3  # The log-probabilities, their gradient, and the logits' gradient.
 
 
 class NoSaving:
@@ -28,7 +28,7 @@ class NoSaving:
     def deferred(self, formula: Formula) -> None:
         self._widest = max(self._widest, formula.classes)
         logits = (formula.rows - formula.arithmetic.chunk_size) * formula.classes
-        self._freed_bytes += _COPIES_IN_PLAIN_BACKWARD * logits * max(4, formula.dtype.itemsize)
+        self._freed_bytes += COPIES_IN_PLAIN_BACKWARD * logits * max(4, formula.dtype.itemsize)
 
     def never_deferred(self, reason: str) -> None:
         self._why_never_deferred = reason

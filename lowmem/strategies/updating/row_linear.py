@@ -71,10 +71,10 @@ class _Intercept(TorchFunctionMode):
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self._weight = weight
+        self.weight_by_rows = weight
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.linear or kwargs or len(args) < 2 or args[1] is not self._weight:
+        if func is not F.linear or kwargs or len(args) < 2 or args[1] is not self.weight_by_rows:
             return func(*args, **(kwargs or {}))
         inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         is_dense = inputs.layout == torch.strided and not inputs.is_nested

@@ -4,12 +4,14 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lowmem.analysis.account import Account
+from lowmem.analysis.compiled import Compilation
 from lowmem.analysis.job import Job
 from lowmem.analysis.marks import Untraceable
 from lowmem.analysis.runs import account_of, kept_warnings
@@ -43,6 +45,7 @@ _ALTERNATIVES = (
     CompressActivations,
     OffloadActivations,
 )
+_STOPS_COMPILING = "It turns torch.compile off."
 _PIECES = 8
 _SAMPLES_VERIFIED = 8
 
@@ -132,12 +135,12 @@ def advise(job: Job, account: Account, measured: bool) -> list[Advice]:
     """Remedies are estimated, so that none can run out of memory, unless the model needs real values."""
     with kept_warnings():
         try:
-            estimated = account_of(job, real=False) if measured else account
-            # Estimates run uncompiled, and what compiling has saved already cannot be saved again.
-            baseline = account if has_compiled_parts(job.setup.model) else estimated
+            baseline = account_of(job, real=False) if measured else account
             adviser = _Adviser(job, account, baseline, real=False, measured=measured)
         except Untraceable:
-            adviser = _Adviser(job, account, account, real=True, measured=measured)
+            with all_eager():
+                baseline = account_of(job, real=True) if has_compiled_parts(job.setup.model) else account
+            adviser = _Adviser(job, account, baseline, real=True, measured=measured)
     promising = [remedy for remedy in remedies(job) if _is_promising(remedy, job, account)]
     tried = {remedy: advice for remedy in promising if (advice := adviser.try_remedy(remedy))}
     found = [*tried.values(), adviser.try_fused_optimizer()]
@@ -195,12 +198,23 @@ class _Adviser:
     real: bool
     measured: bool
 
+    @cached_property
+    def _compilation(self) -> Compilation:
+        return Compilation(self.job.setup.model)
+
     def try_remedy(self, remedy: _Remedy) -> Advice | None:
         strategies = _added(self.job, remedy.strategies)
+        if self._compilation.defeats(*strategies) and not self._compilation.defeats(*self.job.strategies):
+            return None
         outcome = self._try(dataclasses.replace(self.job, strategies=tuple(strategies)))
         if outcome is None:
             return None
         saves, trial, inexact = outcome
+        if self._compilation.is_stopped_by(*remedy.strategies):
+            saves = self.account.peak.bytes - trial.peak.bytes
+            remedy = remedy._replace(effect=f"{remedy.effect} {_STOPS_COMPILING}")
+        elif self._compilation.is_used:  # Trials run uncompiled, so only their proportion carries over.
+            saves = saves * self.account.peak.bytes // max(1, self.baseline.peak.bytes)
         helps = saves >= _HELPFUL_SHARE * self.account.peak.bytes
         splits = [each for each in remedy.strategies if isinstance(each, GradientAccumulation)]
         if helps and splits and self.measured and not inexact and not self.job.inference:
@@ -253,6 +267,8 @@ class _Adviser:
         return "" if verdict.ok else verdict.reason
 
     def _why_not(self, remedy: _Remedy, trial: Account, saves: int) -> str:
+        if self._compilation.is_stopped_by(*remedy.strategies):
+            return f"{_STOPS_COMPILING} The step would then need {format_size(trial.peak.bytes)}."
         if saves < -_HELPFUL_SHARE * self.account.peak.bytes:
             return f"{remedy.name} would raise the peak by {format_size(-saves)}, through its own copies."
         parts, total = trial.peak.breakdown, max(1, trial.peak.bytes)

@@ -15,6 +15,7 @@ from lowmem.core.errors import ConfigError, WarnOnce
 COMPILED_CALL = "_compiled_call_impl"
 _frames: Any = torch._C._dynamo.eval_frame
 _pinning: list[None] = []  # torch cannot be asked for the setting, so nested calls are counted.
+_cuts = 0  # How often a strategy has cut a graph.
 
 
 def never_compiled(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,7 +57,27 @@ class Notice:
 
     @torch._disable_dynamo  # Under fullgraph=True, torch's error gives this name as the cause.
     def say_that_a_strategy_stops_compiling(self) -> None:
+        global _cuts
+        _cuts += 1
         self._warn("uncompiled", self._message)
+
+
+@contextmanager
+def mending_cut_graphs(model: nn.Module) -> Iterator[None]:
+    """torch gives up for good on a function whose loop was cut, unless it is made to forget that."""
+    before = _cuts
+    try:
+        yield
+    finally:
+        for kind in {type(each) for each in model.modules()} if _cuts > before else ():
+            function: Any = kind.forward
+            while hasattr(function, "__code__"):
+                _frames.reset_code(function.__code__)
+                function = getattr(function, "__wrapped__", None)
+
+
+def is_refusal_to_compile(error: Exception) -> bool:
+    return "torch._dynamo" in sys.modules and isinstance(error, torch._dynamo.exc.Unsupported)
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:

@@ -69,6 +69,7 @@ class PackChain:
             self._sweep()
         return output
 
+    @never_compiled
     def _save(self, tensor: Tensor) -> Slot:
         with torch._C.DisableTorchFunction():
             self._look()
@@ -93,6 +94,7 @@ class PackChain:
                 self._sweep()  # For what the output held, such as a key-value cache.
             return tensor
 
+    @never_compiled
     def _on_node(self, node: graph.Node) -> None:
         if active_pack_hook() == self._save:
             describe_uses(node)

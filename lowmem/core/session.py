@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from lowmem.core import launching, replicas
 from lowmem.core.claims import Claims, as_strategies
+from lowmem.core.compiling import mending_cut_graphs
 from lowmem.core.devices import device_of
 from lowmem.core.errors import ConfigError
 from lowmem.core.foreign_loops import UpdateWatch, check_before_casting, entry_points
@@ -97,6 +98,7 @@ class Session:
             for name in entry_points(model):
                 wrappers.setdefault((model, name), []).insert(0, stepper.forward)
         with ExitStack() as undo:
+            undo.enter_context(mending_cut_graphs(model))
             undo.callback(setattr, stepper, "closed", True)
             undo.callback(stepper.drop_unfinished_update)
             for (module, name), of_target in wrappers.items():
@@ -126,6 +128,23 @@ def _move(setup: Setup, device: torch.device) -> None:
                 state.update({name: beside(value, name, weight, group) for name, value in tensors.items()})
 
 
+class _Application(AbstractContextManager[Runner]):
+    def __init__(self, applied: AbstractContextManager[Runner]) -> None:
+        self._applied = applied
+
+    def __enter__(self) -> Runner:
+        return self._applied.__enter__()
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._applied.__exit__(*error)
+
+    def step(self, batch: Any) -> NoReturn:
+        raise ConfigError(
+            "lowmem.apply does nothing until it is entered, since it must undo its patches afterwards. "
+            "Write `with lowmem.apply(...) as runner:`, and call runner.step(batch) inside."
+        )
+
+
 def apply(
     model: nn.Module,
     strategies: Iterable[Strategy],
@@ -148,4 +167,4 @@ def apply(
     setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, scheduler, max_grad_norm)
     session = Session(setup, strategies)
     check_before_casting(model, optimizer, session.claims)
-    return session.applied()
+    return _Application(session.applied())

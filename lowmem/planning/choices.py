@@ -6,8 +6,8 @@ from itertools import product
 
 from torch import nn
 
+from lowmem.analysis.compiled import Compilation
 from lowmem.analysis.job import Job
-from lowmem.core.compiling import has_compiled_parts, inside_compiled_code, is_compiled
 from lowmem.core.devices import fast_low_precision
 from lowmem.core.errors import LowmemError
 from lowmem.core.samples import count_samples
@@ -56,6 +56,12 @@ class Choice:
     effort: float = 1.0
 
     @property
+    def pulled(self) -> list[str]:
+        """The levers that add a strategy, in the order of those."""
+        levers = "piece", "recompute", "chunk", "pack", "in_backward", "state", "precision"
+        return [lever for lever in levers if getattr(self, lever)]
+
+    @property
     def base(self) -> "Choice":
         """Without the levers whose effect can be bounded by arithmetic."""
         return Choice(self.recompute, self.pack, self.chunk, self.precision)
@@ -85,11 +91,8 @@ class Levers:
         self._job, self._lossy = job, lossy
         self.samples = count_samples(job.batch)
         self.pieces = _piece_sizes(self.samples)
-        self.blocks = _named_blocks(model := job.setup.model)
-        self.has_compiled_parts, inside = has_compiled_parts(model), inside_compiled_code(model)
-        self._is_one_graph = is_compiled(model) or any(
-            model.get_submodule(names[0]) in inside for names in self.blocks.values()
-        )
+        self.blocks = _named_blocks(job.setup.model)
+        self.compilation = Compilation(job.setup.model)
 
     def strategies(self, choice: Choice) -> list[Strategy]:
         """Those that the choice adds to the user's."""
@@ -121,8 +124,6 @@ class Levers:
         passes = [(piece, False) for piece in self._allowed("piece", self.pieces)]
         passes += [(0, True)] * self.allows(Choice(in_backward=True))
         treatments = [pair for pair in _TREATMENTS if self.allows(Choice(*pair))]
-        if self._is_one_graph:  # It holds all its activations at once, however they are packed afterwards.
-            treatments = [(recompute, pack) for recompute, pack in treatments if recompute or not pack]
         settings = product(
             treatments,
             self._allowed("precision", ["autocast", "half"]),
@@ -148,14 +149,11 @@ class Levers:
         if choice.state:
             yield replace(choice, state="")
 
-    def stops_compiling(self, choice: Choice) -> bool:
-        if choice.recompute == "blocks":
-            return self._is_one_graph
-        return self.has_compiled_parts and bool(choice.recompute)
-
     def allows(self, choice: Choice) -> bool:
         added, given = self.strategies(choice), self._job.strategies
         if not {*map(type, added)}.isdisjoint(map(type, given)):
+            return False
+        if self.compilation.defeats(*given, *added) and not self.compilation.defeats(*given):
             return False
         try:
             self._job.under([*given, *added])

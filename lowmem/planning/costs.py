@@ -59,6 +59,11 @@ class Costs:
         self.has_batch_norm = any(
             isinstance(each, _BatchNorm) and not _is_frozen(each, job) for each in modules
         )
+        self._stopping_compiling = {
+            how
+            for how in ("blocks", "sequential", "tiles")
+            if levers.compilation.is_stopped_by(*levers.strategies(Choice(how)))
+        }
         self._measures_first = job.setup.max_grad_norm is not None
 
     def slowdown(self, choice: Choice) -> float:
@@ -73,7 +78,7 @@ class Costs:
         )
         recomputed, calls = self._recomputed(choice)
         compute = self._forward * (1 + recomputed) + self._backward
-        if self._levers.stops_compiling(choice):
+        if choice.recompute in self._stopping_compiling:
             compute *= _UNCOMPILED
         extra = compute * (rates.in_16_bits if choice.precision else 1) - self._forward - self._backward
         extra += (pieces - 1) * again + pieces * calls

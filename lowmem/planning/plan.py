@@ -13,7 +13,6 @@ from lowmem.planning.search import Search
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_LEVERS = ("piece", "recompute", "chunk", "pack", "in_backward", "state", "precision")
 _NEXT_BUDGET = 0.9
 
 
@@ -52,8 +51,7 @@ class Plan:
         """For each strategy that was added, how much higher the peak would be without it."""
         choice, trials, found = self._reading.choice, self._search.trials, {}
         own = trials.predict(choice) or self._reading
-        pulled = [lever for lever in _LEVERS if getattr(choice, lever)]
-        for lever, strategy in zip(pulled, self._search.levers.strategies(choice), strict=True):
+        for lever, strategy in zip(choice.pulled, self._search.levers.strategies(choice), strict=True):
             found[strategy] = (trials.predict(choice.without(lever)) or own).peak - own.peak
         return found
 
@@ -61,7 +59,8 @@ class Plan:
     def options(self) -> list[Option]:
         """The fastest plan at each budget, from the plain step down. Their peaks are estimates."""
         search = self._search
-        found, smallest = [search.trials.plain], search.smallest()
+        as_it_is = search.trials.plain if self._reading.choice.pulled else self._reading
+        found, smallest = [as_it_is], search.smallest()
         while found[-1].peak > smallest.peak:
             found.append(next(search.fitting(int(_NEXT_BUDGET * found[-1].peak)), smallest))
         return list(map(self._option, found))

@@ -88,7 +88,8 @@ def _smallest(search: Search) -> Reading:
         return min(measured, key=lambda reading: reading.peak)
     raise BudgetError(
         f"No plan could be made to run. The smallest should need {format_size(predicted.peak)}, but its real "
-        "step failed or ran out of memory. Free the device's memory, or use smaller batches.",
+        "step failed or ran out of memory. Free the device's memory, or use smaller batches."
+        + _about_compiling(search),
         search.peak_of(predicted),
     )
 
@@ -98,7 +99,8 @@ def _too_small(search: Search, smallest: Reading, limit: int, lossy: bool) -> Bu
     strategies = [*search.job.strategies, *search.levers.strategies(smallest.choice)]
     message = (
         f"No {'' if lossy else 'exact '}plan fits in {format_size(limit)}. The smallest needs "
-        f"{format_size(minimum)}: {describe_breakdown(smallest.breakdown)}. It is {strategies}. "
+        f"{format_size(minimum)}: {describe_breakdown(smallest.breakdown)}. "
+        f"It has {strategies or 'no strategies'}. "
     )
     if not lossy:
         levers = Levers(search.job, lossy=True)
@@ -106,4 +108,11 @@ def _too_small(search: Search, smallest: Reading, limit: int, lossy: bool) -> Bu
         allowed = next((each for each in rounded if levers.allows(each)), PLAIN)
         peak = min(minimum, (search.trials.predict(allowed) or smallest).peak)
         message += f"lowmem.plan with lossy=True would reach about {format_size(peak)}. "
-    return BudgetError(message + "Raise the budget, or use smaller batches or a smaller model.", minimum)
+    message += "Raise the budget, or use smaller batches or a smaller model."
+    return BudgetError(message + _about_compiling(search), minimum)
+
+
+def _about_compiling(search: Search) -> str:
+    if not search.trials.refused_by_compiler:
+        return ""
+    return " torch.compile refused smaller plans: leave out fullgraph=True, or compile each block on its own."

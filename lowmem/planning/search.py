@@ -77,7 +77,7 @@ class Search:
     def fitting_by_compiling(self, budget: int) -> Reading | None:
         """The step as it is, if compiling makes it fit. Predictions run uncompiled, so it is really run."""
         if not (
-            self.levers.has_compiled_parts and budget < self.trials.plain.peak <= available_bytes(self.job)
+            self.levers.compilation.is_used and budget < self.trials.plain.peak <= available_bytes(self.job)
         ):
             return None
         if self.trials.plain.bound(PLAIN, dropped=1.0) > budget:  # Not even without activations.
@@ -114,7 +114,11 @@ class Search:
             if not (untried := [choice for choice in untried if bounds[choice] < enough]):
                 break
             untried.remove(choice := min(untried, key=bounds.__getitem__))
-            if (reading := self._try(choice, known, best.peak)) is not None and reading.peak < best.peak:
+            reading = self._try(choice, known, best.peak)
+            while reading is None and (lever := self.trials.idle_lever(choice)):
+                choice = choice.without(lever)
+                reading = None if choice in self._refuted else self._try(choice, known, best.peak)
+            if reading is not None and reading.peak < best.peak:
                 best = reading
         return best
 

@@ -10,7 +10,7 @@ from lowmem.analysis.job import Job
 from lowmem.analysis.marks import FirstStep, Untraceable, record_dry, record_real, shortened
 from lowmem.analysis.runs import kept_warnings
 from lowmem.core.batches import map_tensors
-from lowmem.core.compiling import all_eager
+from lowmem.core.compiling import all_eager, is_refusal_to_compile
 from lowmem.core.devices import is_out_of_memory
 from lowmem.core.samples import count_samples, split_evenly
 from lowmem.measuring.allocation_log import Allocation
@@ -29,6 +29,7 @@ class Trials:
     """Attributes:
     traceable: Whether dry runs work for this model.
     plain_events: The log of the step with only the user's strategies.
+    refused_by_compiler: Whether torch.compile has raised for a choice.
     work: That step's, on `share` of the samples.
     """
 
@@ -36,9 +37,9 @@ class Trials:
         self._job, self._levers = job, levers
         self._predicted: dict[Choice, Reading | None] = {}
         self._measured: dict[Choice, Reading | None] = {}
-        self._useless: set[Choice] = set()
+        self._complaints: dict[Choice, set[str]] = {}
         self._smallest = 1
-        self.traceable, self.share = True, 1.0
+        self.traceable, self.share, self.refused_by_compiler = True, 1.0, False
         self.plain_events: list[Any] = []
         self.work = WorkCounter()
         with kept_warnings() as caught:
@@ -62,7 +63,13 @@ class Trials:
 
     def is_useless(self, choice: Choice) -> bool:
         """Whether a strategy of it has said that it saves nothing, as it would again in training."""
-        return choice in self._useless
+        return bool(self._complaints.get(choice))
+
+    def idle_lever(self, choice: Choice) -> str | None:
+        """One whose strategy has said so."""
+        pairs = zip(choice.pulled, self._levers.strategies(choice), strict=True)
+        said = self._complaints.get(choice, set())
+        return next((lever for lever, strategy in pairs if f"{strategy!r} {NO_SAVING}" in said), None)
 
     def job_for(self, choice: Choice, batch: Any) -> Job:
         strategies = (*self._job.strategies, *self._levers.strategies(choice))
@@ -104,10 +111,14 @@ class Trials:
                     self.ran_out = True
                 elif choice == PLAIN:  # Any other choice may just not suit the model.
                     raise
+                elif is_refusal_to_compile(error):
+                    self.refused_by_compiler = True
                 return None
         heads = {str(each.message).partition(":")[0] for each in caught} - self._given_warnings
-        if choice != PLAIN and any(head.endswith(NO_SAVING) for head in heads):
-            self._useless.add(choice)
+        if choice != PLAIN:
+            self._complaints.setdefault(choice, set()).update(
+                head for head in heads if head.endswith(NO_SAVING)
+            )
         return reading
 
     def _dry(self, choice: Choice) -> Reading:

@@ -81,3 +81,26 @@ def test_a_plan_adds_nothing_if_compiling_makes_the_step_fit():
     plan = lowmem.plan(compiled, batch, budget, **OPTIONS)
     assert plan.strategies == []
     assert plan.peak_bytes <= budget
+
+
+def test_a_graph_that_a_strategy_cut_is_whole_again_afterwards():
+    backend, batch = Backend(), hosts.batch()
+    model = compile_as("wrapper", Network(), backend)
+    lowmem.compare(model, batch, {"checkpointed": [hosts.BLOCKS]}, **OPTIONS)
+    backend.ran = []
+    model(batch[0])
+    assert (len(backend.ran), backend.layers) == (1, 2 * DEPTH + 2)
+
+
+def test_advice_knows_what_one_graph_defeats_and_what_turns_compiling_off():
+    report = lowmem.profile(compile_as("wrapper", Network(), "aot_eager"), hosts.batch(), **OPTIONS)
+    advice = {each.code: each for each in report.advice}
+    assert "strategies=[OffloadActivations()]" not in advice
+    assert "turns torch.compile off" in advice["strategies=[CheckpointBlocks()]"].reason
+
+
+def test_a_budget_that_fullgraph_rules_out_says_so():
+    model, batch = compile_as("wrapper", Network(), "aot_eager", fullgraph=True), hosts.batch()
+    budget = int(0.6 * lowmem.estimate(model, batch, **OPTIONS).peak_bytes)
+    with pytest.raises(lowmem.BudgetError, match="leave out fullgraph=True"):
+        lowmem.plan(model, batch, budget, **OPTIONS)

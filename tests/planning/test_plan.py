@@ -13,7 +13,9 @@ from torchvision.models import detection, resnet
 
 import lowmem
 from lowmem import GradientAccumulation
+from lowmem.analysis.job import Job
 from lowmem.core.limits import under_container_limits
+from lowmem.planning.search import Search
 from lowmem.planning.trials import PLAIN
 from tests import architectures
 from tests.support import (
@@ -259,3 +261,18 @@ def test_a_containers_limit_is_read(line, folder, names, tmp_path):
     for name, text in {names[0]: "1000\n", names[1]: "700\n", "memory.stat": f"{names[2]} 200\n"}.items():
         (group / name).write_text(text)
     assert list(under_container_limits(tmp_path, tmp_path / "groups")) == [500]
+
+
+def test_the_minimum_survives_a_lever_that_turns_out_to_save_nothing():
+    """On one sample at a time, the logits fit in one chunk and there is nothing to offload."""
+    model = nn.Sequential(nn.Embedding(2000, 64), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2000))
+    tokens = torch.randint(2000, (32, 40))
+    job = Job.of(
+        model, (tokens, tokens), (), lambda out, y: F.cross_entropy(out.mT, y), None, None, None, "cpu"
+    )
+    search = Search(job, lossy=False)
+    search._allowance = 2  # As for a model with many operations.
+    search._choices = [each for each in search._choices if each.piece and each.chunk]
+    smallest = search.smallest()
+    assert not search.trials.is_useless(smallest.choice)
+    assert smallest.peak < 0.2 * search.trials.plain.peak

@@ -36,7 +36,7 @@ def as_strategies(strategies: Any) -> list[Strategy]:
         if not isinstance(strategy, Strategy):
             raise ConfigError(
                 f"{strategy!r} is not a strategy. Pass Strategy objects, "
-                "as in strategies=[CheckpointSequential(), Autocast()]."
+                "as in strategies=[CheckpointSequential(), Autocast()], or a plan's `.strategies`."
             )
     return listed
 
@@ -146,4 +146,10 @@ def _hooks_of(strategy: Strategy, context: Context) -> Hooks:
     hooks = strategy.hooks(context)
     if not isinstance(hooks, Hooks):
         raise ConfigError(f"{strategy!r}.hooks() returned {hooks!r}. Return a lowmem.Hooks(...).")
+    for target in (*hooks.recompute, *hooks.wrap):
+        if not isinstance(_method(target)[0], nn.Module):
+            raise ConfigError(
+                f"{strategy!r} wraps {target!r}, which is not a module. Give the module itself, as "
+                "context.model.get_submodule(name) does, or (module, 'method')."
+            )
     return hooks

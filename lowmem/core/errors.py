@@ -1,5 +1,6 @@
 """Errors and warnings. Each message says what happened, why, and what to do."""
 
+import contextlib
 import sys
 import warnings
 from collections.abc import Iterator
@@ -41,7 +42,7 @@ class LowmemWarning(UserWarning):
     _inexact = False  # Whether it says that an exact strategy is not exact for this model or loss.
 
 
-_LIBRARY_FOLDERS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
+_LIBRARIES = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent), contextlib.__file__)
 _given: ContextVar[tuple[set[str], bool] | None] = ContextVar("given", default=None)
 _muted: ContextVar[tuple[str, ...]] = ContextVar("muted", default=())
 
@@ -89,7 +90,7 @@ def warn(message: str, *, inexact: bool = False) -> None:
             return
         given.add(message)
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame, level = frame.f_back, level + 1
     warning = LowmemWarning(message)
     warning._inexact = inexact

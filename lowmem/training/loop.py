@@ -31,7 +31,7 @@ class Length:
         """Asked before any training, so that it warns."""
         if self.is_reached(run):
             warn(
-                f"fit did nothing: the run already has {run.epoch} epochs and {run.step} updates, and "
+                f"fit did nothing: the run is already at epoch {run.epoch} and update {run.step}, and "
                 "`epochs` and `max_steps` are totals over all calls. Pass a larger total to train on."
             )
         return self.is_reached(run)

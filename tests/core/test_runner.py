@@ -265,3 +265,17 @@ assert state() == before
 assert not {"accelerate", "rich", "transformers", "torch._dynamo"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_stepping_without_entering_says_what_to_write():
+    with pytest.raises(lowmem.ConfigError, match=r"with lowmem\.apply"):
+        lowmem.apply(mlp(), []).step(labelled())
+
+
+def test_a_strategy_that_wraps_a_name_is_told_to_give_the_module():
+    class ByName(lowmem.Strategy):
+        def hooks(self, context):
+            return lowmem.Hooks(wrap={"0": lambda call, *args: call(*args)})
+
+    with pytest.raises(lowmem.ConfigError, match="not a module"):
+        lowmem.apply(mlp(), [ByName()])

@@ -18,7 +18,7 @@ parser.add_argument("--small", action="store_true")
 parser.add_argument("--out", type=Path, default=Path(), help="the folder for the pictures")
 options = parser.parse_args()
 
-samples, side = (16, 96) if options.small else (128, 224)
+samples, side = (16, 64) if options.small else (128, 224)
 model = resnet18()
 batch = torch.randn(samples, 3, side, side), torch.randint(1000, (samples,))
 job = {"loss_fn": F.cross_entropy, "optimizer": torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)}

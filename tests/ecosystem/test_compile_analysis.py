@@ -19,7 +19,7 @@ def test_looking_at_a_compiled_model_leaves_its_graphs_whole(how):
     backend, batch = Backend(), hosts.batch()
     model = compile_as(how, Network(), backend, fullgraph=True)
     estimated = lowmem.estimate(model, batch, **OPTIONS)
-    assert lowmem.verify(model, batch, [hosts.BLOCKS], **OPTIONS).ok
+    assert lowmem.verify(model, batch, [hosts.OFFLOAD], **OPTIONS).ok
     assert backend.ran == []
 
     profiled = lowmem.profile(model, batch, **OPTIONS)

@@ -137,7 +137,7 @@ class Levers:
                 yield (whole := Choice(recompute, pack, chunked, precision, 0, piece, in_backward, state))
                 if (recompute, pack) == ("blocks", ""):
                     yield from (replace(whole, blocks=count) for count in sorted(some - {0}))
-                if (recompute, pack) == ("tiles", ""):
+                if recompute == "tiles":
                     yield from (replace(whole, effort=effort) for effort in _LESSER_EFFORTS)
 
     def weaker(self, choice: Choice) -> Iterator[Choice]:

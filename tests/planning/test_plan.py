@@ -2,6 +2,7 @@ import copy
 import json
 import pickle
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -109,13 +110,23 @@ def test_plans_fit_fall_with_the_budget_and_train_the_same(build):
     assert peaks[1] <= peaks[0]
 
 
-def test_batch_norm_is_tiled_only_as_far_as_the_budget_needs():
-    def build():
-        stem = [nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)]
-        body = [resnet.BasicBlock(16, 16) for _ in range(2)]
-        model = nn.Sequential(*stem, *body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 4))
-        return model, (torch.randn(16, 1, 48, 48), torch.randint(4, (16,))), classify
+def residual(blocks):
+    stem = [nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)]
+    body = [resnet.BasicBlock(16, 16) for _ in range(blocks)]
+    model = nn.Sequential(*stem, *body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 4))
+    return model, (torch.randn(16, 1, 48, 48), torch.randint(4, (16,))), classify
 
+
+def test_light_tiles_are_offloaded_before_more_is_tiled():
+    build = partial(residual, 4)
+    light = [lowmem.CheckpointTiles(effort=0.4), lowmem.OffloadActivations()]
+    peak, losses = metered(build, light)
+    assert planned(build, int(1.05 * peak)).strategies == light
+    assert losses == pytest.approx(metered(build)[1], rel=1e-4)
+
+
+def test_batch_norm_is_tiled_only_as_far_as_the_budget_needs():
+    build = partial(residual, 2)
     expected, (checkpointed, _) = metered(build)[1], metered(build, [lowmem.CheckpointSequential()])
     plan = planned(build, int(0.8 * checkpointed))
     (tiles,) = eval(f"dict({plan.code})", vars(lowmem))["strategies"]

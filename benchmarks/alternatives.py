@@ -50,10 +50,18 @@ class Alternative:
         ]
         return ", ".join(part for part in parts if part) or "plain loop"
 
+    @property
+    def rounds(self) -> bool:
+        return self.half or self.eight_bits
+
+    def splits_statistics(self, model: nn.Module) -> bool:
+        return self.pieces > 1 and _has_batch_norm(model)
+
     def is_exact(self, model: nn.Module) -> bool:
-        """Micro-batches change BatchNorm's statistics, and torch's checkpoints count them twice."""
-        has_batch_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules())
-        return not (self.half or self.eight_bits or (has_batch_norm and (self.pieces > 1 or self.segments)))
+        """torch's checkpoints count BatchNorm's statistics twice."""
+        return not (
+            self.rounds or self.splits_statistics(model) or (self.segments and _has_batch_norm(model))
+        )
 
     def __call__(self, job: Workload, device: torch.device, after_update: Callable[[], None]) -> None:
         if self.own_checkpoints:
@@ -67,6 +75,10 @@ class Alternative:
             plain_loop(job, device, after_update)
         else:
             (_in_lightning if self.host == "Lightning" else _in_transformers)(self, job, device, after_update)
+
+
+def _has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules())
 
 
 def compiled(job: Workload, budget: float | None) -> Workload:

@@ -1,10 +1,14 @@
 """lowmem beside the alternatives: each one's peak and time, and lowmem's plan for that same peak.
 
+One plan takes the liberties that the alternative does: compiling, rounding, or splitting BatchNorm's batch.
+Another takes none.
+
 python -m benchmarks.side_by_side [--quick] [--workloads resnet18 ...] [--device cuda] [--out FOLDER]
 """
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,7 +34,7 @@ def with_fused_optimizer(workload: str, quick: bool) -> Workload:
 
 
 def survey(build: Build, device: torch.device) -> dict[str, Any]:
-    """The alternatives that apply, at their best settings, and the floor."""
+    """The alternatives that apply at their best settings, the liberties that each takes, and the floor."""
     job = build()
     tensors = list(job.batch.values() if isinstance(job.batch, dict) else job.batch)
     counts = [count for count in SEGMENTS if count <= len(layers_of(job.model))]
@@ -47,8 +51,11 @@ def survey(build: Build, device: torch.device) -> dict[str, Any]:
         replace(checkpoints, host="transformers Trainer", pieces=many),
         replace(checkpoints, host="transformers Trainer", pieces=many, half=True, eight_bits=True),
     ]
+    piece = {way: -(-len(tensors[0]) // way.pieces) for way in ways if way.splits_statistics(job.model)}
+    terms = {way: Ask(0, way.rounds, way.compile_budget, piece.get(way)) for way in ways}
     resident = {each.data_ptr(): each.nbytes for each in [*job.model.state_dict().values(), *tensors]}
-    return {"ways": {way: way.is_exact(job.model) for way in ways}, "floor_bytes": sum(resident.values())}
+    exact = {way: way.is_exact(job.model) for way in ways}
+    return {"terms": terms, "exact": exact, "floor_bytes": sum(resident.values())}
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,8 @@ class Planned:
     """A `Loop`: lowmem's Trainer under a plan, on a model that may be compiled as an alternative is."""
 
     strategies: tuple[lowmem.Strategy, ...]
-    compile_budget: float | None = None
+    compile_budget: float | None
+    exact: bool
 
     def __str__(self) -> str:
         on = "" if self.compile_budget is None else f" on {Alternative(compile_budget=self.compile_budget)}"
@@ -67,9 +75,14 @@ class Planned:
 
 
 class Ask(NamedTuple):
+    """Attributes:
+    piece: The size of micro-batches that are given, since the planner never splits BatchNorm's batch.
+    """
+
     budget: int | str
-    may_round: bool = False
+    lossy: bool = False
     compile_budget: float | None = None
+    piece: int | None = None
 
 
 def run(loop: Alternative | Planned, build: Build, device: torch.device) -> dict[str, Any]:
@@ -80,38 +93,42 @@ def run(loop: Alternative | Planned, build: Build, device: torch.device) -> dict
 
 
 def make_plans(build: Build, device: torch.device, asked: list[Ask]) -> dict[Any, Any]:
-    """A plan for each budget: an exact one if any fits, and else a lossy one where allowed."""
+    warnings.simplefilter("ignore")
     found = {}
     for ask in dict.fromkeys(asked):
         torch.compiler.reset()
         job = compiled(build(), ask.compile_budget)
-        for lossy in (False, True)[: 1 + ask.may_round]:
-            try:
-                plan = lowmem.plan(
-                    job.model, job.batch, ask.budget, lossy=lossy, device=device, **job.options
-                )
-            except lowmem.BudgetError:
-                continue
-            found[ask] = Planned(tuple(plan.strategies), ask.compile_budget)
-            break
+        given = [lowmem.GradientAccumulation(micro_batch_size=ask.piece)] if ask.piece else []
+        with suppress(lowmem.BudgetError):
+            plan = lowmem.plan(
+                job.model,
+                job.batch,
+                ask.budget,
+                strategies=given,
+                lossy=ask.lossy,
+                device=device,
+                **job.options,
+            )
+            exact = not given and all(each.exact for each in plan.strategies)
+            found[ask] = Planned(tuple(plan.strategies), ask.compile_budget, exact)
     return found
 
 
 def compare(build: Build, device: torch.device) -> dict[str, Any]:
     found = in_own_process(survey, build, device)
     others, asked = {}, {}
-    for way, exact in found["ways"].items():
+    for way, exact in found["exact"].items():
         others[str(way)] = row = {**in_own_process(run, way, build, device), "exact": exact}
         print(f"{way}: {figures(row)}", flush=True)
         if "error" not in row:
-            asked[str(way), "plan"] = ask = Ask(row["peak_bytes"] + _LOGS, not exact, way.compile_budget)
-            if way.compile_budget is not None:
-                asked[str(way), "uncompiled_plan"] = Ask(ask.budget)
+            budget = row["peak_bytes"] + _LOGS
+            asked[str(way), "plan"] = found["terms"][way]._replace(budget=budget)
+            asked[str(way), "exact_plan"] = Ask(budget)
     plans = in_own_process(make_plans, build, device, [*asked.values(), Ask("min")])
     ours = {}
     for plan in dict.fromkeys(plans.values()):
-        row, exact = in_own_process(run, plan, build, device), all(each.exact for each in plan.strategies)
-        ours[str(plan)] = {**row, "exact": exact, "compiled": plan.compile_budget is not None}
+        row = in_own_process(run, plan, build, device)
+        ours[str(plan)] = {**row, "exact": plan.exact, "compiled": plan.compile_budget is not None}
         print(f"{plan}: {figures(row)}", flush=True)
     for (name, key), ask in asked.items():
         others[name][key] = str(plans[ask]) if ask in plans else None
@@ -122,25 +139,27 @@ def compare(build: Build, device: torch.device) -> dict[str, Any]:
 def outcome(theirs: dict[str, Any], ours: dict[str, Any] | None) -> str:
     """A difference in time counts if the middle halves of the two sets of timings do not overlap."""
     if ours is None or "error" in ours:
-        return "**larger**"
+        return "**none fits**"
     if ours["quartiles"][0] > theirs["quartiles"][1]:
-        return "**slower**"
-    return "faster" if ours["quartiles"][1] < theirs["quartiles"][0] else "level"
+        return f"{figures(ours)}, **slower**"
+    return f"{figures(ours)}, {'faster' if ours['quartiles'][1] < theirs['quartiles'][0] else 'level'}"
 
 
 def describe(workload: str, result: dict[str, Any]) -> str:
-    def cell(row: dict[str, Any] | None) -> str:
-        return "none" if row is None else figures(row) + ("" if row["exact"] else ", inexact")
-
     rows = [
-        [name + remark, cell(row), cell(plan := result["plans"].get(row[key])), outcome(row, plan)]
+        [
+            name,
+            figures(row) + ("" if row["exact"] else ", inexact"),
+            *(
+                outcome(row, result["plans"].get(row[key])) if key in row else ""
+                for key in ("plan", "exact_plan")
+            ),
+        ]
         for name, row in result["alternatives"].items()
-        for key, remark in (("plan", ""), ("uncompiled_plan", "; lowmem uncompiled"))
-        if key in row
     ]
     smallest, floor = result["plans"][result["smallest"]], result["floor_bytes"] / MIB
     summary = f"Smallest exact plan: {figures(smallest)}, `{result['smallest']}`. Floor: {floor:,.0f} MiB."
-    headings = [workload, "Peak, time", "lowmem's plan for that peak", "lowmem is"]
+    headings = [workload, "Peak, time", "lowmem on the same terms", "lowmem exact and uncompiled"]
     return f"{harness.table(headings, rows)}\n\n{summary}"
 
 

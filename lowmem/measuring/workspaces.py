@@ -1,7 +1,8 @@
 """Scratch memory that CPU kernels take beside their outputs, which a dry run cannot see.
 
 Convolutions take the most: oneDNN copies their operands into a blocked layout, unless they are
-channels-last already. These rules were fitted to the allocator's events on x86.
+channels-last already. These rules were fitted to the allocator's events on x86, with and without
+AVX-512.
 """
 
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem.core.devices import cpu_emulates_bf16
+from lowmem.core.devices import cpu_emulates_bf16, cpu_stops_at_avx2
 from lowmem.core.tensors import size_in_bytes
 
 aten = torch.ops.aten
@@ -83,8 +84,14 @@ def _convolution_backward(
     result: Tensor, image: Tensor, weight: Tensor, stride: list[int], groups: int, wanted: list[bool]
 ) -> int:
     weight_gradient = 4 * weight.numel() if wanted[1] else 0  # Summed in fp32.
-    if _is_channels_last(image) or _is_channels_last(weight):
-        wide_depthwise = groups > 1 and weight.shape[1] == 1 and weight.shape[-1] > 3  # A slower path.
+    channels_last = _is_channels_last(image) or _is_channels_last(weight)
+    wide_depthwise = groups > 1 and weight.shape[1] == 1 and weight.shape[-1] > 3  # A slower path.
+    if cpu_stops_at_avx2():
+        if wide_depthwise:
+            return 64 * weight_gradient if channels_last else size_in_bytes(image)
+        if weight_gradient and groups == 1 and image.shape[-1] < weight.shape[-1]:
+            return 4 * weight_gradient * torch.get_num_threads()  # Each thread sums copies of its own.
+    if channels_last:
         return size_in_bytes(weight) + weight_gradient * (256 if wide_depthwise else 1)
     strided_input_gradient = 2 * _blocked(image) if wanted[0] and max(stride) > 1 else 0
     operands = _blocked(image) + _blocked(result) if wanted[1] else max(_blocked(image), _blocked(result))
@@ -92,11 +99,10 @@ def _convolution_backward(
 
 
 def _blocked(image: Tensor) -> int:
-    """Its size with channels in blocks of 16. The few channels of a first layer are read in place."""
-    channels = image.shape[1]
-    return (
-        size_in_bytes(image) if channels <= 4 else size_in_bytes(image) // channels * -(-channels // 16) * 16
-    )
+    """Its size with channels in whole blocks. The few channels of a first layer are read in place."""
+    channels, block = image.shape[1], 8 if cpu_stops_at_avx2() else 16
+    padded = channels if channels <= 4 else -(-channels // block) * block
+    return size_in_bytes(image) // channels * padded
 
 
 def _is_channels_last(tensor: Tensor) -> bool:

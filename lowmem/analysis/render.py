@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from lowmem.analysis.account import ModuleCall, Moment
 from lowmem.core.errors import ConfigError
+from lowmem.core.randomness import draws_undone
 from lowmem.core.sizes import format_size
 
 if TYPE_CHECKING:
@@ -153,7 +154,8 @@ def comparison(comparison: "Comparison") -> list[Part]:
 
 
 def as_text(parts: list[Part]) -> str:
-    from rich import box, console, table, text
+    with draws_undone():
+        from rich import box, console, table, text
 
     width = min(max(shutil.get_terminal_size((100, 0)).columns, 60), 120)
     blocks = []

@@ -4,7 +4,7 @@ import random
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -71,6 +71,11 @@ class RandomState:
             yield
         finally:
             present.restore()
+
+
+def draws_undone() -> AbstractContextManager[None]:
+    """For importing rich, which draws a number from Python's generator and so would shift a seeded run."""
+    return RandomState((), [random]).rewound()
 
 
 def reseed(*salt: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lowmem.core.devices import used_bytes
+from lowmem.core.randomness import draws_undone
 from lowmem.core.sizes import format_size
 from lowmem.training.history import History
 
@@ -77,8 +78,9 @@ def progress_bar(wanted: bool | None, device: torch.device) -> Iterator[Bar]:
     if not (interactive if wanted is None else wanted):
         yield Bar()
         return
-    from rich import progress
-    from rich.console import Console
+    with draws_undone():
+        from rich import progress
+        from rich.console import Console
 
     with progress.Progress(
         progress.TextColumn("{task.description}"),

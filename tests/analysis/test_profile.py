@@ -60,7 +60,8 @@ def test_peak_is_the_meters_and_the_breakdown_sums_to_it(report_on, depth, width
 
     report = report_on(*build(), strategies, forward_fn=classify, **CPU)
     # bf16 products take a fixed scratch buffer on a CPU, which shows only at this tiny size.
-    tolerance = {"rel": 0.02} if report.measured else {"rel": 0.1, "abs": MIB / 2}
+    # So does the 5 KiB of random state that a Trainer keeps to resume an epoch.
+    tolerance = {"rel": 0.02, "abs": 6 * 1024} if report.measured else {"rel": 0.1, "abs": MIB / 2}
     assert report.peak_bytes == pytest.approx(metered(build, strategies), **tolerance)
     assert report.measured == (report_on is lowmem.profile)
     assert list(report.breakdown) == ["weights", "gradients", "optimizer", "activations", "batch", "other"]

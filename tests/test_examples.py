@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from lowmem.core.devices import cpu_stops_at_avx2
+
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 PAGES = [
@@ -55,6 +57,7 @@ def test_footprint_benchmark_writes_its_results(tmp_path):
     assert (tmp_path / "footprint.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.skipif(cpu_stops_at_avx2(), reason="its bf16 convolutions take minutes without AVX-512")
 def test_resnet_recipe(tmp_path):
     printed = run("recipes/resnet_layers.py", "--small", "--out", tmp_path)
     assert "maxpool (MaxPool2d)" in printed

@@ -31,13 +31,13 @@ class RandomState:
         self._devices = {devices.CPU, *on}
         self._generators = [each for each in generators if not isinstance(each, random.SystemRandom)]
         self._of_devices = {device: devices.get_rng_state(device) for device in self._devices}
-        self._of_generators = [_get_state(each) for each in self._generators]
+        self._of_generators = [generator_state(each) for each in self._generators]
 
     def restore(self) -> None:
         for device, state in self._of_devices.items():
             devices.set_rng_state(device, state)
         for generator, state in zip(self._generators, self._of_generators, strict=True):
-            _set_state(generator, state)
+            _set_generator_state(generator, state)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain lists and tensors, which load with weights_only."""
@@ -86,7 +86,7 @@ def reseed(*salt: int) -> None:
         source.seed(seed)
 
 
-def _get_state(source: Any) -> Any:
+def generator_state(source: Any) -> Any:
     if hasattr(type(source), "bit_generator"):
         return source.bit_generator.state
     if hasattr(source, "getstate"):
@@ -94,7 +94,7 @@ def _get_state(source: Any) -> Any:
     return source.get_state() if isinstance(source, torch.Generator) else source.get_state(legacy=False)
 
 
-def _set_state(source: Any, state: Any) -> None:
+def _set_generator_state(source: Any, state: Any) -> None:
     if hasattr(type(source), "bit_generator"):
         source.bit_generator.state = state
     elif hasattr(source, "getstate"):

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowmem.core import graph
 from lowmem.core.batches import tensors_in
+from lowmem.core.randomness import generator_state
 from lowmem.core.samples import is_time_first
 from lowmem.core.snapshot import copy_attributes
 from lowmem.core.steady import SteadyDraws
@@ -157,13 +158,7 @@ def _other_generators(sandbox: Sandbox) -> list[Any]:
     others = (
         each for each in sandbox.generators if not isinstance(each, torch.Generator | random.SystemRandom)
     )
-    return [pickle.dumps(_state_of_generator(each)) for each in others]
-
-
-def _state_of_generator(source: Any) -> Any:
-    if hasattr(source, "getstate"):
-        return source.getstate()
-    return source.get_state(legacy=False) if hasattr(source, "get_state") else source.bit_generator.state
+    return [pickle.dumps(generator_state(each)) for each in others]
 
 
 def _state_of(modules: list[nn.Module]) -> list[Any]:

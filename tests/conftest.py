@@ -1,3 +1,4 @@
+import os
 import random
 
 import numpy as np
@@ -18,7 +19,7 @@ settings.load_profile("quick")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip(f"There is no CUDA device. {os.environ.get('SIM_GPU_MISSING', 'Run make test-cuda.')}")
 
 
 @pytest.fixture(autouse=True)

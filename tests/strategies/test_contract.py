@@ -154,7 +154,7 @@ def assert_follows_plain(model, strategies, batch, forward_fn):
     assert loss.item() == pytest.approx(expected, rel=0.05)
     moves = [flat(each.parameters()) - start for each in (model, reference)]
     assert torch.cosine_similarity(*moves, dim=0) > 0.9
-    assert moves[0].norm() / moves[1].norm() == pytest.approx(1, abs=0.15)
+    assert float(moves[0].norm() / moves[1].norm()) == pytest.approx(1, abs=0.15)
 
 
 @tiny_model

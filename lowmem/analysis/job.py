@@ -67,10 +67,11 @@ class Job:
             raise ConfigError(
                 f"batch is {describe(batch)}, where one batch belongs. Pass next(iter(loader))."
             )
+        chosen = choose_device(device)
         if optimizer is None and not inference:
-            setup = dataclasses.replace(setup, optimizer=default_optimizer(setup))
+            setup = dataclasses.replace(setup, optimizer=default_optimizer(setup, chosen))
         setup.objective.check(batch)
-        job = cls(setup, batch, (), choose_device(device), inference)
+        job = cls(setup, batch, (), chosen, inference)
         return job.under(as_strategies(strategies))
 
     def under(self, strategies: Any) -> "Job":

@@ -36,6 +36,9 @@ class Term:
         understood: False for an operation that is not a mean or a sum, such as a square root.
         standard: Whether it is one of torch's losses with nothing done to it, which leaves no doubt.
         beside_penalty: Whether the loss also has a term that depends on the weights alone.
+        unread: Factors of the denominator that are still on a GPU. `denominator` leaves them out.
+        divisions: The nodes that divide by those, and would make NaN of a gradient where one is 0.
+        most: What those factors come to if no item is masked.
     """
 
     node: Node
@@ -45,14 +48,34 @@ class Term:
     understood: bool = True
     standard: bool = False
     beside_penalty: bool = False
+    unread: tuple[Tensor, ...] = ()
+    divisions: tuple[Node, ...] = ()
+    most: int = 1
 
     @property
     def is_guess(self) -> bool:
         """Whether a Python number that it was divided by could be either a constant or a count."""
         return 2 < self.denominator <= self.items
 
+    def read(self) -> "Term":
+        """With its whole denominator, which waits for the device if some of that is there."""
+        return self.given(self.denominator * math.prod(abs(float(each)) for each in self.unread))
+
+    def given(self, denominator: float) -> "Term":
+        return replace(self, denominator=denominator, unread=(), divisions=(), most=1)
+
+    def denominator_on(self, device: torch.device) -> Tensor:
+        whole = torch.full((), self.denominator, dtype=torch.float64, device=device)
+        for factor in self.unread:
+            whole *= factor.detach().reshape(()).abs()
+        return whole
+
 
 def read_terms(loss: Tensor, piece: Any, samples: int) -> list[Term]:
+    return [term.read() for term in find_terms(loss, piece, samples)]
+
+
+def find_terms(loss: Tensor, piece: Any, samples: int) -> list[Term]:
     """The terms that depend on the data. A penalty on the weights has no denominator to find."""
     reader = _Reader(piece, samples)
     terms = reader.terms(loss.grad_fn) if loss.grad_fn else []
@@ -98,9 +121,11 @@ class _Reader:
     def _builtin_loss(self, node: Node) -> Term:
         if node._saved_reduction != _MEAN_REDUCTION:
             return Term(node, standard=True)
-        if hasattr(node, "_saved_total_weight"):
-            return Term(node, float(node._saved_total_weight), counted=True, standard=True)
         shape = graph.shape(graph.inputs(node)[0])
+        if hasattr(node, "_saved_total_weight"):
+            # The operand has a row of classes, or of features, for each label.
+            labels = math.prod(shape) // max(1, shape[min(1, len(shape) - 1)]) if shape else 1
+            return _counted_by(Term(node, standard=True), node._saved_total_weight, labels)
         per_sample = "margin" in graph.kind(node).lower() and len(shape) > 1
         return Term(node, shape[0] if per_sample else math.prod(shape), counted=True, standard=True)
 
@@ -123,25 +148,29 @@ class _Reader:
             return [self.unknown(node)]
         terms = self.terms(from_data[0])
         if len(graph.inputs(node)) > 1:
-            return [replace(term, standard=False) for term in terms]
+            # Read now, since a fully masked piece's backward would give the learned weight a NaN.
+            return [replace(term.read(), standard=False) for term in terms]
         factor = node._saved_other if from_data[0] is edges[0] else node._saved_self
         if not isinstance(factor, Tensor):  # Only torch's own losses scale by a bare number.
             counted = {"denominator": factor, "counted": True} if kind == "Div" else {}
             return [replace(term, standard=True, items=0, **counted) for term in terms]
         if any(factor.untyped_storage() is scalar.untyped_storage() for scalar in self.shared_scalars):
             return terms  # It came with the batch, and is the same for each piece.
-        return [self._divided(replace(term, standard=False), factor, kind) for term in terms]
+        return [self._divided(replace(term, standard=False), factor, node) for term in terms]
 
-    def _divided(self, term: Term, factor: Tensor, kind: str) -> Term:
+    def _divided(self, term: Term, factor: Tensor, node: Node) -> Term:
+        kind = graph.kind(node)
         # A dispatch mode cannot be handed the tensor that autograd keeps a Python number in.
         with _disable_current_modes():
             is_number = type(factor) is Tensor and _is_python_number(factor)
             value = float(factor) if is_number else 0.0
-        if not is_number:
-            value = float(factor)
         if kind == "Div" and not is_number:
             # An epsilon or a clamp that guards an empty mask leaves next to no weight, as it should.
-            return replace(term, denominator=term.denominator * abs(value), counted=True, items=0)
+            return _counted_by(replace(term, divisions=(*term.divisions, node)), factor, term.items)
+        if not is_number:
+            if term.counted:  # A factor on a mean changes nothing, so it need not be read.
+                return term
+            value = float(factor)
         divisor = value if kind == "Div" else 1 / value if value else 0.5
         count = round(divisor) if math.isfinite(divisor) else 0
         if term.counted or count < 1 or abs(divisor - count) > 1e-4 * count:
@@ -151,6 +180,11 @@ class _Reader:
         return replace(
             term, denominator=denominator, counted=kind == "Div" and denominator in (self.samples, term.items)
         )
+
+
+def _counted_by(term: Term, count: Tensor, most: int) -> Term:
+    term = replace(term, counted=True, items=0, unread=(*term.unread, count), most=term.most * max(1, most))
+    return term if count.is_cuda else term.read()
 
 
 def _reduces(node: Node) -> bool:

@@ -76,19 +76,23 @@ def synchronize(device: torch.device) -> None:
 
 
 class LateRead:
-    """A scalar on its way to the host. On CUDA, reading it waits for no work that was queued after it."""
+    """A few numbers on their way to the host. On CUDA, reading waits for no work that was queued after them."""
 
-    def __init__(self, scalar: Tensor) -> None:
-        self._scalar, self._arrived = scalar, None
-        if scalar.is_cuda:
-            self._scalar = scalar.to(CPU, non_blocking=True)
-            self._arrived = torch.cuda.current_stream(scalar.device).record_event()
+    def __init__(self, numbers: Tensor) -> None:
+        self._numbers, self._arrived = numbers, None
+        if numbers.is_cuda:
+            self._numbers = numbers.to(CPU, non_blocking=True)
+            self._arrived = torch.cuda.current_stream(numbers.device).record_event()
+
+    def value(self) -> Any:
+        """A number, or a list of them."""
+        if self._arrived is not None and not self._arrived.query():
+            self._arrived.synchronize()
+        self._arrived = None
+        return 0 if self._numbers.is_meta else self._numbers.tolist()
 
     def is_finite(self) -> bool:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        value: Any = 0 if self._scalar.is_meta else self._scalar.tolist()
-        return cmath.isfinite(value)
+        return cmath.isfinite(self.value())
 
 
 def used_bytes(device: torch.device) -> int:

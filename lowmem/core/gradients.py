@@ -1,5 +1,6 @@
 """Arithmetic on gradients of any dtype or layout."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -25,9 +26,16 @@ def values_of(gradient: Tensor) -> Tensor:
 
 
 def multiply(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
-    if isinstance(factor, Tensor) or factor != 1:
-        for gradient in gradients_of(parameters):
-            values_of(gradient).mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
+    if not isinstance(factor, Tensor) and factor == 1:
+        return
+    alike: defaultdict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    for values in map(values_of, gradients_of(parameters)):
+        alike[values.device, values.dtype].append(values)
+    for (device, dtype), group in alike.items():
+        if isinstance(factor, Tensor):  # One kernel serves a whole group only if the dtypes agree.
+            torch._foreach_mul_(group, factor.to(device, torch.promote_types(dtype, torch.float32)))
+        else:
+            torch._foreach_mul_(group, factor)
 
 
 def total_norm(parameters: Iterable[Tensor]) -> Tensor:

@@ -45,7 +45,7 @@ class Session:
                 "The model's weights are divided among processes, which is never undone. Keep Shard() among "
                 "the strategies, or build a new model and give it the weights with load_weights."
             )
-        self.stepper = Stepper(setup, self.claims, device, processes)
+        self.stepper = Stepper(setup, self.claims, processes)
         self.team = self.stepper.team
         self._is_prepared = False
 

@@ -12,6 +12,7 @@ from torch import nn
 from lowmem.core.errors import ConfigError, require_instance
 from lowmem.core.gradients import parameters_of
 from lowmem.core.objective import Objective
+from lowmem.core.tensors import is_plain
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,22 @@ class Setup:
             )
 
 
-def default_optimizer(setup: Setup) -> torch.optim.Optimizer | None:
-    weights = dict.fromkeys(weight for module in setup.modules for weight in module.parameters())
-    return torch.optim.AdamW(list(weights)) if weights else None
+def default_optimizer(setup: Setup, device: torch.device) -> torch.optim.Optimizer | None:
+    """Fused on a GPU, where AdamW would otherwise take a temporary as large as all the weights."""
+    weights = list(dict.fromkeys(weight for module in setup.modules for weight in module.parameters()))
+    fused = device.type in ("cuda", "mps") and all(map(_suits_fused_kernels, weights))
+    return torch.optim.AdamW(weights, fused=fused or None) if weights else None
+
+
+def _suits_fused_kernels(weight: torch.Tensor) -> bool:
+    if nn.parameter.is_lazy(weight):
+        return not weight.is_complex()
+    if not is_plain(weight):
+        return not weight.requires_grad
+    # They need a gradient with the weight's own strides, also for a few of its rows.
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    is_dense = weight.is_contiguous(memory_format=layouts.get(weight.ndim, torch.contiguous_format))
+    return (is_dense or weight.is_contiguous()) and not weight.is_complex()
 
 
 def check_scheduler(scheduler: Any, optimizer: torch.optim.Optimizer | None) -> None:

@@ -1,11 +1,12 @@
 """One training step, for `apply` and `Trainer` alike."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ from lowmem.core.setup import Setup
 from lowmem.core.team import NO_BATCH, Team, idle_backward
 from lowmem.core.updater import Updater
 from lowmem.core.weighing import Weigher
-from lowmem.core.window import Tally, Window
+from lowmem.core.window import Count, Tally, Window
 
 _STATE_VERSION = 1
 _NO_LOSS = torch.tensor(torch.nan)
@@ -35,7 +36,7 @@ _with_open_window: "weakref.WeakSet[Stepper]" = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class Update:
-    """What one update was made from. Values stay on the device, since reading them would wait for it."""
+    """What one update was made from. Values are still on the device, since reading them would wait for it."""
 
     loss: Tensor
     samples: int
@@ -43,11 +44,11 @@ class Update:
 
 
 class Stepper:
-    def __init__(self, setup: Setup, claims: Claims, device: torch.device, processes: Processes) -> None:
+    def __init__(self, setup: Setup, claims: Claims, processes: Processes) -> None:
         self._setup, self._parts, self._states = setup, claims.parts, claims.states
         self.forward = Forward(claims, setup.model)
         self.team = Team(processes, setup.modules, sharded=claims.parts.shard is not None)
-        self.updater = Updater(setup, claims.parts, device, alone=processes.count == 1)
+        self.updater = Updater(setup, claims.parts, alone=processes.count == 1)
         self.batches_per_update = claims.parts.batches_per_update or 1
         self.on_update: Callable[[Update], None] | None = None
         self.closed = False
@@ -56,9 +57,13 @@ class Stepper:
         self._buffers: BufferGuard | None = None
         self._warn = WarnOnce()
         self._needs_closure = setup.needs_closure
+        self._in_fp16 = bool(claims.parts.loss_scale) or any(
+            weight.dtype == torch.float16 for weight in setup.weights
+        )
         engine = self.updater.engine
         self._sweeping = engine if engine is not None and engine.in_backward else None
         self._awaiting_backward: Tensor | None = None
+        self._unconfirmed: tuple[Window, BufferGuard | None] | None = None
         if self._sweeping is not None and self.team.in_lockstep:
             raise ConflictError(
                 "SyncBatchNorm communicates during backward, so the weights cannot be updated then as well. "
@@ -81,23 +86,48 @@ class Stepper:
                 "This runner's `with lowmem.apply(...)` block has ended, so its strategies are off. "
                 "Call step inside the block."
             )
+        self.confirm()
         with activity.stepping(), _other_windows_set_aside(self):
             turns = self.team.turns(self.pieces(batch))
             if self._needs_closure:
                 return self._step_with_closure(batch, turns)
             loss = self._gather(batch, turns)
         if self._window.batches >= self.batches_per_update:
-            self.flush()
+            self._close_window()
         else:
             _with_open_window.add(self)
         return loss
 
     def flush(self) -> None:
-        if self.is_between_updates:
+        if not self.is_between_updates:
+            self._close_window()
+        self.confirm()
+
+    def confirm(self) -> None:
+        """Learn whether the device made the update that was left to it, and count or undo the rest of it.
+
+        This waits for backward, so it is put off until the next batch is ready or someone needs to know.
+        """
+        if self._unconfirmed is None:
             return
+        (window, buffers), self._unconfirmed = self._unconfirmed, None
+        if self.updater.confirm():
+            self._report(window.read())
+            return
+        if buffers is not None:
+            buffers.restore()
+        self.updater.skip_as_not_finite() if window.read().tally.pieces else self._skip_as_masked()
+
+    def _close_window(self) -> None:
         try:
             with activity.stepping(), _other_windows_set_aside(self):
-                window = self.team.join(self._window, self.updater.parameters())
+                window = self._window
+                if window.tally.pieces and self.updater.skips_on_device:
+                    self._weigher.check_precision(window.tally.pieces, self.updater.parameters())
+                    self.updater.queue_update(window.gradient_factor, window.tally.loss)
+                    self._unconfirmed = window, self._buffers
+                    return
+                window = self.team.join(window.read(), self.updater.parameters())
                 updated = self._update(window)
         finally:
             self._discard_window()
@@ -105,6 +135,7 @@ class Stepper:
             self._report(window)
 
     def state_dict(self) -> dict[str, Any]:
+        self.confirm()
         scaler = self.updater.scaler
         parameters = [] if self.is_between_updates else self.updater.parameters()
         return {
@@ -171,26 +202,43 @@ class Stepper:
                 with self.team.passing(counts):
                     piece = to_device(piece, device)
                     outcome, samples = self._loss(piece), count_samples(piece)
-                    weight, counted = float(counts), True
+                    weighed: tuple[float, bool] | Count = float(counts), True
                     if counts:
                         value = own_scalar(outcome.loss)
                     if counts and expected > 1:
                         first, try_out = not window.tally.pieces, partial(self._probe, batch, turns)
-                        weight, counted = self._weigher.weigh(outcome.loss, piece, samples, first, try_out)
-                    if weight:  # A fully masked piece has no weight, and its loss is 0/0.
-                        backward_began = True
-                        self.updater.watch(value)
-                        window.tally.add(value, weight, counted)
-                        window.log(outcome.scalars, samples)
-                        batch_tally.add(value, weight, counted)
-                    self._backward(outcome.loss, weight, counted, expected)
+                        weighed = self._weigher.weigh(
+                            outcome.loss, piece, samples, first, try_out, self._most_unread()
+                        )
+                    if isinstance(weighed, Count):
+                        backward_began, kept = True, cast(Tensor, weighed.or_zero(value))
+                        self.updater.watch(kept)
+                        window.add_unread(kept, weighed, outcome.scalars, samples)
+                        batch_tally.add(kept, weighed.weight, counted=True)
+                        window.unit = window.unit or weighed.most * expected
+                        self._scaled(outcome.loss, weighed.weight / window.unit).backward()
+                    else:
+                        weight, counted = weighed
+                        if weight:  # A fully masked piece has no weight, and its loss is 0/0.
+                            backward_began = True
+                            self.updater.watch(value)
+                            window.add(value, weight, counted, outcome.scalars, samples)
+                            batch_tally.add(value, weight, counted)
+                        self._backward(outcome.loss, weight, counted, expected)
                     del outcome  # A skipped piece's graph must not last into the next forward.
         except BaseException:
             if backward_began:  # Part of a batch cannot be taken out of the gradients again.
                 self._discard_window()
             raise
         window.batches += 1
-        return batch_tally.loss if len(turns) > 1 and batch_tally.pieces else value
+        return batch_tally.loss.to(value.dtype) if len(turns) > 1 and batch_tally.pieces else value
+
+    def _most_unread(self) -> float:
+        """The largest weight that a piece's backward can run with before the host has read it."""
+        if self.team.in_lockstep or self._sweeping is not None:
+            return 0.0
+        # fp16 gradients need a unit of the true size, so the first weight is read, and any that may outgrow it.
+        return self._window.unit if self._in_fp16 else math.inf
 
     def _probe(self, batch: Any, turns: list[tuple[Any, bool]]) -> Adding | None:
         if self.team.in_lockstep:  # The other processes would have to make the same extra passes.
@@ -198,8 +246,7 @@ class Stepper:
         sizes, device = [count_samples(piece) for piece, _ in turns], device_of(self._setup.model)
         if sum(sizes) != count_samples(batch):  # Only the user's split_fn knows where its samples are.
             return None
-        # A GPU may round fp32 products to TF32.
-        tolerance = 2e-2 if self._parts.autocast else 1e-4 if device.type == "cpu" else 2e-3
+        tolerance = 2e-2 if self._parts.autocast else 1e-4
         return probe(
             self._setup.modules,
             lambda piece: self._loss(to_device(piece, device)).loss,
@@ -233,8 +280,8 @@ class Stepper:
             idle_backward(loss)
 
     @torch.enable_grad()
-    def _scaled(self, loss: Tensor, share: float) -> Tensor:
-        loss = loss if share == 1 else loss * share
+    def _scaled(self, loss: Tensor, share: float | Tensor) -> Tensor:
+        loss = loss * share if isinstance(share, Tensor) or share != 1 else loss
         return self.updater.scaler.scale(loss) if self.updater.scaler else loss
 
     def _sweep(self, joined: Window) -> Sweep | None:
@@ -245,11 +292,14 @@ class Stepper:
             loss = self._scaled(loss, self._window.tally.total_weight / joined.unit)
         return self._sweeping.sweep(loss, self.team.processes)
 
+    def _skip_as_masked(self) -> None:
+        cause = "every label was masked, which leaves nothing to learn. Check how the labels are made"
+        self._warn("masked", f"An update was skipped because {cause}.")
+        self.updater.skip(cause)
+
     def _update(self, window: Window) -> bool:
         if not window.tally.pieces:
-            cause = "every label was masked, which leaves nothing to learn. Check how the labels are made"
-            self._warn("masked", f"An update was skipped because {cause}.")
-            self.updater.skip(cause)
+            self._skip_as_masked()
             return False
         self._weigher.check_precision(window.tally.pieces, self.updater.parameters())
         updated = False
@@ -266,7 +316,7 @@ class Stepper:
         def closure() -> Tensor:
             self._window = Window()
             loss = self._gather(batch, turns)
-            windows.append(window := self.team.join(self._window, self.updater.parameters()))
+            windows.append(window := self.team.join(self._window.read(), self.updater.parameters()))
             if not window.tally.pieces:
                 return loss
             self.updater.finish_gradients(window.gradient_factor)
@@ -296,7 +346,7 @@ class Stepper:
 
     def take_unfinished(self) -> tuple[Window, BufferGuard | None]:
         """For `carry_on` in another stepper. The gradients stay on the weights."""
-        unfinished, self._window, self._buffers = (self._window, self._buffers), Window(), None
+        unfinished, self._window, self._buffers = (self._window.read(), self._buffers), Window(), None
         _with_open_window.discard(self)
         return unfinished
 

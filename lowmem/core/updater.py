@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from lowmem.core import gradients
 from lowmem.core.devices import LateRead
 from lowmem.core.engine import Engine, Sweep
 from lowmem.core.errors import HALF_UPDATED, ConfigError, LowmemError, WarnOnce
-from lowmem.core.finite import FiniteGuard
+from lowmem.core.finite import ConditionalStep, FiniteGuard
 from lowmem.core.optimizer_state import restore_plain_state
 from lowmem.core.scaling import LossScaler
 from lowmem.core.setup import Setup
@@ -24,13 +23,14 @@ _NOT_FINITE = "the loss or its gradients were not finite. Lower the learning rat
 
 
 class Updater:
-    def __init__(self, setup: Setup, parts: Hooks, device: torch.device, alone: bool) -> None:
+    def __init__(self, setup: Setup, parts: Hooks, alone: bool) -> None:
         self._setup, self._replacement = setup, parts.update
         self.engine = parts.update if isinstance(parts.update, Engine) else None
-        self.scaler = LossScaler(device, parts.loss_scale) if parts.loss_scale else None
+        self.scaler = LossScaler(parts.loss_scale) if parts.loss_scale else None
         guarded = setup.skips_non_finite and self.scaler is None
-        self._guard = FiniteGuard(may_defer=alone) if guarded else None
+        self._guard = FiniteGuard() if guarded else None
         self._alone, self._warn = alone, WarnOnce()
+        self._unconfirmed: ConditionalStep | None = None
         self.updates = 0
         self._skips = 0
 
@@ -47,6 +47,19 @@ class Updater:
     def may_skip(self) -> bool:
         return self.scaler is not None or self._guard is not None
 
+    @property
+    def skips_on_device(self) -> bool:
+        """Whether an update can be queued before the host knows anything about its gradients."""
+        steps_optimizer = self._replacement is None or (
+            self.engine is not None and not self.engine.in_backward
+        )
+        return (
+            self._guard is not None
+            and self._alone
+            and steps_optimizer
+            and ConditionalStep.suits(self.optimizer)
+        )
+
     def settle(self, weight: Tensor) -> None:
         """Bring a weight's optimizer state into the form that the strategies keep it in."""
         if self.engine is not None:
@@ -56,7 +69,7 @@ class Updater:
 
     def watch(self, loss: Tensor) -> None:
         """Note a piece's loss, before its backward. With several processes, only their joint one counts."""
-        if self._guard is not None and self._alone:
+        if self._guard is not None and self._alone and not self.skips_on_device:
             self._guard.watch(loss)
 
     def clear_gradients(self) -> None:
@@ -67,31 +80,56 @@ class Updater:
 
     def update(self, factor: float, loss: Tensor, sweep: Sweep | None = None) -> bool:
         """Update with the gradients times `factor`, those of `sweep` if given. False if it was skipped."""
-        limit, norm = self._setup.max_grad_norm, cache(self._norm if sweep is None else sweep.norm)
-        if self.scaler is not None:
-            unscale = self.scaler.settle(norm(), loss)
+        # A sweep's norm costs a backward pass, so the guard asks for it only where clipping does anyway.
+        norm, clips = None, self._setup.max_grad_norm is not None
+        if self.scaler is not None or (clips if sweep is not None else self._guard is not None):
+            norm = self._norm() if sweep is None else sweep.norm()
+        if self.scaler is not None and norm is not None:
+            unscale = self.scaler.settle(norm, loss)
             if unscale is None:
                 self.skip("the loss or its gradients were not finite in fp16. Use bf16, or check the data")
                 return False
             factor *= unscale
-        # A sweep's norm costs a backward pass, so the guard asks for it only where clipping does anyway.
-        unmeasured = sweep is not None and limit is None
-        if self._guard is not None and not self._is_finite(
-            self._guard, loss, None if unmeasured else norm, sweep
-        ):
-            self.skip(_NOT_FINITE)
-            return False
-        if self._replacement is None:
-            self.finish_gradients(factor, norm if factor == 1 else None)
-            self._step()
-        else:
-            clipped = factor if limit is None else factor * gradients.clip_factor(norm() * factor, limit)
-            with (
-                self._guard.repairing() if self._guard is not None and unmeasured else nullcontext() as repair
-            ):
-                self._replacement(clipped) if sweep is None else sweep.update(clipped, repair)
+        if self._guard is not None:
+            # Waiting for backward would idle a GPU, so its bad gradients are zeroed there.
+            zeroes = norm is not None and norm.is_cuda and sweep is None and self._alone
+            if not self._is_finite(self._guard, loss, None if zeroes else norm):
+                self.skip_as_not_finite()
+                return False
+            if zeroes and norm is not None:
+                norm = self._guard.zero_if_not_finite(norm, self.parameters())
+        self._apply(factor, norm, sweep)
         self._count_update()
         return True
+
+    def queue_update(self, factor: float | Tensor, loss: Tensor) -> None:
+        """In place of `update`, where it `skips_on_device`. `confirm` must follow."""
+        norm = self._norm()
+        step = ConditionalStep(self.optimizer, loss, norm)
+        with step.queuing():
+            self._apply(factor, norm, None)
+        self._unconfirmed = step
+
+    def confirm(self) -> bool:
+        """Whether the device made the queued update, which is counted if so."""
+        step, self._unconfirmed = self._unconfirmed, None
+        if made := step is not None and step.was_made():
+            self._count_update()
+        return made
+
+    def _apply(self, factor: float | Tensor, norm: Tensor | None, sweep: Sweep | None) -> None:
+        """`norm` is that of the gradients as they are, if it has been taken."""
+        if self._replacement is None:
+            self.finish_gradients(factor, None if isinstance(factor, Tensor) or factor != 1 else norm)
+            self._step()
+            return
+        if (limit := self._setup.max_grad_norm) is not None:
+            factor = factor * gradients.clip_factor((self._norm() if norm is None else norm) * factor, limit)
+        if sweep is None:
+            self._replacement(factor)
+            return
+        with self._guard.repairing() if self._guard is not None and norm is None else nullcontext() as repair:
+            sweep.update(factor, repair)
 
     def _step(self) -> None:
         first = None if self.optimizer.state else list(map(version, self.parameters()))
@@ -120,19 +158,22 @@ class Updater:
             for weight, copy in zip(self.parameters(), before, strict=True):
                 weight.detach().copy_(copy)
             self.optimizer.state.clear()
-            self._warn("not finite", f"An update was skipped because {_NOT_FINITE}.")
-            self.skip(_NOT_FINITE)
+            self.skip_as_not_finite()
             return False
         self._count_update()
         return True
 
-    def finish_gradients(self, factor: float, norm: Callable[[], Tensor] | None = None) -> None:
+    def finish_gradients(self, factor: float | Tensor, norm: Tensor | None = None) -> None:
         parameters = self.parameters()
         gradients.multiply(parameters, factor)
-        if self._setup.max_grad_norm is not None:
+        if (limit := self._setup.max_grad_norm) is not None:
             gradients.multiply(
-                parameters, gradients.clip_factor((norm or self._norm)(), self._setup.max_grad_norm)
+                parameters, gradients.clip_factor(self._norm() if norm is None else norm, limit)
             )
+
+    def skip_as_not_finite(self) -> None:
+        self._warn("not finite", f"An update was skipped because {_NOT_FINITE}.")
+        self.skip(_NOT_FINITE)
 
     def skip(self, cause_and_fix: str) -> None:
         self._skips += 1
@@ -143,11 +184,8 @@ class Updater:
                 f"{cause_and_fix}. The weights are those of the last good update."
             )
 
-    def _is_finite(
-        self, guard: FiniteGuard, loss: Tensor, norm: Callable[[], Tensor] | None, sweep: Sweep | None
-    ) -> bool:
-        holders = self.parameters() if sweep is None else None
-        passes = guard.loss_passes(loss) and (norm is None or guard.gradients_pass(norm(), holders))
+    def _is_finite(self, guard: FiniteGuard, loss: Tensor, norm: Tensor | None) -> bool:
+        passes = (norm is None or LateRead(norm).is_finite()) & guard.loss_passes(loss)
         if guard.strikes >= _MOST_SKIPS_IN_A_ROW:
             raise LowmemError(
                 f"The gradients were not finite in {_MOST_SKIPS_IN_A_ROW} updates in a row, and were set to "
@@ -155,8 +193,6 @@ class Updater:
             )
         if guard.strikes:
             self._warn("zeroed", "Gradients that were not finite were set to zero for an update.")
-        if not passes:
-            self._warn("not finite", f"An update was skipped because {_NOT_FINITE}.")
         return passes
 
     def _count_update(self) -> None:

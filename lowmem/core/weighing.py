@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +11,11 @@ from torch import Tensor
 
 from lowmem.core import gradients
 from lowmem.core.coupling import couples_samples, may_pair_samples
-from lowmem.core.denominators import Term, lead_term, read_terms
+from lowmem.core.denominators import Term, find_terms, lead_term
+from lowmem.core.devices import LateRead
 from lowmem.core.errors import ConfigError, WarnOnce
 from lowmem.core.probe import Adding
+from lowmem.core.window import Count
 
 EXACT_ALTERNATIVE = (
     "For the whole batch's gradients, pass the whole batch and save memory with "
@@ -53,24 +57,56 @@ class Weigher:
         self.adding: Adding | None = None
 
     def weigh(
-        self, loss: Tensor, piece: Any, samples: int, opens_window: bool, probe: Callable[[], Adding | None]
-    ) -> tuple[float, bool]:
-        """The loss's denominator, and whether it is known to grow with the batch."""
+        self,
+        loss: Tensor,
+        piece: Any,
+        samples: int,
+        opens_window: bool,
+        probe: Callable[[], Adding | None],
+        most_unread: float,
+    ) -> tuple[float, bool] | Count:
+        """The loss's denominator, and whether it is known to grow with the batch.
+
+        One that is on a GPU stays there, as a Count, unless it could be over `most_unread`.
+        """
         if self._weight_fn is not None:
             if not self._checked_coupling:
-                self._check_coupling(read_terms(loss, piece, samples), samples)
+                self._check_coupling(find_terms(loss, piece, samples), samples)
             return given_weight(self._weight_fn(piece)), True
-        terms = read_terms(loss, piece, samples)
-        if opens_window:
-            self._first = [term.denominator for term in terms]
+        terms = find_terms(loss, piece, samples)
         doubtful = any(not term.standard or may_pair_samples(term, samples) for term in terms)
         if doubtful and opens_window and self.adding is None and self._probes < _MOST_PROBES:
             self._probes += 1
             self.adding = probe()
-        self._check(terms, samples)
+        if self.adding is None and not self._checked_coupling:
+            self._check_coupling(terms, samples)
+        most = max(term.denominator * term.most for term in terms)
+        by_denominator = self.adding not in (Adding.AS_A_SUM, Adding.BY_SAMPLES)
+        are_means = all(term.counted and term.understood and term.denominator for term in terms)
+        if by_denominator and are_means and most <= most_unread and any(term.unread for term in terms):
+            return self._count(terms, loss.device, most, samples, opens_window)
+        terms = [term.read() for term in terms]
+        self._check(terms, samples, opens_window)
         # Where terms disagree, follow the one with the most items, such as tokens over sentences.
         lead = terms[self._first.index(max(self._first))] if len(self._first) == len(terms) else terms[0]
         return weight_of(lead if lead.denominator else lead_term(terms), samples, self.adding)
+
+    def _count(
+        self, terms: list[Term], device: torch.device, most: float, samples: int, opens_window: bool
+    ) -> Count:
+        denominators = torch.stack([term.denominator_on(device) for term in terms])
+        for term, denominator in zip(terms, denominators, strict=True):
+            for node in term.divisions:
+                node.register_hook(partial(_zero_where, denominator == 0))
+        # These wait for the numbers, and must hold neither the graph nor any of the device's memory.
+        bare = [replace(term.given(0.0), node=None) for term in terms]
+
+        def weigh(arriving: LateRead) -> float:
+            read = [term.given(each) for term, each in zip(bare, arriving.value(), strict=True)]
+            self._check(read, samples, opens_window or not any(self._first))
+            return lead_term(read).denominator
+
+        return Count(denominators, most, weigh)
 
     def check_precision(self, pieces: int, parameters: list[Tensor]) -> None:
         if pieces <= 32 or "rounding" in self._warn.given:
@@ -91,9 +127,9 @@ class Weigher:
         ):
             self._warn("loss", _MIXES)
 
-    def _check(self, terms: list[Term], samples: int) -> None:
-        if self.adding is None and not self._checked_coupling:
-            self._check_coupling(terms, samples)
+    def _check(self, terms: list[Term], samples: int, opens_window: bool) -> None:
+        if opens_window:
+            self._first = [term.denominator for term in terms]
         read = self.adding in (None, Adding.BY_DENOMINATOR, Adding.NOT_AT_ALL)
         penalty_repeats = any(t.beside_penalty and not weight_of(t, samples, self.adding)[1] for t in terms)
         if not all(term.understood for term in terms) and self.adding is not Adding.AS_A_SUM:
@@ -104,6 +140,11 @@ class Weigher:
             self._warn("loss", _MIXED_TERMS)
         elif self.adding is None and any(term.is_guess for term in terms):
             self._warn("loss", _GUESSED)
+
+
+def _zero_where(masked: Tensor, gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+    """A fully masked piece runs backward too, since the host cannot know. Its gradients would be 0/0."""
+    return tuple(None if each is None else each.masked_fill(masked, 0) for each in gradients)
 
 
 def weight_of(term: Term, samples: int, adding: Adding | None) -> tuple[float, bool]:

@@ -1,14 +1,41 @@
 """The pieces that make one update, weighted so that they equal one large batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lowmem.core import gradients
+from lowmem.core.devices import LateRead
+
+
+class Count:
+    """A piece's weight that is still on a GPU, where reading it would leave the device idle.
+
+    Attributes:
+        weight: The largest of the terms' `denominators`.
+        most: What it is if no label is masked.
+        weigh: Gives the weight as a number, from the denominators on their way to the host.
+    """
+
+    def __init__(self, denominators: Tensor, most: float, weigh: Callable[[LateRead], float]) -> None:
+        self.denominators, self.weight, self.most, self.weigh = denominators, denominators.amax(), most, weigh
+
+    def or_zero(self, value: Tensor | float) -> Tensor | float:
+        """The loss of a fully masked piece is 0/0."""
+        if isinstance(value, Tensor):
+            return torch.where(self.weight > 0, value, 0)
+        return value * (self.weight > 0).double()
+
+
+class _Unread(NamedTuple):
+    arriving: LateRead
+    weigh: Callable[[LateRead], float]
+    samples: int
+    names: list[str]  # Of its scalars.
 
 
 @dataclass
@@ -16,15 +43,15 @@ class Tally:
     """A running loss over pieces, equal to the loss of the pieces joined."""
 
     weighted_sum: Any = 0.0
-    total_weight: float = 0.0
+    total_weight: Any = 0.0  # A tensor while any weight is on the device.
     constant: float | None = None  # The denominator, as long as it may be the same for any batch size.
     pieces: int = 0
 
-    def add(self, loss: Tensor | float, weight: float, counted: bool) -> None:
+    def add(self, loss: Tensor | float, weight: Any, counted: bool) -> None:
         still_constant = not counted and (self.pieces == 0 or self.constant == weight)
         self.constant = weight if still_constant else None
         self.weighted_sum = self.weighted_sum + loss * weight
-        self.total_weight += weight
+        self.total_weight = self.total_weight + weight
         self.pieces += 1
 
     def merge(self, other: "Tally") -> None:
@@ -35,7 +62,7 @@ class Tally:
             self.pieces += other.pieces
 
     @property
-    def denominator(self) -> float:
+    def denominator(self) -> Any:
         return self.constant or self.total_weight
 
     @property
@@ -57,6 +84,40 @@ class Window:
     unit: float = 0.0
     scalars: dict[str, list[Any]] = field(default_factory=dict)  # Each name's sum and sample count.
 
+    def __post_init__(self) -> None:
+        self._unread: list[_Unread] = []
+        self._weight_read = 0.0
+
+    def add(self, loss: Tensor, weight: float, counted: bool, scalars: dict[str, Any], samples: int) -> None:
+        self.read()
+        self.tally.add(loss, weight, counted)
+        self._log(scalars, samples)
+
+    def add_unread(self, loss: Tensor, count: Count, scalars: dict[str, Any], samples: int) -> None:
+        """Until `read`, the piece counts as if it had labels."""
+        if not self._unread:
+            self._weight_read = self.tally.total_weight
+        self._unread.append(_Unread(LateRead(count.denominators), count.weigh, samples, list(scalars)))
+        self.tally.add(loss, count.weight, counted=True)
+        self._log({name: count.or_zero(value) for name, value in scalars.items()}, samples)
+
+    def read(self) -> "Window":
+        """Bring the weights to the host. That waits for the last forward, while its backward runs."""
+        unread, self._unread = self._unread, []
+        if unread:
+            unread[-1].arriving.value()
+            self.tally.total_weight = self._weight_read
+        for piece in unread:
+            self.tally.total_weight += (weight := piece.weigh(piece.arriving))
+            if not weight:
+                self.tally.pieces -= 1
+                self.samples -= piece.samples
+                for name in piece.names:
+                    self.scalars[name][1] -= piece.samples
+        if unread:
+            self.scalars = {name: entry for name, entry in self.scalars.items() if entry[1]}
+        return self
+
     def fit_unit(self, weight: float, counted: bool, expected_pieces: int, parameters: list[Tensor]) -> None:
         """Set or grow `unit` for a piece of this weight."""
         if not self.unit:
@@ -67,10 +128,10 @@ class Window:
             self.unit *= growth
 
     @property
-    def gradient_factor(self) -> float:
+    def gradient_factor(self) -> Any:
         return self.unit / self.tally.denominator
 
-    def log(self, scalars: dict[str, Tensor | float], samples: int) -> None:
+    def _log(self, scalars: dict[str, Tensor | float], samples: int) -> None:
         self.samples += samples
         for name, value in scalars.items():
             total, count = self.scalars.get(name, (0.0, 0))
@@ -95,7 +156,7 @@ class Window:
         return whole
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self.read())
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Window":

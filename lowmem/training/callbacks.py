@@ -1,6 +1,7 @@
 """Code that runs at fixed points of `fit`, and the two callbacks that follow a validation figure."""
 
 import math
+from collections.abc import Iterable
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -34,6 +35,11 @@ class Callback:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` gave. Its tensors are on the CPU."""
+
+
+def listen_for_updates(callbacks: Iterable[Callback]) -> bool:
+    methods = (getattr(each, "on_update", None) for each in callbacks)
+    return any(getattr(each, "__func__", each) not in (None, Callback.on_update) for each in methods)
 
 
 class _Monitoring(Callback):

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lowmem.analysis import plots
+from lowmem.core.devices import LateRead
 from lowmem.core.stepper import Update
 
 if TYPE_CHECKING:
@@ -16,17 +17,22 @@ if TYPE_CHECKING:
 _MOST_UNREAD = 512
 
 
+class _Logged(NamedTuple):
+    samples: int
+    values: dict[str, LateRead | float]
+
+
 class History:
     """The losses of a run, over all calls of `fit`.
 
-    Values stay on the device until they are asked for, so that logging never makes a step wait.
+    Values are sent to the host in the background, so that logging neither makes a step wait nor fills a GPU.
     """
 
     def __init__(self) -> None:
         self._losses: list[float] = []
         self._epochs: list[dict[str, float]] = []
         self._epoch_ends: list[int] = []  # How many updates had been made.
-        self._unread: list[Update | dict[str, float]] = []  # A dict marks the end of an epoch.
+        self._unread: list[_Logged | dict[str, float]] = []  # A dict marks the end of an epoch.
         self._sums: defaultdict[str, list[float]] = defaultdict(_zero_sum_and_count)
 
     @property
@@ -50,16 +56,22 @@ class History:
         return f"<History of {len(self.losses)} updates in {len(self.epochs)} epochs{last}>"
 
     def _add(self, entry: Update | dict[str, float]) -> None:
-        self._unread.append(entry)
+        if isinstance(entry, Update):
+            values = {"loss": entry.loss, **entry.scalars}.items()
+            sent = {name: LateRead(each) if isinstance(each, Tensor) else each for name, each in values}
+            self._unread.append(_Logged(entry.samples, sent))
+        else:
+            self._unread.append(entry)
         if len(self._unread) >= _MOST_UNREAD:
             self._read()
 
     def _read(self) -> None:
-        updates = [entry for entry in self._unread if isinstance(entry, Update)]
-        values = iter(as_floats([v for update in updates for v in (update.loss, *update.scalars.values())]))
         for entry in self._unread:
-            if isinstance(entry, Update):
-                logged = {name: next(values) for name in ("loss", *entry.scalars)}
+            if isinstance(entry, _Logged):
+                logged = {
+                    name: float(each.value() if isinstance(each, LateRead) else each)
+                    for name, each in entry.values.items()
+                }
                 self._losses.append(logged["loss"])
                 for name, value in logged.items():
                     self._sums[name][0] += value * entry.samples
@@ -87,16 +99,3 @@ class History:
 
 def _zero_sum_and_count() -> list[float]:
     return [0.0, 0.0]
-
-
-def as_floats(values: list[Any]) -> list[float]:
-    """Read scalars with one transfer for each device and dtype."""
-    groups: defaultdict[Any, list[int]] = defaultdict(list)
-    for index, value in enumerate(values):
-        if isinstance(value, Tensor):
-            groups[value.device, value.dtype].append(index)
-    numbers = list(values)
-    for indices in groups.values():
-        for index, number in zip(indices, torch.stack([values[i] for i in indices]).tolist(), strict=True):
-            numbers[index] = number
-    return [float(number) for number in numbers]

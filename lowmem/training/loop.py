@@ -52,6 +52,7 @@ class Length:
 class Loop:
     """Attributes:
     notify: Calls a method of every callback, by name.
+    is_watched: Whether any callback listens for updates.
     should_stop: Is asked by all processes at the same points, and gives them the same answer.
     """
 
@@ -64,6 +65,7 @@ class Loop:
     validate: Callable[[], dict[str, float]]
     notify: Callable[[str], None]
     should_stop: Callable[[], bool]
+    is_watched: bool
     _clock: float = 0.0
 
     def __call__(self) -> None:
@@ -80,6 +82,8 @@ class Loop:
             step_before = self.run.step
             self.stepping.step(feed.peek())
             feed.advance()
+            if self.is_watched or self.run.step + 1 == self.length.max_steps:
+                self.stepping.confirm()  # Otherwise the next batch is loaded first, while the device works.
             self.bar.advance(self.run.history)
             self._after_any_update(step_before)
             pausing = self.stepping.is_between_updates and (

@@ -3,7 +3,7 @@
 import dataclasses
 import gc
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -58,12 +58,16 @@ class Stepping:
         return self.session.stepper.is_between_updates
 
     def step(self, batch: Any) -> None:
+        self.confirm()
         self._batch = batch
         if self._budgeting is None:
             self.session.stepper.step(batch)
         else:
             self._step_in_budget(self._budgeting, batch)
         self._batch = None
+
+    def confirm(self) -> None:
+        self.session.stepper.confirm()
 
     def flush(self) -> None:
         self.session.stepper.flush()
@@ -79,21 +83,23 @@ class Stepping:
         if self.is_between_updates:
             self._window, self._buffers = [], BufferGuard(self._run.setup.modules)
         self._window.append((batch, self._run.random_state()))
-        pending = self._window[-1:]
+        # Only a repeat sets the generators, since that makes cuDNN seed its RNNs' dropout anew, which is slow.
+        pending: Sequence[tuple[Any, RandomState | None]] = [(batch, None)]
         while (error := self._attempt(pending)) is not None:
             self._recover(budgeting, error)
             pending = self._window
         if self.is_between_updates:
             self._window, self._buffers = [], None
 
-    def _attempt(self, pending: list[tuple[Any, RandomState]]) -> BaseException | None:
+    def _attempt(self, pending: Sequence[tuple[Any, RandomState | None]]) -> BaseException | None:
         """The error is returned, since its handler would keep the failed step's tensors alive."""
         # What the plan added for the largest batch may well save nothing on this one.
         added = (f"{strategy!r} saves " for strategy in (self._budgeting.added if self._budgeting else ()))
         try:
             with muting(*added):
                 for batch, random_state in pending:
-                    random_state.restore()
+                    if random_state is not None:
+                        random_state.restore()
                     self.session.stepper.step(batch)
         except Exception as error:
             # Several processes stop together instead.

@@ -26,7 +26,7 @@ from lowmem.core.setup import Setup, check_scheduler, default_optimizer
 from lowmem.core.strategy import Strategy
 from lowmem.training.arguments import callbacks_in_order, check_interval, check_validation
 from lowmem.training.budgeting import Budgeting
-from lowmem.training.callbacks import Callback
+from lowmem.training.callbacks import Callback, listen_for_updates
 from lowmem.training.dealing import END
 from lowmem.training.evaluation import Evaluator
 from lowmem.training.feed import Feed, check_data
@@ -56,7 +56,7 @@ class Trainer:
             model is called on the batch and returns its own loss.
         eval_fn: `eval_fn(model, batch)` returns `(output, target)`, or a mapping of scalars.
         metrics: Maps names to `fn(output, target)`, or to torchmetrics-style objects.
-        optimizer: By default, AdamW.
+        optimizer: By default, AdamW, which is fused on a GPU.
         scheduler: A learning-rate scheduler of that optimizer.
         scheduler_interval: When it steps, "update" or "epoch". ReduceLROnPlateau needs none.
         max_grad_norm: Clips the gradients' total norm, once for each update.
@@ -93,16 +93,16 @@ class Trainer:
         setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, max_grad_norm=max_grad_norm)
         check_scheduler(scheduler, optimizer)
         check_interval(scheduler, scheduler_interval)
+        self._device, self._progress = choose_device(device), progress
         self._setup = dataclasses.replace(
             setup,
-            optimizer=optimizer or default_optimizer(setup),
+            optimizer=optimizer or default_optimizer(setup, self._device),
             scheduler=scheduler if scheduler_interval == "update" else None,
             skips_non_finite=True,
         )
         self._epoch_scheduler = None if scheduler_interval == "update" else scheduler
         self._evaluator = Evaluator(setup.objective, eval_fn, metrics)
         self._callbacks = callbacks_in_order(callbacks)
-        self._device, self._progress = choose_device(device), progress
         self._processes = launching.join(self._device)
         self._train_data, self._val_data = train_data, val_data
         self._run = RunState(self._setup, scheduler, self._device, self._processes)
@@ -129,11 +129,13 @@ class Trainer:
 
     @property
     def history(self) -> History:
+        self._confirm()
         return self._run.history
 
     @property
     def step(self) -> int:
         """How many updates have been made."""
+        self._confirm()
         return self._run.step
 
     @property
@@ -287,7 +289,7 @@ class Trainer:
         with stepping, progress_bar(self.is_main and self._progress, self._device) as bar:
             self._active = stepping
             try:
-                events = validate, self._notify, self._stop.is_agreed
+                events = validate, self._notify, self._stop.is_agreed, listen_for_updates(self._callbacks)
                 Loop(self._run, feed, stepping, length, bar, self._epoch_scheduler, *events)()
             finally:
                 self._active = None
@@ -300,6 +302,10 @@ class Trainer:
         given, batch = as_strategies(self.strategies), feed.peek()
         if batch is not END and not self._budgeting.is_ready_for(batch, given):
             self._budgeting.choose(batch, given)
+
+    def _confirm(self) -> None:
+        if self._active is not None:
+            self._active.confirm()
 
     def _notify(self, event: str) -> None:
         for callback in self._callbacks:

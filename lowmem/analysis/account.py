@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lowmem.analysis.marks import Enter, Label, Leave, NodeRuns, Offloaded, Phase
-from lowmem.measuring.allocation_log import Allocation
+from lowmem.measuring.allocation_log import Allocation, Overhead
 
 CATEGORIES = ("weights", "gradients", "optimizer", "activations", "batch", "other")
 
@@ -52,6 +52,7 @@ class Account:
     modules: list[ModuleCall]
     highest: dict[str, int]  # Each category's own highest point.
     offloaded: int = 0
+    overhead: int = 0  # The part of "other" that is the same for any batch.
 
 
 @dataclass(eq=False)
@@ -85,6 +86,7 @@ def account(events: list[Any]) -> Account:
     events = with_blocks(events)
     start = max(index for index, event in enumerate(events) if event == Phase("start"))
     ledger = _Ledger()
+    ledger.held["other"] = overhead = overhead_in(events)
     for event in events[:start]:
         if isinstance(event, Change):
             ledger.held[event.block.category] += event.size
@@ -93,7 +95,11 @@ def account(events: list[Any]) -> Account:
         if event == Phase("end"):
             break
     offloaded = max((event.size for event in events if isinstance(event, Offloaded)), default=0)
-    return replace(ledger.result(), offloaded=offloaded)
+    return replace(ledger.result(), offloaded=offloaded, overhead=overhead)
+
+
+def overhead_in(events: list[Any]) -> int:
+    return sum(event.size for event in events if isinstance(event, Overhead))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from lowmem.analysis.parking import lending, parked, shared_if_on_host
 from lowmem.core import graph
 from lowmem.core.batches import describe, tensors_in, to_device
 from lowmem.core.claims import as_strategies
@@ -25,7 +26,7 @@ from lowmem.core.session import Session
 from lowmem.core.setup import Setup, default_optimizer
 from lowmem.core.snapshot import copy_structure, generators_of, has_lazy_parameters
 from lowmem.core.strategy import Context, Hooks, Strategy
-from lowmem.measuring.stand_ins import StandIns, lent, parked, real_copy
+from lowmem.measuring.stand_ins import StandIns, lent, real_copy
 from lowmem.strategies.gradient_accumulation import GradientAccumulation
 
 Make = Callable[[Tensor], Tensor]
@@ -149,6 +150,9 @@ class Stage:
         self, job: Job, watcher: Watcher, undo: ExitStack, make: Make, make_batch: Make | None
     ) -> None:
         self._job, self._watcher, self._undo = job, watcher, undo
+        moves = make is real_copy and job.device.type != "cpu"
+        if moves:
+            make, make_batch = shared_if_on_host, undo.enter_context(lending(list(tensors_in(job.batch))))
         setup, stand_in = job.setup, StandIns(make)
         # forward_fn holds these itself, so they stay the same objects and only their values are lent.
         outside = [] if job.inference else setup.outside_parameters
@@ -161,6 +165,7 @@ class Stage:
         undo.enter_context(lent(setup.modules, None if job.inference else setup.optimizer, stand_in))
         batch_stand_in = StandIns(make_batch or make)
         self.batch = copy_structure(job.batch, lambda leaf, _: batch_stand_in(leaf))
+        shared = stand_in.sharing_memory() if moves else []
         stand_in.forget()
         self._leaves: set[int] = {id(weight) for module in setup.modules for weight in module.parameters()}
         self._leaves.update(map(id, outside))
@@ -179,6 +184,9 @@ class Stage:
             job.device,
         )
         self.runner: Runner = undo.enter_context(self._session.applied())
+        for reference in shared:  # What has stayed on the host must not write to the user's memory.
+            if (tensor := reference()) is not None and tensor.is_cpu:
+                tensor.data = tensor.data.clone()
 
     @property
     def batches_per_update(self) -> int:

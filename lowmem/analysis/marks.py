@@ -1,6 +1,7 @@
 """Writes what a step is doing into the log of its allocations."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
 from lowmem.analysis.job import Altered, Job, Make, Stage, Watcher, staged, undisturbed
+from lowmem.analysis.parking import is_lent
 from lowmem.core import graph
 from lowmem.core.batches import tensors_in
 from lowmem.core.compiling import COMPILED_CALL, all_eager, inside_compiled_code, is_compiled_in_place
@@ -21,12 +23,15 @@ from lowmem.core.gradients import gradients_of, parameters_of
 from lowmem.core.patching import patched
 from lowmem.core.strategy import Hooks
 from lowmem.core.tensors import in_backward
-from lowmem.measuring.allocation_log import AllocationLog
+from lowmem.measuring.allocation_log import Allocation, AllocationLog
+from lowmem.measuring.cuda_log import CudaLog
 from lowmem.measuring.dry_run import DryLog, fake_like
 from lowmem.measuring.meter import cuda_views, reset_allocator_peak
 from lowmem.measuring.offloaded import counting_offloaded
 from lowmem.measuring.stand_ins import real_copy
+from lowmem.measuring.storage_log import StorageLog
 
+Log = AllocationLog | CudaLog | StorageLog
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 
@@ -78,13 +83,24 @@ def record_real(
     job: Job, first: FirstStep | None = None, make: Make = real_copy
 ) -> tuple[list[Any], dict[str, int] | None]:
     """The events of real steps, and on CUDA the allocator's and driver's own figures."""
-    log, views = AllocationLog(job.device, with_operations=True), None
+    log, views = _log_for(job.device), None
     marker = _Marker(job, log, first)
     with undisturbed(job), log.recording(), counting_offloaded() as away, staged(job, marker, make) as stage:
+        lent: Counter[int | None] = Counter()  # A batch that is on the GPU already is not copied.
+        for tensor in {each for each in tensors_in(stage.batch) if is_lent(each)}:
+            lent[log.address(tensor)] += min(tensor.nbytes, tensor.untyped_storage().nbytes())
         marker.run(stage)
-        if job.device.type == "cuda":
+        if job.device.type == "cuda" and first is None:
             views = cuda_views(job.device)
-    return [*log.events, Offloaded(away.peak)], views
+    resident = [Allocation(address or 0, size) for address, size in lent.items()]
+    return [*resident, *log.events, Offloaded(away.peak)], views
+
+
+def _log_for(device: torch.device) -> Log:
+    if device.type == "cpu":
+        return AllocationLog(device, with_operations=True)
+    has_history = device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
+    return CudaLog(device) if has_history else StorageLog(device)
 
 
 def record_dry(job: Job, first: FirstStep | None = None) -> list[Any]:
@@ -146,15 +162,17 @@ def _shortened(hooks: Hooks) -> Hooks:
 
 
 class _Marker(Watcher):
-    def __init__(self, job: Job, log: AllocationLog | DryLog, first: FirstStep | None) -> None:
+    def __init__(self, job: Job, log: Log, first: FirstStep | None) -> None:
         self._job, self._log, self._first = job, log, first
         self._in_forward = False
 
     def run(self, stage: Stage) -> None:
         # The first update makes the optimizer's state and any plans. The second is what training repeats.
-        if not (self._job.inference or self._first):
+        is_on_cuda = self._job.device.type == "cuda" and not isinstance(self._log, DryLog)
+        autotunes = is_on_cuda and torch.backends.cudnn.benchmark
+        if self._first is None and (autotunes or not self._job.inference):
             stage.update()
-        if self._job.device.type == "cuda" and isinstance(self._log, AllocationLog):
+        if self._first is None and is_on_cuda:
             torch.cuda.empty_cache()
             reset_allocator_peak(self._job.device)
         if stage.engine is not None:
@@ -229,7 +247,7 @@ class _Marker(Watcher):
 
     def _hook_modules(self, undo: ExitStack) -> None:
         """A compiled module counts as one call. torch would go on using a graph that hooks had cut."""
-        model, is_real = self._job.setup.model, isinstance(self._log, AllocationLog)
+        model, is_real = self._job.setup.model, not isinstance(self._log, DryLog)
         hidden = inside_compiled_code(model) if is_real else set()
         for name, module in model.named_modules():
             if module in hidden:

@@ -13,6 +13,7 @@ from torch import Tensor
 from lowmem.analysis.job import Altered, Job, staged, undisturbed
 from lowmem.core.batches import tensors_in
 from lowmem.core.compiling import all_eager
+from lowmem.core.cuda_settings import without_tf32
 from lowmem.core.engine import Engine
 from lowmem.core.samples import count_samples, split_evenly
 from lowmem.core.steady import SteadyDraws
@@ -66,7 +67,13 @@ def observe(job: Job, *, steady: bool) -> Observation:
     watched = dataclasses.replace(
         job, strategies=tuple(Altered(each, watching_update) for each in job.strategies)
     )
-    with all_eager(), undisturbed(job), staged(watched) as stage, ExitStack() as hooks:
+    with (
+        all_eager(),
+        without_tf32(job.device),
+        undisturbed(job),
+        staged(watched) as stage,
+        ExitStack() as hooks,
+    ):
         for name, module in setup.model.named_modules():
             hooks.enter_context(module.register_forward_hook(partial(_keep_output, seen.outputs, name)))
         if stage.engine is not None:

@@ -14,6 +14,7 @@ from lowmem.analysis.runs import account_of, kept_warnings
 from lowmem.analysis.verdict import Verdict, judge
 from lowmem.core.devices import Device, free_bytes, is_out_of_memory
 from lowmem.core.errors import ConfigError
+from lowmem.core.randomness import has_cudnn_dropout
 from lowmem.core.samples import count_samples, split_evenly
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.strategies.gradient_accumulation import GradientAccumulation
@@ -98,14 +99,16 @@ def _verdict(job: Job) -> Verdict:
         return dataclasses.replace(
             verdict, reason=f"{verdict.reason} But this batch is too small to be split."
         )
-    if verdict.ok or not (splits or not all(each.exact for each in job.strategies)):
+    # A checkpoint has to seed cuDNN's masks itself, so they are not the plain step's.
+    reseeds = job.device.type == "cuda" and any(map(has_cudnn_dropout, setup.model.modules()))
+    if verdict.ok or not (splits or reseeds or not all(each.exact for each in job.strategies)):
         return verdict
     steady = judge(job, steady=True)
     if not steady.ok:
         return steady
     # Holding randomness still would also hide a recomputation that draws anew, so check that apart.
     exact = tuple(Altered(each, _unsplit) for each in job.strategies if each.exact)
-    unsplit = judge(dataclasses.replace(job, strategies=exact), steady=False)
+    unsplit = steady if reseeds else judge(dataclasses.replace(job, strategies=exact), steady=False)
     if not unsplit.ok:
         return unsplit
     reason = f"{steady.reason} Only the dropout masks or noise differ, and they follow the same distribution."

@@ -76,7 +76,7 @@ def synchronize(device: torch.device) -> None:
 
 
 class LateRead:
-    """A few numbers on their way to the host. On CUDA, reading waits for no work that was queued after them."""
+    """Numbers on their way to the host. On CUDA, reading waits for no work that was queued after them."""
 
     def __init__(self, numbers: Tensor) -> None:
         self._numbers, self._arrived = numbers, None

@@ -36,7 +36,7 @@ class FiniteGuard:
         return passes
 
     def zero_if_not_finite(self, norm: Tensor, weights: Sequence[Tensor]) -> Tensor:
-        """Zero bad gradients on the device, and count them next time. Returns the norm that they then have."""
+        """Zero bad gradients on the device, and count them next time. Returns their new norm."""
         self._earlier, spoilt = LateRead(norm), ~torch.isfinite(norm)
         for gradient in gradients.gradients_of(weights):
             gradients.values_of(gradient).masked_fill_(spoilt.to(gradient.device), 0)
@@ -56,7 +56,7 @@ class FiniteGuard:
 
 
 class ConditionalStep:
-    """A step of a fused optimizer, whose kernels change nothing if the loss or the gradients are not finite."""
+    """A fused optimizer's step, which changes nothing if the loss or the gradients are not finite."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, loss: Tensor, norm: Tensor) -> None:
         self._optimizer = optimizer

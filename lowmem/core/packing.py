@@ -46,7 +46,10 @@ class Use:
 
 
 class Packer(Protocol):
-    """Stores activations from the time that only backward needs them."""
+    """Stores activations from the time that only backward needs them.
+
+    One that is a context manager is entered for as long as the strategies are on the model.
+    """
 
     @property
     def moves(self) -> bool:

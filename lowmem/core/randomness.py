@@ -24,6 +24,16 @@ def global_generators() -> list[Any]:
     return [source for source in (random, sys.modules.get("numpy.random")) if source is not None]
 
 
+def has_cudnn_dropout(module: torch.nn.Module) -> bool:
+    """cuDNN draws an RNN's masks from a state of its own, and seeds it anew when the generator is set."""
+    return (
+        isinstance(module, torch.nn.RNNBase)
+        and module.training
+        and module.dropout > 0
+        and module.num_layers > 1
+    )
+
+
 class RandomState:
     """The state, now, of torch's generators on some devices and of any other generators given."""
 

@@ -20,7 +20,7 @@ class LossScaler:
 
     That one fp32 number overflows whenever a gradient does. It lets the scaler serve fp16 weights,
     which it otherwise refuses, and leaves the decision to step with the runner: a fused optimizer
-    would run its hooks on a skipped step too. The scale stays on the host, where reading it waits for nothing.
+    would run its hooks on a skipped step too. The scale stays on the host, so reading it is free.
     """
 
     def __init__(self, initial: float) -> None:

@@ -103,6 +103,9 @@ class Session:
             undo.callback(stepper.drop_unfinished_update)
             for (module, name), of_target in wrappers.items():
                 undo.enter_context(patched(module, name, of_target))
+            for packer in self.claims.packers:
+                if isinstance(packer, AbstractContextManager):
+                    undo.enter_context(packer)
             if stepper.forward.wraps_model:
                 watch = UpdateWatch(model, optimizer, self.claims, lambda: stepper.forward.has_made_a_graph)
                 undo.enter_context(watch.watching())
@@ -113,9 +116,7 @@ class Session:
 
 
 def _move(setup: Setup, device: torch.device) -> None:
-    before: dict[Tensor, torch.device] = {
-        parameter: parameter.device for parameter in setup.model.parameters()
-    }
+    before = {weight: weight.device for weight in setup.weights}
     for module in setup.modules:
         if any(tensor.device != device for tensor in chain(module.parameters(), module.buffers())):
             module.to(device)
@@ -123,7 +124,8 @@ def _move(setup: Setup, device: torch.device) -> None:
         return
     for group in setup.optimizer.param_groups:
         for weight in group["params"]:
-            if before.get(weight, device) != device and (state := setup.optimizer.state.get(weight)):
+            has_moved = before.get(weight, weight.device) != weight.device
+            if has_moved and (state := setup.optimizer.state.get(weight)):
                 tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
                 state.update({name: beside(value, name, weight, group) for name, value in tensors.items()})
 

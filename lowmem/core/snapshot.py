@@ -4,16 +4,17 @@ import enum
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from lowmem.core.batches import children, rebuild
+from lowmem.core.batches import children, rebuild, tensors_in
 from lowmem.core.patching import beneath
-from lowmem.core.randomness import generator_types, global_generators
-from lowmem.core.tensors import size_in_bytes, version
+from lowmem.core.randomness import generator_types, global_generators, has_cudnn_dropout
+from lowmem.core.tensors import size_in_bytes, storage_of, version
 from lowmem.core.writers import may_write_weights
 
 _SMALL_BYTES = 2**16
@@ -22,6 +23,10 @@ _DEEPEST_OBJECT = 4
 _MOST_PARTS = 32
 _PLAIN_VALUES = (int, float, str, tuple, type(None))
 _NOT_DATA = (enum.Enum, types.ModuleType, nn.Module)
+_PAST_THE_VERSION = (
+    *(vars(torch._C.TensorBase)["data"].__get__, vars(torch._C.TensorBase)["data"].__set__),
+    *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__),
+)
 
 
 class _TensorState:
@@ -34,6 +39,11 @@ class _TensorState:
         self.version = version(tensor)
         # Always a copy, since BatchNorm's kernel and writes to `.data` do not show in the version.
         self.copy = None if tensor.requires_grad and not self.is_parameter else tensor.detach().clone()
+        self.version_tells = False  # Whether the forward was seen to take none of those ways.
+
+    @property
+    def is_large(self) -> bool:
+        return self.copy is not None and size_in_bytes(self.copy) > _SMALL_BYTES
 
     def drop_needless_copy(self) -> None:
         live, copy = self.live, self.copy
@@ -41,8 +51,8 @@ class _TensorState:
             return
         # Comparing waits for the device, so it is only worth it for a large table or mask.
         comparable = type(copy) is Tensor and copy.layout == torch.strided and not copy.is_meta
-        large = size_in_bytes(copy) > _SMALL_BYTES
-        if large and version(live) == self.version and (not comparable or torch.equal(live, copy)):
+        seems_same = self.is_large and version(live) == self.version
+        if seems_same and (self.version_tells or not comparable or torch.equal(live, copy)):
             self.copy = None
         else:
             self.live = None
@@ -64,6 +74,25 @@ class _TensorState:
             if self.live.requires_grad == self.requires_grad
             else self.live.detach().requires_grad_()
         )
+
+
+class _UncountedWrites(TorchFunctionMode):
+    """Sees which tensors a forward could write to without that showing in their version."""
+
+    def __init__(self, states: list[_TensorState]) -> None:
+        super().__init__()
+        self._states = states
+        for state in states:
+            state.version_tells = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PAST_THE_VERSION or getattr(func, "__name__", "").endswith(
+            ("batch_norm", "instance_norm")
+        ):
+            reached = set(map(storage_of, tensors_in((args, kwargs))))
+            for state in self._states:
+                state.version_tells &= state.live is not None and storage_of(state.live) not in reached
+        return func(*args, **(kwargs or {}))
 
 
 class Snapshot:
@@ -92,6 +121,14 @@ class Snapshot:
             if isinstance(parameter, Tensor)
         ]
         self._weight_versions: list[int] = []
+        self.has_cudnn_dropout = any(map(has_cudnn_dropout, modules))
+
+    def watching_writes(self) -> AbstractContextManager[Any]:
+        """Around the forward, where it spares `after_forward` from waiting for a GPU to compare tensors."""
+        large = [
+            each for each in self._tensors.values() if each.is_large and getattr(each.live, "is_cuda", False)
+        ]
+        return _UncountedWrites(large) if large else nullcontext()
 
     def after_forward(self) -> None:
         """Let go of what that forward turned out not to change."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from lowmem.core import activity
 from lowmem.core.batches import to_device
 from lowmem.core.claims import Claims
+from lowmem.core.cuda_settings import without_tf32
 from lowmem.core.devices import device_of
 from lowmem.core.engine import Sweep
 from lowmem.core.errors import ConfigError, ConflictError, WarnOnce
@@ -237,7 +238,7 @@ class Stepper:
         """The largest weight that a piece's backward can run with before the host has read it."""
         if self.team.in_lockstep or self._sweeping is not None:
             return 0.0
-        # fp16 gradients need a unit of the true size, so the first weight is read, and any that may outgrow it.
+        # fp16 gradients need a true unit, so the first weight is read, and any that may outgrow it.
         return self._window.unit if self._in_fp16 else math.inf
 
     def _probe(self, batch: Any, turns: list[tuple[Any, bool]]) -> Adding | None:
@@ -247,13 +248,14 @@ class Stepper:
         if sum(sizes) != count_samples(batch):  # Only the user's split_fn knows where its samples are.
             return None
         tolerance = 2e-2 if self._parts.autocast else 1e-4
-        return probe(
-            self._setup.modules,
-            lambda piece: self._loss(to_device(piece, device)).loss,
-            batch,
-            sizes[0],
-            tolerance,
-        )
+        with without_tf32(device):
+            return probe(
+                self._setup.modules,
+                lambda piece: self._loss(to_device(piece, device)).loss,
+                batch,
+                sizes[0],
+                tolerance,
+            )
 
     def _loss(self, piece: Any) -> Outcome:
         with torch.enable_grad():
@@ -354,6 +356,7 @@ class Stepper:
         self._window, self._buffers = unfinished
 
     def drop_unfinished_update(self) -> None:
+        self.confirm()
         if not self.is_between_updates:
             self._discard_window()
 

@@ -1,4 +1,4 @@
-"""An allocator's own events. Only torch's profiler reports them on every device."""
+"""What a log of allocations holds, and the CPU's log, whose allocator reports only to torch's profiler."""
 
 import os
 from collections.abc import Iterator
@@ -20,6 +20,21 @@ class Allocation(NamedTuple):
     operation: int | None = None  # The same for all events within one operator's call.
 
 
+class Overhead(NamedTuple):
+    """Bytes that the device's libraries hold from their first use on, whatever the batch."""
+
+    size: int
+
+
+def address_of(tensor: Tensor) -> int | None:
+    """Its storage's. Asking for the storage itself would keep autograd from summing into it in place."""
+    try:
+        start = tensor.data_ptr()
+        return start - int(tensor.storage_offset()) * tensor.element_size() if start else None
+    except RuntimeError:  # A sparse or opaque tensor, or a subclass that only wraps others.
+        return None
+
+
 class _Session:
     """The one profiler that a process can run, shared by all open logs."""
 
@@ -31,7 +46,7 @@ class _Session:
     def start(self) -> None:
         if torch.autograd._profiler_enabled():
             raise ConfigError(
-                "Memory is measured through torch's profiler, and another profiler is running; "
+                "A CPU's memory is measured through torch's profiler, and another profiler is running; "
                 "they do not nest. Measure outside the `torch.profiler.profile` block."
             )
         # This goes below torch.profiler.profile, which cannot leave out the operators' events.
@@ -88,6 +103,8 @@ _session = _Session()
 class AllocationLog:
     """Allocations on one device, in order, with the caller's marks among them."""
 
+    address = staticmethod(address_of)
+
     def __init__(self, device: torch.device, *, with_operations: bool = False) -> None:
         self.device, self.with_operations = device, with_operations
         self.events: list[Any] = []  # Complete once recording has ended.
@@ -112,12 +129,3 @@ class AllocationLog:
     def mark(self, note: Any) -> None:
         with torch.profiler.record_function(f"{_MARK}{len(_session.marks)}"):
             _session.marks.append((self, note))
-
-    @staticmethod
-    def address(tensor: Tensor) -> int | None:
-        """Its storage's. Asking for the storage itself would keep autograd from summing into it in place."""
-        try:
-            start = tensor.data_ptr()
-            return start - int(tensor.storage_offset()) * tensor.element_size() if start else None
-        except RuntimeError:  # A sparse or opaque tensor, or a subclass that only wraps others.
-            return None

@@ -1,7 +1,6 @@
 """Runs torch on tensors that have shapes but no memory, and logs what they would allocate."""
 
 import logging
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,20 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.optim.optimizer import _foreach_supported_types as _types_for_optimizers
+from torch.utils._foreach_utils import _foreach_supported_types as _types_for_norms
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lowmem.core.batches import tensors_in
-from lowmem.core.tensors import storage_of
-from lowmem.measuring.allocation_log import Allocation
+from lowmem.core.tensors import in_backward
+from lowmem.measuring.allocation_log import Allocation, Overhead
+from lowmem.measuring.cuda_workspaces import cublas_workspaces, uses_cublas
 from lowmem.measuring.shape_rules import MISSING_RULES
+from lowmem.measuring.storage_log import StorageLog
 from lowmem.measuring.workspaces import with_kept_workspace, workspace_bytes
 
 aten = torch.ops.aten
 _WORKSPACE_ADDRESS = -1
 
 
-class DryLog:
-    """Stands in for an AllocationLog.
+class DryLog(StorageLog):
+    """Adds the workspaces that kernels would take, by rule.
 
     Attributes:
         in_model: Whether the user's forward is running. A value that it reads may steer it, and so
@@ -31,11 +33,9 @@ class DryLog:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.events: list[Any] = []
+        super().__init__(device)
         self.in_model = self.between_nodes = False
-        self._live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._operations = 0
+        self._multiplying: set[bool] = set()  # Whether forward has used cuBLAS, and whether backward has.
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -43,32 +43,37 @@ class DryLog:
         logger = logging.getLogger("torch._subclasses.fake_tensor")
         was_disabled, logger.disabled = logger.disabled, True
         try:
-            with FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False), _Tracker(self):
+            with (
+                FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False),
+                _Tracker(self),
+                _taken_for_plain_tensors(),
+            ):
                 yield
         finally:
             logger.disabled = was_disabled
 
-    def mark(self, note: Any) -> None:
-        self.events.append(note)
-
-    @staticmethod
-    def address(tensor: Tensor) -> int | None:
-        storage = storage_of(tensor)
-        return None if storage is None else id(storage)
-
     def note_call(self, func: Any, args: Any, output: Any) -> None:
-        self._operations += 1
-        inputs = {id(storage_of(tensor)) for tensor in tensors_in(args)}
-        for tensor in tensors_in(output):
-            storage = storage_of(tensor) if tensor.device.type == self.device.type else None
-            if storage is not None and id(storage) not in inputs and storage not in self._live:
-                self._live.add(storage)
-                self.events.append(Allocation(id(storage), storage.nbytes(), self._operations))
-                weakref.finalize(storage, self.events.append, Allocation(id(storage), -storage.nbytes()))
+        super().note_call(func, args, output)
+        if self.device.type == "cuda" and uses_cublas(func) and in_backward() not in self._multiplying:
+            self._multiplying.add(in_backward())
+            self.events.append(Overhead(sum(cublas_workspaces(self.device))))
         if extra := workspace_bytes(func, args, output, self.device):
             self.events += [
                 Allocation(_WORKSPACE_ADDRESS, size, self._operations) for size in (extra, -extra)
             ]
+
+
+@contextmanager
+def _taken_for_plain_tensors() -> Iterator[None]:
+    """On a GPU, torch steps all weights at once, with temporaries for all, if it knows their type."""
+    tables: list[list[Any]] = [_types_for_optimizers, _types_for_norms]
+    for table in tables:
+        table.append(FakeTensor)
+    try:
+        yield
+    finally:
+        for table in tables:
+            table.remove(FakeTensor)
 
 
 class _Tracker(TorchDispatchMode):

@@ -5,6 +5,7 @@ The modules stay the same objects, so blocks named by object and closures over t
 
 import copy
 import traceback
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowmem.core.batches import map_tensors, tensors_in
+from lowmem.core.batches import map_tensors
 from lowmem.core.optimizer_state import home_of
 from lowmem.core.snapshot import copy_attributes, swapped
+from lowmem.core.tensors import storage_of
 
 
 class StandIns:
@@ -39,6 +41,12 @@ class StandIns:
 
     def exempt(self, tensor: Tensor) -> None:
         self._made[id(tensor)] = tensor, tensor
+
+    def sharing_memory(self) -> list["weakref.ref[Tensor]"]:
+        pairs = ((own, other) for own, other in self._made.values() if own is not other)
+        return [
+            weakref.ref(other) for own, other in pairs if storage_of(own) is storage_of(other) is not None
+        ]
 
     def forget(self) -> None:
         """Let go, so that a stand-in which is replaced, as by a cast, is freed."""
@@ -85,33 +93,3 @@ def _optimizer_attributes(optimizer: torch.optim.Optimizer, stand_in: StandIns) 
         dict, {stand_in(weight): map_tensors(stand_in, dict(state)) for weight, state in copied.items()}
     )
     return attributes
-
-
-@contextmanager
-def parked(modules: Sequence[nn.Module], optimizer: torch.optim.Optimizer | None) -> Iterator[None]:
-    """Move the user's own tensors to the host meanwhile, so that the stand-ins have the GPU to themselves."""
-    weights: list[Tensor] = [weight for module in modules for weight in module.parameters()]
-    buffers = [buffer for module in modules for buffer in module.buffers()]
-    state = list(tensors_in(list(optimizer.state.values()))) if optimizer is not None else []
-    held = [
-        *weights,
-        *buffers,
-        *(weight.grad for weight in weights if weight.is_leaf and weight.grad is not None),
-        *state,
-    ]
-    homes = {
-        tensor: tensor.device
-        for tensor in held
-        if tensor.is_cuda and tensor.ndim and not tensor.is_sparse and type(tensor) in (Tensor, nn.Parameter)
-    }
-    try:
-        for tensor in homes:
-            tensor.data = tensor.data.cpu()
-        yield
-    finally:
-        for tensor, device in homes.items():
-            tensor.data = tensor.data.to(device)
-        for module in modules if homes else ():
-            for each in module.modules():
-                if isinstance(each, nn.RNNBase):
-                    each.flatten_parameters()

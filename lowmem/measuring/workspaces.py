@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lowmem.core.devices import cpu_emulates_bf16, cpu_stops_at_avx2
 from lowmem.core.tensors import size_in_bytes
+from lowmem.measuring.cuda_workspaces import kernel_workspace_bytes
 
 aten = torch.ops.aten
 _ROOMY_LSTM = torch.__version__ < "2.11"  # Its oneDNN takes more for an LSTM.
@@ -20,7 +21,7 @@ _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm
 
 def workspace_bytes(func: Any, args: Any, output: Any, device: torch.device) -> int:
     if device.type != "cpu":
-        return 0
+        return kernel_workspace_bytes(func, args, output) if device.type == "cuda" else 0
     if func is aten.convolution.default and _unfolds(*args[:2], *args[3:9]):
         return _unfolded(args[1], output)
     if func is aten.convolution_backward.default and _unfolds(*args[1:3], *args[4:10]):

@@ -11,6 +11,7 @@ from lowmem.core.errors import ConfigError
 from lowmem.core.optimizer_state import home_of
 from lowmem.core.sizes import parse_size
 from lowmem.core.tensors import storage_of
+from lowmem.measuring.cuda_workspaces import held_by_cublas
 
 Budget = int | Literal["auto", "min"]
 # What is left for the allocator's gaps, and on a CPU for Python and the kernels' own buffers.
@@ -40,4 +41,5 @@ def available_bytes(job: Job) -> int:
     held = [each for each in tensors_in((setup.weights, buffers, state, job.batch)) if home_of(each) is None]
     storages = {storage_of(each) for each in held if each.device == device}
     usable = _USABLE_SHARE.get(device.type, _USABLE_ELSEWHERE) * free_bytes(device)
-    return int(usable) + sum(storage.nbytes() for storage in storages if storage is not None)
+    workspaces = sum(held_by_cublas(device).values()) if device.type == "cuda" else 0
+    return int(usable) + workspaces + sum(storage.nbytes() for storage in storages if storage is not None)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lowmem.analysis.account import CATEGORIES, Change, with_blocks
+from lowmem.analysis.account import CATEGORIES, Change, overhead_in, with_blocks
 from lowmem.analysis.marks import Phase
 from lowmem.planning.choices import Choice
 
@@ -18,12 +18,14 @@ class Reading:
     passes: A row of bytes by category for each high point of forward and backward.
     update: The same for the update.
     samples: How many ran at once.
+    overhead: What no lever changes. The rows leave it out.
     """
 
     choice: Choice
     passes: np.ndarray
     update: np.ndarray
     samples: int
+    overhead: int = 0
     _bounds: dict[Any, int] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -43,7 +45,7 @@ class Reading:
                     break
         passes, update = (np.array(rows[each], dtype=np.float64) for each in (False, True))
         passes[:, _OPTIMIZER] = update[:, _OPTIMIZER] = held["optimizer"]
-        return cls(choice, passes, update, samples)
+        return cls(choice, passes, update, samples, overhead_in(events))
 
     @property
     def peak(self) -> int:
@@ -52,7 +54,8 @@ class Reading:
     @property
     def breakdown(self) -> dict[str, int]:
         rows = np.concatenate([self.passes, self.update])
-        return dict(zip(CATEGORIES, map(int, rows[rows.sum(1).argmax()]), strict=True))
+        found = dict(zip(CATEGORIES, map(int, rows[rows.sum(1).argmax()]), strict=True))
+        return found | {"other": found["other"] + self.overhead}
 
     def highest(self, category: str) -> int:
         return int(max(rows[:, CATEGORIES.index(category)].max() for rows in (self.passes, self.update)))
@@ -92,7 +95,7 @@ class Reading:
                 rows[:, [_ACTIVATIONS, _OTHER] if choice.precision == "autocast" else slice(None)] *= 0.5
         if _is_piecewise(choice) and not _is_piecewise(own):
             update[:, _OTHER] = 0
-        return int(max(passes.sum(1).max(), update.sum(1).max()))
+        return int(max(passes.sum(1).max(), update.sum(1).max())) + self.overhead
 
 
 def _is_piecewise(choice: Choice) -> bool:

@@ -27,6 +27,8 @@ _SECONDS_OF_TRIALS, _STEPS_OF_TRIALS, _SECONDS_FOR_AN_OPERATION = 18, 3, 5e-4
 _FEWEST_TRIALS, _MOST_TRIALS = 2, 40
 _MOST_VERIFIED = 16
 _LOGS = 2**12  # The losses that a Trainer holds for its history.
+# CUDA's allocator rounds scalars up, and may hand out a cached block up to 1 MiB larger than was asked.
+_SCALARS_ON_CUDA, _SLACK_ON_CUDA = 2**16, 0.01
 
 
 class Search:
@@ -96,8 +98,9 @@ class Search:
         """Leave it out from now on."""
         self._refuted.add(choice)
 
-    @staticmethod
-    def peak_of(reading: Reading) -> int:
+    def peak_of(self, reading: Reading) -> int:
+        if self.job.device.type == "cuda":
+            return reading.peak + _SCALARS_ON_CUDA + int(_SLACK_ON_CUDA * (reading.peak - reading.overhead))
         return reading.peak + _LOGS
 
     def smallest(self) -> Reading:

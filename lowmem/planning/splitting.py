@@ -13,6 +13,7 @@ from torch import Tensor
 from lowmem.analysis.job import Job, staged, undisturbed
 from lowmem.analysis.runs import kept_warnings
 from lowmem.core.compiling import all_eager
+from lowmem.core.cuda_settings import without_autotuning, without_tf32
 from lowmem.core.samples import count_samples
 from lowmem.core.steady import SteadyDraws
 from lowmem.core.strategy import Context, Hooks, Strategy
@@ -38,7 +39,7 @@ def pieces_add_up(job: Job) -> bool:
     samples = count_samples(job.batch)
     # Unequal pieces where it can be, since equal ones would fit any weights.
     pieces = GradientAccumulation(micro_batch_size=max(1, 2 * samples // 5))
-    with kept_warnings() as caught, all_eager():
+    with kept_warnings() as caught, all_eager(), without_tf32(job.device), without_autotuning():
         try:
             split = _outline(dataclasses.replace(job, strategies=(*kept, pieces)))
             if any(getattr(each.message, "_inexact", False) for each in caught):

@@ -11,6 +11,7 @@ from lowmem.analysis.marks import FirstStep, Untraceable, record_dry, record_rea
 from lowmem.analysis.runs import kept_warnings
 from lowmem.core.batches import map_tensors
 from lowmem.core.compiling import all_eager, is_refusal_to_compile
+from lowmem.core.cuda_settings import without_autotuning
 from lowmem.core.devices import is_out_of_memory
 from lowmem.core.samples import count_samples, split_evenly
 from lowmem.measuring.allocation_log import Allocation
@@ -134,7 +135,7 @@ class Trials:
         lender: AbstractContextManager[Any] = nullcontext((real_copy, [])) if casts else borrowing(job.device)
         counting = choice == PLAIN and not self.plain_events
         first = self._first_step(counting)
-        with lender as (make, borrowed):
+        with lender as (make, borrowed), without_autotuning():
             events, _ = record_real(shortened(job) if self.traceable else job, first, make)
             resident = [Allocation(storage.data_ptr(), storage.nbytes()) for storage in borrowed]
         self.share = count_samples(batch) / self._levers.samples if counting else self.share

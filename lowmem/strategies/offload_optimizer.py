@@ -27,7 +27,7 @@ class OffloadOptimizer(Strategy):
     def hooks(self, context: Context) -> Hooks:
         require_subsets(self, context)
         in_memory = context.device.type == "cuda" and self.directory is None
-        store = PinnedStore() if in_memory else FileStore(scratch_folder(self.directory))
+        store = PinnedStore(context.device) if in_memory else FileStore(scratch_folder(self.directory))
         known = None if context.optimizer is None else moments(context.optimizer)
         return Hooks(
             update=update_part(self, context, store=store),

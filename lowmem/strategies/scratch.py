@@ -1,5 +1,6 @@
 """Files for offloaded tensors. They have no name, so not even a killed process leaves one behind."""
 
+import mmap
 import os
 import shutil
 import tempfile
@@ -61,6 +62,11 @@ def scratch_file(folder: Path, size: int) -> IO[bytes]:
             f"Cannot offload {format_size(size)} to {folder}: {error.strerror}. {_FIX}"
         ) from None
     return file
+
+
+def mapped_file(folder: Path, size: int) -> mmap.mmap:
+    with scratch_file(folder, size) as file:
+        return mmap.mmap(file.fileno(), size)
 
 
 def _is_writable(folder: Path) -> bool:

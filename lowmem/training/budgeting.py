@@ -13,6 +13,7 @@ from lowmem.core.errors import BudgetError
 from lowmem.core.optimizer_state import home_of
 from lowmem.core.processes import Processes
 from lowmem.core.samples import count_samples, split_evenly
+from lowmem.core.scaling import BufferGuard
 from lowmem.core.setup import Setup
 from lowmem.core.strategy import Strategy
 from lowmem.core.team import NO_BATCH
@@ -126,10 +127,12 @@ class Budgeting:
 
     def _samples_in_evaluation(self, batch: Any, limit: int) -> int:
         with kept_warnings():
-            peak = account_of(Job(self._setup, batch, (), self._device, inference=True), real=False).peak
+            found = account_of(Job(self._setup, batch, (), self._device, inference=True), real=False)
         state = tensors_in(list(self._setup.optimizer.state.values()) if self._setup.optimizer else [])
-        held = peak.breakdown["weights"] + peak.breakdown["batch"]
-        room = limit - held - sum(each.nbytes for each in state if home_of(each) is None)
+        peak = found.peak
+        held = peak.breakdown["weights"] + peak.breakdown["batch"] + found.overhead
+        # Training has left its optimizer's state, and for backward's thread as much overhead again.
+        room = limit - held - found.overhead - sum(each.nbytes for each in state if home_of(each) is None)
         return max(1, int(count_samples(batch) * _ROOM_IN_EVALUATION * room / max(1, peak.bytes - held)))
 
     def state_dict(self) -> dict[str, Any]:
@@ -179,6 +182,8 @@ class Budgeting:
         kept = earlier * sum(
             size_in_bytes(each) for each in tensors_in(job.batch) if each.device == job.device
         )
+        # So are the buffers, once for that and once for an update that is skipped.
+        kept += 2 * BufferGuard.size_for(job.setup.modules)
         allowed = available_bytes(job) if self._asked == "auto" else self._asked
         limit = self._limit if isinstance(self._limit, int) else allowed
         try:

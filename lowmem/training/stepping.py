@@ -83,7 +83,7 @@ class Stepping:
         if self.is_between_updates:
             self._window, self._buffers = [], BufferGuard(self._run.setup.modules)
         self._window.append((batch, self._run.random_state()))
-        # Only a repeat sets the generators, since that makes cuDNN seed its RNNs' dropout anew, which is slow.
+        # Only a repeat sets the generators, since cuDNN then stalls to seed its RNNs' dropout anew.
         pending: Sequence[tuple[Any, RandomState | None]] = [(batch, None)]
         while (error := self._attempt(pending)) is not None:
             self._recover(budgeting, error)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 from lowmem.core import launching
 from lowmem.core.batches import map_tensors, to_device
 from lowmem.core.claims import as_strategies
+from lowmem.core.cuda_settings import without_autotuning
 from lowmem.core.devices import Device, choose_device
 from lowmem.core.errors import (
     ConfigError,
@@ -321,7 +322,11 @@ class Trainer:
 
     @contextmanager
     def _together(self) -> Iterator[None]:
-        with without_repeating(self._warnings, quiet=not self.is_main), self._processes.together():
+        with (
+            without_repeating(self._warnings, quiet=not self.is_main),
+            nullcontext() if self._budgeting is None else without_autotuning(),
+            self._processes.together(),
+        ):
             yield
 
     @contextmanager

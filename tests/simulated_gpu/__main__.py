@@ -1,7 +1,7 @@
 """`python tests/simulated_gpu ARGS...` runs `python ARGS...` on the simulated GPU.
 
-With `--as-fallback` first, a real GPU is used if there is one. Where there is none and the simulator cannot be
-built, ARGS run without either, and SIM_GPU_MISSING holds the reason.
+With `--as-fallback` first, a real GPU is used if there is one. Where there is none and the simulator
+cannot be built, ARGS run without either, and SIM_GPU_MISSING holds the reason.
 """
 
 import hashlib

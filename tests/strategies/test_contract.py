@@ -17,7 +17,6 @@ from tests import architectures
 from tests.support import (
     assert_same_state,
     assert_trains_as_plain,
-    classify,
     fingerprint,
     flat,
     labelled,
@@ -205,7 +204,10 @@ def test_order_never_matters(strategies, shuffler):
 @pytest.mark.parametrize("strategy", EVERY, ids=repr)
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_model_is_restored_after_an_error(strategy, phase):
-    model, batch = residual_net(8, 4), labelled()
+    assert_restored_after_an_error(residual_net(8, 4), strategy, labelled(), phase)
+
+
+def assert_restored_after_an_error(model, strategy, batch, phase):
     train(model, [strategy], [batch])
     before, weights, optimizer = fingerprint(model), copy.deepcopy(model), sgd(model)
 
@@ -221,7 +223,7 @@ def test_model_is_restored_after_an_error(strategy, phase):
     assert all(weight.grad is None for weight in model.parameters())
     assert not optimizer._optimizer_step_pre_hooks
     assert torch.is_grad_enabled()
-    assert not torch.is_autocast_enabled("cpu")
+    assert not torch.is_autocast_enabled(model[0].weight.device.type)
     assert train(model, [strategy], [batch]) == train(weights, [strategy], [batch])
 
 
@@ -241,11 +243,3 @@ def test_hooks_changes_nothing(strategy):
     assert fingerprint(model) == before
     assert_same_state(model, weights)
     assert torch.equal(torch.get_rng_state(), random_state)
-
-
-@pytest.mark.cuda
-@tiny_model
-@pytest.mark.parametrize("strategy", EVERY, ids=repr)
-def test_follows_the_plain_loop_on_cuda(strategy):
-    batch = tuple(tensor.cuda() for tensor in labelled(64))
-    assert_follows_plain(residual_net(32, 4).cuda(), [strategy], batch, classify)

@@ -3,7 +3,8 @@
 Device memory is only ever allocated on the compute stream, which may use it again as soon as it is
 freed. So a copy starts after the compute stream's work so far, and the compute stream waits for the
 copy before that memory is read or freed. `record_stream` would instead let memory pile up for as long
-as the host runs ahead of the device. All copies share one stream, so a block is written before it is read.
+as the host runs ahead of the device. All copies share one stream, so host memory is written before it is
+read, and read before it is used again.
 """
 
 import weakref
@@ -16,18 +17,21 @@ import torch
 from torch import Tensor
 
 from lowmem.core.tensors import size_in_bytes
+from lowmem.strategies.pinned import Arena
 
 
 class _Copy:
     """A copy that may still be running, and the device's end of it."""
 
-    def __init__(self, on_device: Tensor, target: Tensor, source: Tensor, side: Any) -> None:
+    def __init__(self, on_device: Tensor, pairs: list[tuple[Tensor, Tensor]], side: Any) -> None:
+        """Each pair is a target and its source."""
         streams = torch.get_device_module(on_device.device)
         self._done = None
         self._compute, self._on_device = streams.current_stream(on_device.device), on_device
         side.wait_stream(self._compute)
         with streams.stream(side):
-            target.copy_(source, non_blocking=True)
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
         self._done = side.record_event()
 
     def result(self) -> Tensor:
@@ -47,15 +51,20 @@ class _Copy:
 class InHost:
     def __init__(self, tensor: Tensor, store: "HostStore", place: tuple[int, int]) -> None:
         self._store, self.place, self.size = store, place, size_in_bytes(tensor)
-        # Torch's allocator of pinned memory does not hand a block out again while a copy still uses it.
-        self._host = torch.empty(len(tensor), dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-        self.copy: _Copy | None = _Copy(tensor, self._host, tensor, store.side)
+        self._length, self._dtype = len(tensor), tensor.dtype
+        self._extents = store.arena.take(self.size)
+        weakref.finalize(self, store.arena.give_back, self._extents)
+        tensor = tensor.contiguous()
+        self.copy: _Copy | None = _Copy(tensor, store.arena.pairs(self._extents, tensor), store.side)
         self.was_read = False
 
     def fetch(self) -> _Copy:
         if self.copy is None:
-            tensor = torch.empty(len(self._host), dtype=self._host.dtype, device=self._store.device)
-            self.copy = _Copy(tensor, tensor, self._host, self._store.side)
+            tensor = torch.empty(self._length, dtype=self._dtype, device=self._store.device)
+            pairs = [
+                (on_device, on_host) for on_host, on_device in self._store.arena.pairs(self._extents, tensor)
+            ]
+            self.copy = _Copy(tensor, pairs, self._store.side)
         return self.copy
 
     def __call__(self) -> Tensor:
@@ -71,6 +80,7 @@ class HostStore:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.side = torch.get_device_module(device).Stream(device)
+        self.arena = Arena(device, "OffloadActivations")
         self._blocks: weakref.WeakValueDictionary[tuple[int, int], InHost] = weakref.WeakValueDictionary()
         self._places: list[tuple[int, int]] = []
         self._in_transit: list[tuple[int, int]] = []

@@ -111,7 +111,8 @@ def _by_window(tensor: Tensor, use: Use, keep: Keep) -> Restore | None:
     for chunk in chunks(source):
         places = (source[chunk] - before).clamp_(0, len(numbers) - 1)
         torch.index_select(numbers, 0, places.view(-1), out=target[chunk].view(-1))
-    if has_values(tensor) and codes.max() == _OUTSIDE:  # As a kernel may give for a window of -inf.
+    # A kernel may give that for a window of -inf. CUDA's give 0 then, so nothing has to wait for the answer.
+    if has_values(tensor) and not tensor.is_cuda and codes.max() == _OUTSIDE:
         return None
     return partial(_from_windows, keep(codes), windows)
 
@@ -119,9 +120,12 @@ def _by_window(tensor: Tensor, use: Use, keep: Keep) -> Restore | None:
 def _from_windows(restore_codes: Restore, windows: _Windows) -> Tensor:
     codes = restore_codes()
     steps, firsts = windows.steps(codes.device), windows.firsts(codes.device)
+    steps = torch.nn.functional.pad(steps, (0, _OUTSIDE + 1 - len(steps)))
     indices = torch.empty_like(codes, dtype=torch.int64)
     source, target = windows.planes(codes), windows.planes(indices)
     for chunk in chunks(source):
         torch.index_select(steps, 0, source[chunk].view(-1).int(), out=target[chunk].view(-1))
         target[chunk].add_(firsts)
+        if codes.is_cuda:
+            target[chunk].masked_fill_(source[chunk] == _OUTSIDE, 0)
     return indices

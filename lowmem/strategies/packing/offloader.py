@@ -1,6 +1,7 @@
 """Chooses where an activation goes when it leaves the device."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -20,7 +21,7 @@ from lowmem.strategies.scratch import Directory, scratch_folder
 _SMALLEST_BYTES = 2**12
 
 
-class Offloader:
+class Offloader(AbstractContextManager["Offloader"]):
     moves = True
 
     def __init__(self, directory: Directory, context: Context, tally: Tally) -> None:
@@ -28,6 +29,9 @@ class Offloader:
         self._hosts: dict[torch.device, HostStore] = {}
         # A folder that cannot serve is refused now, before any step.
         self._disk = None if self._goes_to_host(context.device) else DiskStore(scratch_folder(directory))
+
+    def __exit__(self, *_: object) -> None:
+        self._hosts.clear()  # Their pinned memory is released with the last activation in it.
 
     def pack(self, tensor: Tensor, uses: Sequence[Use], keep: Keep, /) -> list[Restore]:
         size = size_in_bytes(tensor)

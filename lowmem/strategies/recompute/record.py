@@ -94,6 +94,9 @@ class Record:
             buried.kept = Kept(tensor, through_hooks=False)
         self._snapshot = Snapshot(*modules)
         self._random = RandomState(devices, [*generators, *self._snapshot.generators])
+        self._watches_writes = not compiled
+        if self._snapshot.has_cudnn_dropout:
+            self._random.restore()  # So that this run's masks are seeded as the replay's will be.
         self._autocast = AutocastState.now(devices)
 
     def _bury(self, tensor: Tensor) -> _Buried:
@@ -105,8 +108,9 @@ class Record:
     @contextmanager
     def first_run(self) -> Iterator[None]:
         watcher: AbstractContextManager[Any] = _ReadWatcher(self._unread) if self._unread else nullcontext()
+        writes = self._snapshot.watching_writes() if self._watches_writes else nullcontext()
         try:
-            with watcher, self._same_graphs():
+            with watcher, writes, self._same_graphs():
                 yield
         finally:
             self._unread.clear()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowmem.core.cuda_settings import without_tf32
 from lowmem.core.devices import is_out_of_memory
 from lowmem.core.tensors import is_weight, storage_of
 from lowmem.strategies.tiling.anatomy import Anatomy, Division, count_rows, rows_of
@@ -70,7 +71,8 @@ def _divide(program: Program, inputs: list[Tensor]) -> Division | str:
     reasons = []
     for shared in islice(_readings(program, inputs), _MOST_READINGS):
         try:
-            return _Trials(program, inputs, shared).check()
+            with without_tf32(inputs[0].device):
+                return _Trials(program, inputs, shared).check()
         except Untileable as reason:
             reasons.append(str(reason))
     return reasons[0]

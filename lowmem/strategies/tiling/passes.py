@@ -66,7 +66,10 @@ class Passes:
         outputs = {slot: self._total_for(slot) for slot in wanted}
         for tile in self._tiles.each(moves_on=first):
             counts = first and not tile.start  # The one run whose writes to the modules are kept.
-            with nullcontext() if counts else self.sandbox.entered(), tile_graph(discard):
+            with (
+                self.sandbox.snapshot.watching_writes() if counts else self.sandbox.entered(),
+                tile_graph(discard),
+            ):
                 normalize = partial(self._normalize, defaultdict(GradientSums), {}, counts)
                 result, values = self._run(
                     self._leaves(inputs, tile), tile, normalize, memo, storing=lambda: False

@@ -92,7 +92,7 @@ class PiecewiseEngine(Engine):
         if self.store is not None and not any(
             hasattr(weight, "fake_mode") or weight.is_meta for weight in weights
         ):
-            self.store.expected_bytes = sum(self._state_bytes(self.store.footprint, each) for each in weights)
+            self.store.expected_bytes = sum(map(self._state_bytes, weights))
             held = [
                 each for each in tensors_in(list(self.optimizer.state.values())) if home_of(each) is not None
             ]
@@ -124,7 +124,7 @@ class PiecewiseEngine(Engine):
                     update.add_whole(weight, gradient)
             update.flush()
             if self.store is not None:
-                synchronize(self.device)  # Copies to the host are not awaited one by one.
+                synchronize(self.device)  # The caller may read the state, whose copies were not awaited.
 
         torch.optim.Optimizer.profile_hook_step(step)(self.optimizer)
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Schedulers look for this.
@@ -154,11 +154,11 @@ class PiecewiseEngine(Engine):
     def _new_keeper(self) -> Keeper:
         return Keeper(self.narrower, self.quantizer, self._signs, self.store)
 
-    def _state_bytes(self, footprint: Callable[[int], int], weight: Tensor) -> int:
+    def _state_bytes(self, weight: Tensor) -> int:
         if torch.nn.parameter.is_lazy(weight) or not weight.requires_grad or weight.numel() < SMALLEST_PACKED:
             return 0
         unpacked = weight.element_size() if self.narrower is None else STATE_DTYPE.itemsize
         each = [1 + 4 / eight_bit.BLOCK if name in self._signs else unpacked for name in self._moments]
         if not self._moments and traits.packs_own_state(self.optimizer):
             each = [1, 1]  # Adam's two moments in 8 bits.
-        return sum(map(footprint, (int(weight.numel() * size) for size in each)))
+        return sum(int(weight.numel() * size) for size in each)

@@ -1,18 +1,26 @@
 """Homes for optimizer state away from the device: pinned host memory, or memory-mapped files."""
 
 import mmap
+import weakref
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from lowmem.core.errors import ConfigError
 from lowmem.core.optimizer_state import home_of, mark_offloaded
-from lowmem.core.sizes import format_size
 from lowmem.measuring.offloaded import note_offloaded
-from lowmem.strategies.scratch import require_room, scratch_file
+from lowmem.strategies.pinned import (
+    ALIGNMENT,
+    LARGEST_SLAB,
+    SMALLEST_SLAB,
+    new_slab,
+    power_of_two_below,
+    require_host_room,
+)
+from lowmem.strategies.scratch import mapped_file, require_room
 
 _FEWEST_FILES = 32  # Each file stays open, so small tensors share one. Only the last is part empty.
 _SMALLEST_SHARED = 2**19
@@ -35,9 +43,6 @@ class Store(ABC):
         note_offloaded(tensor, layout.nbytes)
         return tensor
 
-    def footprint(self, size: int) -> int:
-        return size
-
     @abstractmethod
     def require_room(self, size: int) -> None: ...
 
@@ -46,20 +51,31 @@ class Store(ABC):
 
 
 class PinnedStore(Store):
-    def footprint(self, size: int) -> int:
-        return 1 << (size - 1).bit_length()  # As torch's allocator of pinned memory rounds it.
+    """Each tensor goes into the first slab that has room for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self._stored = device, 0
+        self._slabs: list[tuple[weakref.ref[Any], int]] = []  # Each with how much of it is used.
 
     def require_room(self, size: int) -> None:
-        import psutil
-
-        if size > (free := psutil.virtual_memory().available):
-            raise ConfigError(
-                f"Offloading needs {format_size(size)} of host memory, and {format_size(free)} is free. "
-                "Pass directory=... to OffloadOptimizer, to use files."
-            )
+        require_host_room(size, "OffloadOptimizer")
 
     def _allocate(self, layout: Tensor) -> tuple[Tensor, object]:
-        return torch.empty(layout.numel(), dtype=layout.dtype, device="cpu", pin_memory=True), "pinned"
+        size = layout.nbytes + -layout.nbytes % ALIGNMENT
+        slabs = [(slab, used) for reference, used in self._slabs if (slab := reference()) is not None]
+        index = next(
+            (index for index, (slab, used) in enumerate(slabs) if used + size <= len(slab)), len(slabs)
+        )
+        if index == len(slabs):
+            to_come = min(max(self.expected_bytes - self._stored, SMALLEST_SLAB), max(LARGEST_SLAB, 8 * size))
+            slab_size = max(power_of_two_below(to_come), power_of_two_below(2 * size - 1))
+            self.require_room(slab_size)
+            slabs.append((new_slab(slab_size, self._device), 0))
+        slab, start = slabs[index]
+        slabs[index], self._stored = (slab, start + size), self._stored + size
+        self._slabs = [(weakref.ref(each), used) for each, used in slabs]
+        return torch.frombuffer(slab, dtype=layout.dtype, count=layout.numel(), offset=start), "pinned"
 
 
 class FileStore(Store):
@@ -75,17 +91,13 @@ class FileStore(Store):
     def _allocate(self, layout: Tensor) -> tuple[Tensor, object]:
         size, shared_size = layout.nbytes, max(self.expected_bytes // _FEWEST_FILES, _SMALLEST_SHARED)
         if 4 * size > shared_size:
-            mapping, start = self._map(size), 0
+            mapping, start = mapped_file(self._folder, size), 0
         else:
             if self._mapping is None or self._used + size > len(self._mapping):
-                self._mapping, self._used = self._map(shared_size), 0
+                self._mapping, self._used = mapped_file(self._folder, shared_size), 0
             mapping, start = self._mapping, self._used
             self._used += size + -size % 64
         return torch.frombuffer(mapping, dtype=layout.dtype, count=layout.numel(), offset=start), mapping
-
-    def _map(self, size: int) -> mmap.mmap:
-        with scratch_file(self._folder, size) as file:
-            return mmap.mmap(file.fileno(), size)
 
 
 def release(tensor: Tensor) -> None:

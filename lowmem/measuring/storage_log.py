@@ -1,0 +1,60 @@
+"""A log of the storages that operators return, for a device whose allocator keeps none, as MPS's does not."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lowmem.core.batches import tensors_in
+from lowmem.core.tensors import storage_of
+from lowmem.measuring.allocation_log import Allocation
+from lowmem.measuring.cuda_workspaces import in_whole_blocks
+
+
+class StorageLog:
+    """Stands in for an AllocationLog. It cannot see what a kernel takes and frees again."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.events: list[Any] = []
+        self._live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._operations = 0
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with _Noting(self):
+            yield
+
+    def mark(self, note: Any) -> None:
+        self.events.append(note)
+
+    @staticmethod
+    def address(tensor: Tensor) -> int | None:
+        storage = storage_of(tensor)
+        return None if storage is None else id(storage)
+
+    def note_call(self, func: Any, args: Any, output: Any) -> None:
+        self._operations += 1
+        inputs = {id(storage_of(tensor)) for tensor in tensors_in(args)}
+        for tensor in tensors_in(output):
+            storage = storage_of(tensor) if tensor.device.type == self.device.type else None
+            if storage is not None and id(storage) not in inputs and storage not in self._live:
+                size = in_whole_blocks(storage.nbytes()) if tensor.is_cuda else storage.nbytes()
+                self._live.add(storage)
+                self.events.append(Allocation(id(storage), size, self._operations))
+                weakref.finalize(storage, self.events.append, Allocation(id(storage), -size))
+
+
+class _Noting(TorchDispatchMode):
+    def __init__(self, log: StorageLog) -> None:
+        super().__init__()
+        self._log = log
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        self._log.note_call(func, args, output)
+        return output

@@ -1,0 +1,12 @@
+import pytest
+import torch
+
+from lowmem.core.cuda_settings import without_tf32
+
+
+@pytest.fixture
+def repeatable(monkeypatch):
+    """A real card's convolutions otherwise sum in no fixed order, and round to TF32."""
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    with without_tf32(torch.device("cuda")):
+        yield

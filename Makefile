@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+PYTEST := pytest -q --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test bench gpu
+.PHONY: demo test test-cuda bench gpu
 
 demo: $(READY)
 	$(BIN)/python recipes/quickstart.py
@@ -12,16 +13,19 @@ test: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "not cuda"
+	$(MAKE) test-cuda
+
+# On the GPU, or else on the simulated one.
+test-cuda: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python tests/simulated_gpu --as-fallback -m $(PYTEST) -m cuda -rs
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.footprint --quick
 
-gpu: $(READY)
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA device. Run this on a machine with one.')"
-	$(BIN)/pytest -q -m cuda
-	set -e; for name in footprint side_by_side scaling accuracy plans report_accuracy; do \
-		$(BIN)/python -m benchmarks.$$name --device cuda --out benchmarks/results/cuda; done
+# With the packages that $(PYTHON) has, so that it needs no network.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(PARTS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

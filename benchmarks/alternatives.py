@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint_sequential
 from torch.utils.data import IterableDataset
 
-from benchmarks.harness import plain_loop, sixteen_bits
+from benchmarks.harness import not_installed, plain_loop, sixteen_bits
 from benchmarks.workloads import Workload
 
 
@@ -51,6 +51,12 @@ class Alternative:
         return ", ".join(part for part in parts if part) or "plain loop"
 
     @property
+    def missing(self) -> list[str]:
+        """The packages that it needs and that are not installed."""
+        hosts = {"Lightning": ["lightning"], "transformers Trainer": ["transformers"]}
+        return not_installed(*hosts.get(self.host, []), *["bitsandbytes"] * self.eight_bits)
+
+    @property
     def rounds(self) -> bool:
         return self.half or self.eight_bits
 
@@ -65,7 +71,7 @@ class Alternative:
 
     def __call__(self, job: Workload, device: torch.device, after_update: Callable[[], None]) -> None:
         if self.own_checkpoints:
-            job.model.activation_checkpointing_enable()
+            job.model.gradient_checkpointing_enable()
         if self.segments:
             job = replace(job, model=Segmented(job.model, self.segments))
         job = compiled(job, self.compile_budget)

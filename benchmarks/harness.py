@@ -2,8 +2,10 @@
 
 import argparse
 import gc
+import importlib.util
 import json
 import multiprocessing
+import os
 import platform
 import statistics
 import time
@@ -20,6 +22,7 @@ import lowmem
 from benchmarks.workloads import Workload
 
 MIB = 2**20
+RESULTS = Path(os.environ.get("LOWMEM_RESULTS") or "benchmarks/results")
 _MOST_PAIRS, _FEWEST_PAIRS, _SECONDS_OF_PAIRS = 11, 5, 3
 
 # Trains for ever, and calls its last argument after each update. So a library may own the loop.
@@ -35,8 +38,27 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="small sizes")
     parser.add_argument("--device", type=torch.device, default=torch.device(best))
-    parser.add_argument("--out", type=Path, default=Path("benchmarks/results"), help="for tables and charts")
+    parser.add_argument("--out", type=Path, default=RESULTS, help="for tables and charts")
     return parser
+
+
+def not_installed(*packages: str) -> list[str]:
+    return [name for name in packages if importlib.util.find_spec(name) is None]
+
+
+def stopwatch(device: torch.device) -> Callable[[], float]:
+    """Gives the seconds from now until the device has finished. A GPU is timed by its own events."""
+    backend = torch.get_device_module(device)
+    backend.synchronize()
+    is_gpu, started = device.type == "cuda", time.perf_counter()
+    start = backend.current_stream().record_event(backend.Event(enable_timing=True)) if is_gpu else None
+
+    def seconds() -> float:
+        end = backend.current_stream().record_event(backend.Event(enable_timing=True)) if is_gpu else None
+        backend.synchronize()
+        return start.elapsed_time(end) / 1e3 if is_gpu else time.perf_counter() - started
+
+    return seconds
 
 
 def sixteen_bits(device: torch.device) -> torch.dtype:
@@ -59,15 +81,18 @@ def plain_loop(job: Workload, device: torch.device, after_update: Callable[[], N
 
 
 def lowmem_loop(
-    strategies: list[lowmem.Strategy], job: Workload, device: torch.device, after_update: Callable[[], None]
+    strategies: list[lowmem.Strategy],
+    job: Workload,
+    device: torch.device,
+    after_update: Callable[[], None],
+    budget: int | None = None,
 ) -> None:
     class AfterUpdate(lowmem.Callback):
         def on_update(self, trainer: lowmem.Trainer) -> None:
             after_update()
 
-    trainer = lowmem.Trainer(
-        job.model, strategies, callbacks=[AfterUpdate()], device=device, progress=False, **job.options
-    )
+    options = {"budget": budget, "device": device, "progress": False, **job.options}
+    trainer = lowmem.Trainer(job.model, strategies, callbacks=[AfterUpdate()], **options)
     trainer.fit([job.batch], max_steps=10**9)
     raise KeyboardInterrupt  # Only a signal ends that.
 
@@ -101,10 +126,10 @@ def peak_of(loop: Loop, build: Callable[[], Workload], device: torch.device) -> 
 def measured(loop: Loop, build: Callable[[], Workload], device: torch.device) -> dict[str, Any]:
     """The peak as above. Then each step is timed against a plain one just before it, which cancels drift."""
     twin, ratios, seconds = build(), [], []
-    metering, start, plain_seconds = ExitStack(), 0.0, 0.0
+    metering, elapsed, plain_seconds = ExitStack(), stopwatch(device), 0.0
 
     def is_done(updates: int) -> bool:
-        nonlocal start, plain_seconds
+        nonlocal elapsed, plain_seconds
         if updates < 2:
             return False
         if updates == 2:
@@ -112,15 +137,13 @@ def measured(loop: Loop, build: Callable[[], Workload], device: torch.device) ->
             twin.model.to(device)
             plain_step(twin, device)
         else:
-            seconds.append(time.perf_counter() - start)
+            seconds.append(elapsed())
             ratios.append(seconds[-1] / plain_seconds)
         if len(ratios) >= (_FEWEST_PAIRS if sum(seconds) > _SECONDS_OF_PAIRS else _MOST_PAIRS):
             return True
-        before = time.perf_counter()
+        elapsed = stopwatch(device)
         plain_step(twin, device)
-        torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
-        plain_seconds = start - before
+        plain_seconds, elapsed = elapsed(), stopwatch(device)
         return False
 
     with metering:

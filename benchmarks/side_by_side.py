@@ -51,11 +51,13 @@ def survey(build: Build, device: torch.device) -> dict[str, Any]:
         replace(checkpoints, host="transformers Trainer", pieces=many),
         replace(checkpoints, host="transformers Trainer", pieces=many, half=True, eight_bits=True),
     ]
+    skipped = {str(way): way.missing for way in ways if way.missing}
+    ways = [way for way in ways if not way.missing]
     piece = {way: -(-len(tensors[0]) // way.pieces) for way in ways if way.splits_statistics(job.model)}
     terms = {way: Ask(0, way.rounds, way.compile_budget, piece.get(way)) for way in ways}
     resident = {each.data_ptr(): each.nbytes for each in [*job.model.state_dict().values(), *tensors]}
     exact = {way: way.is_exact(job.model) for way in ways}
-    return {"terms": terms, "exact": exact, "floor_bytes": sum(resident.values())}
+    return {"terms": terms, "exact": exact, "skipped": skipped, "floor_bytes": sum(resident.values())}
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,8 @@ def compare(build: Build, device: torch.device) -> dict[str, Any]:
     for (name, key), ask in asked.items():
         others[name][key] = str(plans[ask]) if ask in plans else None
     smallest = str(plans[Ask("min")])
-    return {"alternatives": others, "plans": ours, "smallest": smallest, "floor_bytes": found["floor_bytes"]}
+    surveyed = {key: found[key] for key in ("skipped", "floor_bytes")}
+    return {"alternatives": others, "plans": ours, "smallest": smallest, **surveyed}
 
 
 def outcome(theirs: dict[str, Any], ours: dict[str, Any] | None) -> str:
@@ -166,7 +169,8 @@ def describe(workload: str, result: dict[str, Any]) -> str:
     smallest, floor = result["plans"][result["smallest"]], result["floor_bytes"] / MIB
     summary = f"Smallest exact plan: {figures(smallest)}, `{result['smallest']}`. Floor: {floor:,.0f} MiB."
     headings = [workload, "Peak, time", "lowmem on the same terms", "lowmem exact and uncompiled"]
-    return f"{harness.table(headings, rows)}\n\n{summary}"
+    skipped = [f"Skipped, without {' and '.join(why)}: {name}." for name, why in result["skipped"].items()]
+    return "\n\n".join([harness.table(headings, rows), summary, *skipped])
 
 
 def main() -> None:

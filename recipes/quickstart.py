@@ -4,6 +4,7 @@ python recipes/quickstart.py [--epochs 6]
 """
 
 import argparse
+import gc
 import time
 from typing import Any
 
@@ -18,9 +19,9 @@ from lowmem import Autocast, CheckpointSequential, GradientAccumulation, Trainer
 
 RUNS: dict[str, dict[str, Any]] = {
     "plain": {},
-    "a 16 MiB budget (exact)": {"budget": "16MiB"},
+    "a 96 MiB budget (exact)": {"budget": "96MiB"},
     "checkpointing (exact)": {"strategies": [CheckpointSequential()]},
-    "micro-batches (exact)": {"strategies": [GradientAccumulation(micro_batch_size=16)]},
+    "micro-batches (exact)": {"strategies": [GradientAccumulation(micro_batch_size=64)]},
     "checkpointing + autocast": {"strategies": [CheckpointSequential(), Autocast()]},
 }
 
@@ -60,10 +61,12 @@ def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
 def train(options: dict[str, Any], epochs: int) -> str:
     torch.manual_seed(0)
     train_set, test_set = digits()
+    gc.collect()
+    held = torch.cuda.memory_allocated()  # cuBLAS keeps its workspaces from the first run, and all use them.
     with lowmem.measure() as memory:  # Two steps, since the optimizer's state only exists in the second.
         trainer = Trainer(
             build_model(),
-            train_data=DataLoader(train_set, batch_size=64, shuffle=True),
+            train_data=DataLoader(train_set, batch_size=256, shuffle=True),
             loss_fn=F.cross_entropy,
             metrics={"accuracy": accuracy},
             **options,
@@ -72,8 +75,8 @@ def train(options: dict[str, Any], epochs: int) -> str:
     start = time.perf_counter()
     trainer.fit(epochs=epochs)
     seconds = time.perf_counter() - start
-    scores = trainer.evaluate(DataLoader(test_set, batch_size=64))
-    return f"{scores['accuracy']:10.1%}{memory.peak_bytes / 2**20:10.1f}{seconds:10.1f}"
+    scores = trainer.evaluate(DataLoader(test_set, batch_size=256))
+    return f"{scores['accuracy']:10.1%}{(held + memory.peak_bytes) / 2**20:10.1f}{seconds:10.1f}"
 
 
 def main() -> None:

@@ -182,7 +182,8 @@ def printable(text: str) -> str:
 def _wrapped(line: str, width: int) -> str:
     if re.match(r"(\d+\.|-) +\w+=", line):  # A line to paste stays whole.
         return line
-    return textwrap.fill(line, width, subsequent_indent=" " * (len(line) - len(line.lstrip())))
+    indent = " " * (len(line) - len(line.lstrip()))
+    return textwrap.fill(line, width, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def as_html(parts: list[Part], plot: Callable[[], Any]) -> str:

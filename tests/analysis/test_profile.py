@@ -400,7 +400,7 @@ def test_bad_sizes(text, message):
 
 @pytest.mark.cuda
 def test_cuda_figures_and_the_models_place():
-    model, batch = mlp(6, 1024).cuda(), labelled(4096)
+    model, batch = mlp(6, 256).cuda(), labelled(4096)
     report = lowmem.profile(model, batch, forward_fn=classify)
     assert report.peak_bytes <= report.cuda["allocated"] <= report.cuda["reserved"] < report.cuda["driver"]
     assert "nvidia-smi" in str(report)

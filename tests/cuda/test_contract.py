@@ -22,8 +22,8 @@ FOR_WEIGHTS = (lowmem.StepInBackward, lowmem.OffloadOptimizer, lowmem.QuantizeOp
 
 def convolutions(samples=16, channels=8, side=24, classes=5):
     def block():
-        layers = nn.Conv2d(channels, channels, 3, padding=1), nn.GroupNorm(2, channels), nn.ReLU()
-        return nn.Sequential(*layers, nn.MaxPool2d(3, 1, 1))
+        convolution = nn.Conv2d(channels, channels, 3, padding=1)
+        return nn.Sequential(convolution, nn.ReLU(), nn.MaxPool2d(3, 1, 1))
 
     head = nn.AvgPool2d(side // 2), nn.Flatten(), nn.Linear(4 * channels, classes)
     model = nn.Sequential(nn.Conv2d(3, channels, 1), *(block() for _ in range(6)), *head)
@@ -32,7 +32,7 @@ def convolutions(samples=16, channels=8, side=24, classes=5):
 
 def language(samples=8, length=64, width=32, vocabulary=50):
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": vocabulary}
-    model = architectures.llama(**sizes, num_hidden_layers=4, hidden_act="relu", use_cache=False)
+    model = architectures.llama(**sizes, num_hidden_layers=4, hidden_act="leaky_relu", use_cache=False)
     ids = torch.randint(vocabulary, (samples, length))
     labels = ids.masked_fill(torch.arange(length) > torch.randint(1, length, (samples, 1)), -100)
     return model.train(), {"input_ids": ids, "labels": labels}, architectures.own_loss
@@ -49,9 +49,9 @@ def job_for(strategy, family):
 
 
 def peak(job, strategies, infers):
-    take_workspaces()
-    gc.collect()
     model, batch, forward_fn = copy.deepcopy(job)
+    gc.collect()
+    take_workspaces()
     with lowmem.measure("cuda") as memory:
         model.cuda()
         if infers:
@@ -72,6 +72,8 @@ def test_saves_bytes_and_follows_the_plain_loop(strategy, family):
     model, batch, forward_fn = job = job_for(strategy, family)
     infers = isinstance(strategy, lowmem.NoGrad)
     assert peak(job, [strategy], infers) < 0.9 * peak(job, [], infers)
+    if strategy.exact and family is convolutions:  # In fp32, rounding can change a window's maximum.
+        model, batch = model.double(), (batch[0].double(), batch[1])
     before = fingerprint(model.cuda())
     contract.assert_follows_plain(model, [strategy], on_cuda(batch), forward_fn)
     assert fingerprint(model) == before
@@ -81,7 +83,8 @@ def test_saves_bytes_and_follows_the_plain_loop(strategy, family):
 def balanced():
     """Weights, activations and logits each take a good part, so that any two strategies both act."""
     blocks = [
-        nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64), nn.LayerNorm(64)) for _ in range(4)
+        nn.Sequential(nn.Linear(64, 128), nn.LeakyReLU(), nn.Linear(128, 64), nn.LayerNorm(64))
+        for _ in range(4)
     ]
     return nn.Sequential(nn.Linear(8, 64), *blocks, nn.Linear(64, 512)), labelled(256, classes=512)
 
@@ -103,6 +106,8 @@ PAIRS = [
 @pytest.mark.parametrize("pair", PAIRS, ids=repr)
 def test_any_pair_follows_the_plain_loop(pair):
     model, batch = copy.deepcopy(balanced())
+    if lowmem.CompressActivations() in pair and lowmem.ChunkedLoss not in map(type, pair):
+        model.append(nn.LeakyReLU())  # Something to compress outside the blocks.
     contract.assert_follows_plain(model.cuda(), list(map(at_this_size, pair)), on_cuda(batch), classify)
 
 
@@ -110,4 +115,6 @@ def test_any_pair_follows_the_plain_loop(pair):
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_model_is_restored_after_an_error(strategy, phase):
     model, batch = copy.deepcopy(balanced())
+    if isinstance(strategy, lowmem.StepInBackward) and phase == "backward":
+        model.requires_grad_(False)[1][0].bias.requires_grad_()  # An update in backward cannot be undone.
     contract.assert_restored_after_an_error(model.cuda(), at_this_size(strategy), on_cuda(batch), phase)

@@ -73,6 +73,11 @@ def end_of(stream):
     return end
 
 
+def milliseconds_between(first, second):
+    torch.cuda.synchronize()
+    return first.elapsed_time(second)
+
+
 @simulated_only
 @pytest.mark.parametrize("direction", ["to the host", "to the device"])
 def test_memory_is_not_freed_under_a_copy(direction):
@@ -87,7 +92,7 @@ def test_memory_is_not_freed_under_a_copy(direction):
     stored.copy = None
     assert torch.cuda.memory_allocated() < held
     assert not copied.query()
-    assert copied.elapsed_time(end_of(torch.cuda.current_stream())) >= 0
+    assert milliseconds_between(copied, end_of(torch.cuda.current_stream())) >= 0
 
 
 @simulated_only
@@ -98,7 +103,7 @@ def test_a_fetch_does_not_overwrite_freed_memory_that_a_kernel_still_reads():
     large @ large
     read = end_of(torch.cuda.current_stream())
     stored.fetch()
-    assert read.elapsed_time(end_of(store.side)) > 0
+    assert milliseconds_between(read, end_of(store.side)) > 0
 
 
 @real_only

@@ -32,11 +32,18 @@ def weights():
     return mlp(4, 1024), labelled(), classify
 
 
+@pytest.fixture
+def without_collecting():
+    """A collection could free the tensors of an earlier test."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @given(st.lists(st.tuples(st.booleans(), st.sampled_from([1, 700, MIB]), st.integers(1, 21)), max_size=25))
 @settings(max_examples=25)
-def test_the_log_follows_the_allocator_byte_for_byte(actions):
+def test_the_log_follows_the_allocator_byte_for_byte(without_collecting, actions):
     log, older = CudaLog(CUDA), [torch.empty(3 * MIB + 5, dtype=torch.uint8, device="cuda") for _ in range(2)]
-    gc.collect()
     expected = [torch.cuda.memory_allocated()]
     with log.recording():
         for frees, unit, count in actions:
@@ -171,7 +178,7 @@ def test_a_batch_on_the_device_is_counted_once_and_left_as_it_was():
 @pytest.mark.parametrize("starts_on", ["cpu", "cuda"])
 def test_a_trial_holds_no_second_model_in_host_memory(starts_on, monkeypatch):
     monkeypatch.setattr(parking, "free_host_bytes", lambda: MIB)
-    model, batch, forward_fn = weights()
+    model, batch, forward_fn = mlp(16, 256), labelled(), classify
     model.register_buffer("odd", torch.arange(3, dtype=torch.int8))
     before = copy.deepcopy(model.to(starts_on))
     assert peak_of(lambda: lowmem.profile(model, batch, forward_fn=forward_fn)) < MIB

@@ -1,4 +1,4 @@
-"""How often a steady step makes the host wait for the device. docs/cuda.md names each wait that is allowed."""
+"""How often a steady step makes the host wait for the device. docs/cuda.md names the allowed waits."""
 
 import copy
 
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lowmem
-from tests.cuda.support import counting_waits, on_cuda, simulated_only
+from tests.cuda.support import counting_waits, gpu, on_cuda, simulated_only
 from tests.cuda.test_contract import at_this_size, balanced, convolutions
 from tests.strategies.test_contract import EVERY
 from tests.support import assert_same_state, assert_trains_as_plain, classify, labelled, mlp, sgd, tiny_model
@@ -178,8 +178,12 @@ def test_compressed_pooling_needs_no_wait():
 @simulated_only
 @pytest.mark.parametrize("fused", [True, False])
 def test_the_next_batch_is_loaded_while_the_device_works(fused):
-    model, batch, ends, busy = mlp(3, 1024), on_cuda(labelled(512)), [], []
-    model[0].bias.register_hook(lambda _: ends.append(torch.cuda.current_stream().record_event()))
+    model, batch, ends, busy = mlp(), on_cuda(labelled()), [], []
+
+    @model[0].bias.register_hook
+    def end_with_a_slow_kernel(_):
+        gpu.runtime.launch(torch.cuda.current_stream().cuda_stream, 0.1)
+        ends.append(torch.cuda.current_stream().record_event())
 
     def data():
         for _ in range(3):

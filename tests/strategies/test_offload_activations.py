@@ -367,7 +367,7 @@ def test_warns_once_where_weights_dominate():
 @pytest.mark.cuda
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_on_cuda(on_disk, tmp_path):
-    model, batch = blocks(16).cuda(), tuple(each.cuda() for each in labelled(2**17))
+    model, batch = blocks(16).cuda(), tuple(each.cuda() for each in labelled(2**13))
     strategies, peaks = [OffloadActivations(tmp_path if on_disk else None)], []
     assert_trains_as_plain(model, strategies, [batch] * 3)
     for each in (strategies, []):

@@ -204,9 +204,9 @@ def test_auto_finishes_under_a_real_limit_at_which_plain_training_dies():
 
 @pytest.mark.cuda
 def test_auto_respects_a_gpus_share():
-    model, batch = mlp(12, 1024), labelled(30_000)
+    model, batch = mlp(24, 32), labelled(100_000)
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(600 * 2**20 / torch.cuda.mem_get_info()[1])
+    torch.cuda.set_per_process_memory_fraction(250 * 2**20 / torch.cuda.mem_get_info()[1])
     try:
         trainer = lowmem.Trainer(model, loss_fn=F.cross_entropy, budget="auto", device="cuda")
         assert len(trainer.fit([batch], max_steps=2).losses) == 2

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from lowmem.core.tensors import size_in_bytes
+from lowmem.strategies.packing.chunks import has_values
 from lowmem.strategies.pinned import Arena
 
 
@@ -52,7 +53,8 @@ class InHost:
     def __init__(self, tensor: Tensor, store: "HostStore", place: tuple[int, int]) -> None:
         self._store, self.place, self.size = store, place, size_in_bytes(tensor)
         self._length, self._dtype = len(tensor), tensor.dtype
-        self._extents = store.arena.take(self.size)
+        # A dry run copies nothing, but its blocks stay on the device for as long as real ones do.
+        self._extents = store.arena.take(self.size if has_values(tensor) else 0)
         weakref.finalize(self, store.arena.give_back, self._extents)
         tensor = tensor.contiguous()
         self.copy: _Copy | None = _Copy(tensor, store.arena.pairs(self._extents, tensor), store.side)

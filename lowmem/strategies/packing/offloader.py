@@ -45,12 +45,12 @@ class Offloader(AbstractContextManager["Offloader"]):
         return [restore] * len(uses)
 
     def _move(self, tensor: Tensor, order: int) -> Restore:
-        if not has_values(tensor):
-            return partial(torch.empty, len(tensor), dtype=tensor.dtype, device=tensor.device)
         if self._goes_to_host(tensor.device):
             if tensor.device not in self._hosts:
                 self._hosts[tensor.device] = HostStore(tensor.device)
             return self._hosts[tensor.device].put(tensor, order)
+        if not has_values(tensor):
+            return partial(torch.empty, len(tensor), dtype=tensor.dtype, device=tensor.device)
         self._disk = self._disk or DiskStore(scratch_folder(self._directory))
         return self._disk.put(tensor)
 

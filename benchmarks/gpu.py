@@ -2,7 +2,7 @@
 
 It installs nothing. Each part writes its log and tables into a folder of its own in $LOWMEM_RESULTS.
 
-python -m benchmarks.gpu [PART ...]
+python -m benchmarks.gpu [PART ...] [--quick]
 """
 
 import argparse
@@ -44,11 +44,12 @@ PARTS = {
 }
 
 
-def run(part: Part, folder: Path) -> str:
+def run(part: Part, folder: Path, quick: bool) -> str:
     if missing := not_installed(*part.needs):
         return f"skipped, without {' and '.join(missing)}"
     folder.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-u", "-m", *part.command.split()]
+    command += ["--quick"] if quick and part.command.startswith("benchmarks") else []
     variables = os.environ | {"LOWMEM_RESULTS": str(folder)}
     with (folder / "log.txt").open("w") as log:
         # In a session of its own, so that its workers can be stopped with it.
@@ -67,14 +68,16 @@ def main() -> int:
     parser.add_argument(
         "parts", nargs="*", help="the parts, or the starts of their names:\n" + "\n".join(PARTS)
     )
-    asked = parser.parse_args().parts or [""]
+    parser.add_argument("--quick", action="store_true", help="small sizes")
+    options = parser.parse_args()
+    asked = options.parts or [""]
     if unknown := [start for start in asked if not any(name.startswith(start) for name in PARTS)]:
         parser.error(f"there is no part {unknown[0]!r}. Choose from: {', '.join(PARTS)}")
     if not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} sees no CUDA device. Run this on a machine with one")
     failed = False
     for name in (name for name in PARTS if name.startswith(tuple(asked))):
-        outcome = run(PARTS[name], RESULTS / name)
+        outcome = run(PARTS[name], RESULTS / name, options.quick)
         failed |= outcome.startswith("failed")
         print(f"{name}: {outcome}", flush=True)
     return failed

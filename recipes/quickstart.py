@@ -1,6 +1,6 @@
 """Train a small ResNet on scikit-learn's handwritten digits, plainly and then in less memory.
 
-python recipes/quickstart.py [--epochs 6]
+python recipes/quickstart.py [--epochs 6] [--runs plain ...]
 """
 
 import argparse
@@ -82,10 +82,12 @@ def train(options: dict[str, Any], epochs: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--epochs", type=int, default=6)
-    epochs = parser.parse_args().epochs
+    parser.add_argument("--runs", nargs="+", default=[""], help="only the runs whose names start so")
+    asked = parser.parse_args()
     print(f"{'':26}{'accuracy':>10}{'peak MiB':>10}{'seconds':>10}")
     for name, options in RUNS.items():
-        print(f"{name:26}{train(options, epochs)}")
+        if name.startswith(tuple(asked.runs)):
+            print(f"{name:26}{train(options, asked.epochs)}")
 
 
 if __name__ == "__main__":

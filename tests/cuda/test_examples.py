@@ -1,0 +1,41 @@
+"""The demo, the first examples and the GPU's benchmarks, each in a process of its own."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.cuda.support import gpu
+from tests.test_examples import EXAMPLE, ROOT, quickstart_rows, run
+
+pytestmark = pytest.mark.cuda
+LARGEST_WORKSPACES = "h100"
+
+
+@pytest.mark.parametrize("card", ["rtx4090", "h100", "t4"] if gpu is not None else ["its own"])
+def test_the_demo_trains_on_real_images_within_its_budget(card):
+    plain, budgeted = quickstart_rows("--runs", "plain", "a 96 MiB", SIM_GPU_CARD=card)
+    assert budgeted.peak <= 96 < plain.peak
+    assert budgeted.accuracy == pytest.approx(plain.accuracy, abs=3)
+    assert budgeted.accuracy > 30  # Guessing gets 10.
+
+
+@pytest.mark.parametrize(("page", "budget"), [("README.md", 192), ("docs/budgets.md", 160)])
+def test_the_first_examples_keep_their_budgets_beside_the_largest_workspaces(page, budget):
+    example = EXAMPLE.search((ROOT / page).read_text())[1]
+    assert f'budget="{budget}MiB"' in example
+    meter = "assert trainer.added_strategies; print(torch.cuda.max_memory_allocated())"
+    printed = run("-c", example + meter, SIM_GPU_CARD=LARGEST_WORKSPACES)
+    assert int(printed.split()[-1]) <= budget * 2**20
+
+
+def test_make_gpu_writes_where_it_is_told(tmp_path):
+    assert run("-m", "benchmarks.gpu", "rates", "--quick", LOWMEM_RESULTS=str(tmp_path)) == "rates: passed\n"
+    assert json.loads((tmp_path / "rates" / "rates.json").read_text())["results"]["reading a number"] > 0
+
+
+def test_make_gpu_names_its_parts_for_one_that_it_lacks():
+    done = subprocess.run([sys.executable, "-m", "benchmarks.gpu", "rats"], cwd=ROOT, capture_output=True)
+    assert done.returncode == 2
+    assert b"no part 'rats'. Choose from: tests, budgets, rates" in done.stderr

@@ -1,5 +1,5 @@
 import sys
 
-from lowmem_cli import main
+from lowmem.cli.main import main
 
 sys.exit(main())

@@ -6,7 +6,7 @@ import pytest
 import torch.nn.functional as F
 
 import lowmem
-from lowmem_cli import main
+from lowmem.cli.main import main
 from tests.support import labelled, mlp
 
 

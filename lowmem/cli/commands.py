@@ -7,15 +7,15 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from typing import Any
 
-from lowmem.analysis.comparison import compare
-from lowmem.analysis.plots import check_plot_path
-from lowmem.analysis.profiling import estimate, profile
+from lowmem.base.figures import check_plot_path
+from lowmem.base.sizes import parse_size
 from lowmem.cli.sources import load
 from lowmem.cli.strategy_code import parse_named, parse_strategies
-from lowmem.core.errors import LowmemWarning
-from lowmem.core.sizes import parse_size
+from lowmem.errors import LowmemWarning
 from lowmem.planning.budgets import parse_budget
 from lowmem.planning.planner import plan
+from lowmem.reports.comparison import compare
+from lowmem.reports.profiling import estimate, profile
 
 _DEFAULT_SETS = ["CheckpointSequential()", "Autocast()", "CheckpointSequential(), Autocast()"]
 

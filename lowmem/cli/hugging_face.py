@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowmem.core.errors import ConfigError
+from lowmem.errors import ConfigError
 
 _LABEL_PER_SAMPLE = ("SequenceClassification", "ImageClassification", "AudioClassification")
 _LABEL_PER_TOKEN = ("CausalLM", "MaskedLM", "LMHeadModel", "ConditionalGeneration", "TokenClassification")

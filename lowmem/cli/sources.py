@@ -15,10 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lowmem.analysis.profiling import profile
+from lowmem.base.nested import describe
 from lowmem.cli.hugging_face import hugging_face_job
-from lowmem.core.batches import describe
-from lowmem.core.errors import ConfigError
+from lowmem.errors import ConfigError
+from lowmem.reports.profiling import profile
 
 _OPTIMIZERS: dict[str, Callable[[Any], torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from lowmem.core.errors import ConfigError
+import lowmem
 from lowmem.core.strategy import Strategy
+from lowmem.errors import ConfigError
 
 _DTYPES = {"bfloat16": torch.bfloat16, "bf16": torch.bfloat16}
 _DTYPES |= {"float16": torch.float16, "fp16": torch.float16, "half": torch.float16}
@@ -33,11 +34,8 @@ def parse_strategies(code: str) -> list[Strategy]:
 
 
 def _known() -> dict[str, Any]:
-    return {
-        kind.__name__: kind
-        for kind in Strategy.__subclasses__()
-        if kind.__module__.startswith("lowmem.strategies.")
-    }
+    public = {name: getattr(lowmem, name) for name in lowmem.__all__}
+    return {name: kind for name, kind in public.items() if Strategy in getattr(kind, "__bases__", ())}
 
 
 def _strategy(node: ast.expr) -> Strategy:

@@ -1,1 +1,1 @@
-"""Strategies' contract, the training step, and what both stand on."""
+"""What a strategy is, and how the parts of several strategies are merged."""

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from lowmem.core.compiling import COMPILED_CALL
 from lowmem.core.engine import Engine
-from lowmem.core.errors import ConfigError, ConflictError, require_instance
-from lowmem.core.packing import Packer
-from lowmem.core.strategy import Context, Hooks, Stateful, Strategy, Target, Wrapper
+from lowmem.core.strategy import Context, Hooks, Stateful, Strategy, Target
+from lowmem.errors import ConfigError, ConflictError, require_instance
+from lowmem.model.compiling import COMPILED_CALL
+from lowmem.model.patching import Wrapper
+from lowmem.saved_tensors.packing import Packer
 
 _SINGLE_PARTS = {
     "autocast": "set the precision of the forward pass",

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lowmem.core.batches import map_tensors
+from lowmem.base.nested import map_tensors
 
 _expected: ContextVar[bool] = ContextVar("deferred_expected", default=False)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from lowmem.core.processes import Processes
+from lowmem.distributed.processes import Processes
 
 
 class Sweep(ABC):

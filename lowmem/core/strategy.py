@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from lowmem.core import activity
-from lowmem.core.packing import Packer
+from lowmem.model.patching import Wrapper
+from lowmem.saved_tensors.packing import Packer
 
-# Called as wrapper(call, *args, **kwargs), in place of call(*args, **kwargs).
-Wrapper = Callable[..., Any]
 # A module, which stands for its `forward`, or a module and the name of another method.
 Target = nn.Module | tuple[nn.Module, str]
 

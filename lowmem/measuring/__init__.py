@@ -1,1 +1,1 @@
-"""The memory meter and the trace of a model's modules."""
+"""The memory meter, and the logs of allocations in real runs and dry runs."""

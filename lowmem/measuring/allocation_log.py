@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._C import _profiler
 
-from lowmem.core.errors import ConfigError
+from lowmem.errors import ConfigError
 
 _MARK = "lowmem.mark#"
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lowmem.core.errors import ConfigError
+from lowmem.errors import ConfigError
 from lowmem.measuring.allocation_log import Allocation, Overhead, address_of
 from lowmem.measuring.cuda_workspaces import held_by_cublas, in_whole_blocks
 

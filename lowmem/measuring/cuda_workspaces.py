@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem.core.tensors import size_in_bytes
+from lowmem.base.tensors import size_in_bytes
 
 aten = torch.ops.aten
 _THREADS = 2  # cuBLAS has workspaces for each thread, and backward runs on one of its own.

@@ -12,10 +12,10 @@ from torch.optim.optimizer import _foreach_supported_types as _types_for_optimiz
 from torch.utils._foreach_utils import _foreach_supported_types as _types_for_norms
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lowmem.core.tensors import in_backward
+from lowmem._torch.shape_rules import MISSING_RULES
+from lowmem.base.tensors import in_backward
 from lowmem.measuring.allocation_log import Allocation, Overhead
 from lowmem.measuring.cuda_workspaces import cublas_workspaces, uses_cublas
-from lowmem.measuring.shape_rules import MISSING_RULES
 from lowmem.measuring.storage_log import StorageLog
 from lowmem.measuring.workspaces import with_kept_workspace, workspace_bytes
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-from lowmem.core.devices import Device, choose_device
+from lowmem.base.devices import Device, choose_device
 from lowmem.measuring.allocation_log import AllocationLog
 
 _POLL_SECONDS = 0.0005

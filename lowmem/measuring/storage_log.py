@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lowmem.core.batches import tensors_in
-from lowmem.core.tensors import storage_of
+from lowmem.base.nested import tensors_in
+from lowmem.base.tensors import storage_of
 from lowmem.measuring.allocation_log import Allocation
 from lowmem.measuring.cuda_workspaces import in_whole_blocks
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lowmem.core.batches import tensors_in
-from lowmem.core.tensors import in_backward
+from lowmem.base.nested import tensors_in
+from lowmem.base.tensors import in_backward
 
 
 @dataclass

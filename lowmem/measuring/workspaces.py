@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem.core.devices import cpu_emulates_bf16, cpu_stops_at_avx2
-from lowmem.core.tensors import size_in_bytes
+from lowmem.base.devices import cpu_emulates_bf16, cpu_stops_at_avx2
+from lowmem.base.tensors import size_in_bytes
 from lowmem.measuring.cuda_workspaces import kernel_workspace_bytes
 
 aten = torch.ops.aten

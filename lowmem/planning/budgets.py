@@ -4,14 +4,14 @@ from typing import Literal
 
 import torch
 
-from lowmem.analysis.job import Job
-from lowmem.core.batches import tensors_in
-from lowmem.core.devices import free_bytes
-from lowmem.core.errors import ConfigError
-from lowmem.core.optimizer_state import home_of
-from lowmem.core.sizes import parse_size
-from lowmem.core.tensors import storage_of
+from lowmem.base.devices import free_bytes
+from lowmem.base.nested import tensors_in
+from lowmem.base.sizes import parse_size
+from lowmem.base.tensors import storage_of
+from lowmem.errors import ConfigError
 from lowmem.measuring.cuda_workspaces import held_by_cublas
+from lowmem.storage.optimizer_state import home_of
+from lowmem.trials.job import Job
 
 Budget = int | Literal["auto", "min"]
 # What is left for the allocator's gaps, and on a CPU for Python and the kernels' own buffers.

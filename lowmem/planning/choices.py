@@ -6,25 +6,24 @@ from itertools import product
 
 from torch import nn
 
-from lowmem.analysis.compiled import Compilation
-from lowmem.analysis.job import Job
-from lowmem.core.devices import fast_low_precision
-from lowmem.core.errors import LowmemError
-from lowmem.core.samples import count_samples
+from lowmem.base.devices import fast_low_precision
+from lowmem.base.samples import count_samples
 from lowmem.core.strategy import Strategy
-from lowmem.strategies.autocast import Autocast
-from lowmem.strategies.checkpoint_blocks import CheckpointBlocks
-from lowmem.strategies.checkpoint_sequential import CheckpointSequential
-from lowmem.strategies.checkpoint_tiles import CheckpointTiles
-from lowmem.strategies.chunked_loss import ChunkedLoss
-from lowmem.strategies.compress_activations import CompressActivations
-from lowmem.strategies.gradient_accumulation import GradientAccumulation
-from lowmem.strategies.half import Half
-from lowmem.strategies.layout.repeated import repeated_blocks
-from lowmem.strategies.offload_activations import OffloadActivations
-from lowmem.strategies.offload_optimizer import OffloadOptimizer
-from lowmem.strategies.quantize_optimizer import QuantizeOptimizer
-from lowmem.strategies.step_in_backward import StepInBackward
+from lowmem.errors import LowmemError
+from lowmem.model.repeated import repeated_blocks
+from lowmem.strategies.accumulation import GradientAccumulation
+from lowmem.strategies.activations.compress_activations import CompressActivations
+from lowmem.strategies.activations.offload_activations import OffloadActivations
+from lowmem.strategies.checkpoint.checkpoint_blocks import CheckpointBlocks
+from lowmem.strategies.checkpoint.checkpoint_sequential import CheckpointSequential
+from lowmem.strategies.logits.chunked_loss import ChunkedLoss
+from lowmem.strategies.optimizer.offload_optimizer import OffloadOptimizer
+from lowmem.strategies.optimizer.quantize_optimizer import QuantizeOptimizer
+from lowmem.strategies.optimizer.step_in_backward import StepInBackward
+from lowmem.strategies.precision import Autocast, Half
+from lowmem.strategies.tiles.checkpoint_tiles import CheckpointTiles
+from lowmem.trials.compiled import Compilation
+from lowmem.trials.job import Job
 
 _SHARES_OF_BLOCKS = 8
 _LESSER_EFFORTS = (0.4, 0.7)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lowmem.analysis.job import Job
-from lowmem.core.devices import cpu_has_bf16
+from lowmem.base.devices import cpu_has_bf16
 from lowmem.measuring.work import Work
 from lowmem.planning.choices import Choice, Levers
 from lowmem.planning.trials import Trials
+from lowmem.trials.job import Job
 
 
 class _Rates(NamedTuple):

@@ -1,11 +1,11 @@
 """A plan, and its account of itself."""
 
 from functools import cached_property
-from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lowmem.analysis import plots, render
-from lowmem.core.sizes import format_size
+from lowmem.base.figures import PlotPath, check_plot_path, literal, new_figure, saved_to, unit_for
+from lowmem.base.sizes import format_size
+from lowmem.base.tables import Table, as_text, printable
 from lowmem.core.strategy import Strategy
 from lowmem.planning.reading import Reading
 from lowmem.planning.search import Search
@@ -65,11 +65,11 @@ class Plan:
             found.append(next(search.fitting(int(_NEXT_BUDGET * found[-1].peak)), smallest))
         return list(map(self._option, found))
 
-    def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
+    def plot(self, path: PlotPath = None) -> "Figure":
         """Time against memory over all budgets. It is saved if `path` is given, as PNG or SVG."""
-        plots.check_plot_path(path)
+        check_plot_path(path)
         points = [(each.peak_bytes, each.slowdown, _short(each.strategies)) for each in self.options]
-        return plots.options(points, (self.peak_bytes, self.slowdown), self.budget_bytes, path)
+        return _plot_options(points, (self.peak_bytes, self.slowdown), self.budget_bytes, path)
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON."""
@@ -88,15 +88,15 @@ class Plan:
             f"{describe_breakdown(self.breakdown)}."
         )
         if not self.savings:
-            return render.as_text([summary, "It fits as it is, so nothing was added."])
-        table = render.Table(["Added", "Without it, more by", "Exact"], "<>>")
+            return as_text([summary, "It fits as it is, so nothing was added."])
+        table = Table(["Added", "Without it, more by", "Exact"], "<>>")
         table.rows = [
             [type(strategy).__name__, format_size(size), "yes" if strategy.exact else "no"]
             for strategy, size in self.savings.items()
         ]
         cost = f"The step would need {format_size(self._search.trials.plain.peak)} as it is."
         time = f"It should now take about {self.slowdown:.2f}x the time."
-        return f"{render.as_text([f'{summary} {cost} {time}', table])}\n\n{render.printable(self.code)}"
+        return f"{as_text([f'{summary} {cost} {time}', table])}\n\n{printable(self.code)}"
 
     def _option(self, reading: Reading) -> Option:
         search = self._search
@@ -111,3 +111,23 @@ def describe_breakdown(breakdown: dict[str, int]) -> str:
 
 def _short(strategies: list[Strategy]) -> str:
     return " + ".join(type(each).__name__ for each in strategies) or "plain"
+
+
+def _plot_options(
+    points: list[tuple[int, float, str]], chosen: tuple[int, float], budget: int, path: PlotPath
+) -> "Figure":
+    figure = new_figure(path, height=4.8)
+    axes, (unit, scale) = figure.add_subplot(), unit_for(points[0][0])
+    axes.step(
+        [peak / scale for peak, _, _ in points], [time for _, time, _ in points], where="pre", color="#b5b5b5"
+    )
+    for label in dict.fromkeys(label for _, _, label in points):
+        alike = [(peak / scale, time) for peak, time, name in points if name == label]
+        axes.plot(*zip(*alike, strict=True), "o", label=literal(label))
+    axes.plot(chosen[0] / scale, chosen[1], "k*", markersize=14, fillstyle="none", label="this plan")
+    if budget <= 1.2 * points[0][0]:
+        axes.axvline(budget / scale, color="#c1272d", linewidth=0.8, linestyle=":", label="budget")
+    axes.set(xlabel=f"peak {unit}", ylabel="modelled time, against the plain step", xlim=(0, None))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, fontsize="small")
+    return saved_to(figure, path)

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowmem.analysis.job import Job
-from lowmem.core.devices import Device
-from lowmem.core.errors import BudgetError, ConfigError
-from lowmem.core.sizes import format_size
+from lowmem.base.devices import Device
+from lowmem.base.sizes import format_size
 from lowmem.core.strategy import Strategy
+from lowmem.errors import BudgetError, ConfigError
 from lowmem.planning.budgets import Budget, available_bytes, parse_budget
 from lowmem.planning.choices import Levers
 from lowmem.planning.plan import Plan, describe_breakdown
 from lowmem.planning.reading import Reading
 from lowmem.planning.search import Search
 from lowmem.planning.trials import PLAIN
+from lowmem.trials.job import Job
 
 _NEAR_THE_MINIMUM = 1.05
 _MOST_MINIMA = 3

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from lowmem.analysis.account import CATEGORIES, Change, overhead_in, with_blocks
-from lowmem.analysis.marks import Phase
 from lowmem.planning.choices import Choice
+from lowmem.trials.account import CATEGORIES, Change, overhead_in, with_blocks
+from lowmem.trials.marks import Phase
 
 _WEIGHTS, _GRADIENTS, _OPTIMIZER, _ACTIVATIONS, _BATCH, _OTHER = range(len(CATEGORIES))
 

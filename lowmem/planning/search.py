@@ -10,16 +10,16 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 
-from lowmem.analysis.account import account
-from lowmem.analysis.job import Job
-from lowmem.core.errors import ConfigError
+from lowmem.errors import ConfigError
 from lowmem.planning.budgets import available_bytes
 from lowmem.planning.choices import Choice, Levers
 from lowmem.planning.costs import Costs
 from lowmem.planning.reading import Reading
 from lowmem.planning.splitting import pieces_add_up
 from lowmem.planning.trials import PLAIN, Trials
-from lowmem.strategies.chunking.heads import find_heads, find_table
+from lowmem.strategies.logits.heads import find_heads, find_table
+from lowmem.trials.account import account
+from lowmem.trials.job import Job
 
 _WORTHWHILE = 0.985  # A lever that leaves more of the peak than this is not pulled.
 # How long trials may take is modelled too, so that the same job gets the same ones.

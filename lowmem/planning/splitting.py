@@ -10,15 +10,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lowmem.analysis.job import Job, staged, undisturbed
-from lowmem.analysis.runs import kept_warnings
-from lowmem.core.compiling import all_eager
-from lowmem.core.cuda_settings import without_autotuning, without_tf32
-from lowmem.core.samples import count_samples
-from lowmem.core.steady import SteadyDraws
+from lowmem.base.constant_noise import ConstantNoise
+from lowmem.base.cuda_settings import without_autotuning, without_tf32
+from lowmem.base.samples import count_samples
 from lowmem.core.strategy import Context, Hooks, Strategy
-from lowmem.planning.borrowing import borrowing
-from lowmem.strategies.gradient_accumulation import GradientAccumulation
+from lowmem.model.compiling import all_eager
+from lowmem.strategies.accumulation import GradientAccumulation
+from lowmem.trials.borrowing import borrowing
+from lowmem.trials.job import Job, staged, undisturbed
+from lowmem.trials.runs import kept_warnings
 
 _KEPT_NUMBERS = 512
 _TOLERANCE, _LOSSY_TOLERANCE = 1e-3, 0.1
@@ -73,7 +73,7 @@ def _outline(job: Job) -> tuple[list[Tensor], list[Tensor]]:
         borrowing(job.device) as (make, _),
         undisturbed(job),
         staged(watched, make=make) as stage,
-        SteadyDraws(),
+        ConstantNoise(),
     ):
         stage.update()
         owners = [each for module in job.setup.modules for each in module.modules()]

@@ -6,22 +6,22 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from lowmem.analysis.job import Job
-from lowmem.analysis.marks import FirstStep, Untraceable, record_dry, record_real, shortened
-from lowmem.analysis.runs import kept_warnings
-from lowmem.core.batches import map_tensors
-from lowmem.core.compiling import all_eager, is_refusal_to_compile
-from lowmem.core.cuda_settings import without_autotuning
-from lowmem.core.devices import is_out_of_memory
-from lowmem.core.samples import count_samples, split_evenly
+from lowmem.base.cuda_settings import without_autotuning
+from lowmem.base.devices import is_out_of_memory
+from lowmem.base.nested import map_tensors
+from lowmem.base.samples import count_samples, split_evenly
 from lowmem.measuring.allocation_log import Allocation
-from lowmem.measuring.stand_ins import real_copy
 from lowmem.measuring.work import WorkCounter
-from lowmem.planning.borrowing import borrowing
+from lowmem.model.compiling import all_eager, is_refusal_to_compile
 from lowmem.planning.choices import Choice, Levers
 from lowmem.planning.reading import Reading
-from lowmem.strategies.half import Half
-from lowmem.strategies.worth import NO_SAVING
+from lowmem.strategies.precision import Half
+from lowmem.strategies.savings_check import NO_SAVING
+from lowmem.trials.borrowing import borrowing
+from lowmem.trials.job import Job
+from lowmem.trials.marks import FirstStep, Untraceable, record_dry, record_real, shortened
+from lowmem.trials.runs import kept_warnings
+from lowmem.trials.stand_ins import real_copy
 
 PLAIN = Choice()
 

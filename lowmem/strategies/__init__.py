@@ -1,1 +1,1 @@
-"""One file for each strategy, and the helpers they share."""
+"""The strategies. Each family has a folder, with its public classes beside their machinery."""

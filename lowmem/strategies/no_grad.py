@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lowmem.core.batches import tensors_in
+from lowmem.base.nested import tensors_in
 from lowmem.core.strategy import Context, Hooks, Strategy
 
 

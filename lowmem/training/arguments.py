@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lowmem.core.errors import ConfigError, require_instance
-from lowmem.core.processes import Processes
+from lowmem.distributed.processes import Processes
+from lowmem.errors import ConfigError, require_instance
 from lowmem.training.callbacks import Callback
-from lowmem.training.feed import check_data, length_of, no_batches
+from lowmem.training.data.feed import check_data, length_of, no_batches
 from lowmem.training.save_state import SaveState
 
 

@@ -6,26 +6,26 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lowmem.analysis.job import Job
-from lowmem.analysis.runs import account_of, kept_warnings
-from lowmem.core.batches import tensors_in
-from lowmem.core.errors import BudgetError
-from lowmem.core.optimizer_state import home_of
-from lowmem.core.processes import Processes
-from lowmem.core.samples import count_samples, split_evenly
-from lowmem.core.scaling import BufferGuard
-from lowmem.core.setup import Setup
+from lowmem.base.nested import tensors_in
+from lowmem.base.samples import count_samples, split_evenly
+from lowmem.base.tensors import size_in_bytes
 from lowmem.core.strategy import Strategy
-from lowmem.core.team import NO_BATCH
-from lowmem.core.tensors import size_in_bytes
+from lowmem.distributed.processes import Processes
+from lowmem.errors import BudgetError
+from lowmem.model.buffers import BufferGuard
 from lowmem.planning.budgets import Budget, available_bytes, parse_budget
 from lowmem.planning.choices import Choice, Levers
 from lowmem.planning.planner import plan_job
+from lowmem.step.gradient_sync import NO_BATCH
+from lowmem.step.setup import Setup
+from lowmem.storage.optimizer_state import home_of
+from lowmem.trials.job import Job
+from lowmem.trials.runs import account_of, kept_warnings
 
 _AFTER_RUNNING_OUT, _ROOM_IN_EVALUATION = 0.8, 0.9
 
 
-class Extent(NamedTuple):
+class BatchSize(NamedTuple):
     """How large a batch is, in the ways that memory grows with."""
 
     samples: int
@@ -35,7 +35,7 @@ class Extent(NamedTuple):
     sides: tuple[int, ...] = ()  # Of each tensor, unless the batch is a list of samples.
 
     @classmethod
-    def of(cls, batch: Any) -> "Extent":
+    def of(cls, batch: Any) -> "BatchSize":
         tensors = [] if batch is NO_BATCH else list(tensors_in(batch))
         samples, sizes = count_samples(batch) if tensors else 0, [tensor.numel() for tensor in tensors]
         sides = [side for tensor in tensors if not tensor.is_nested for side in tensor.shape[1:]]
@@ -43,7 +43,7 @@ class Extent(NamedTuple):
         each_side = tuple(side for tensor in stacked for side in tensor.shape[1:])
         return cls(samples, sum(sizes), max(sizes, default=0), max(sides, default=0), each_side)
 
-    def growth_to(self, other: "Extent") -> float:
+    def growth_to(self, other: "BatchSize") -> float:
         pairs = list(zip(self[:-1], other[:-1], strict=True))
         if len(self.sides) == len(other.sides):
             pairs += zip(self.sides, other.sides, strict=True)
@@ -51,7 +51,7 @@ class Extent(NamedTuple):
 
 
 class _Known(NamedTuple):
-    extents: list[Extent]  # Of the batches that it was made for, one from each process.
+    extents: list[BatchSize]  # Of the batches that it was made for, one from each process.
     choice: Choice
     peak: int
     slowdown: float
@@ -73,9 +73,9 @@ class Budgeting:
         self._known: list[_Known] = []
         self._current: _Known | None = None
         self._evaluated: dict[
-            tuple[int, Extent], int
+            tuple[int, BatchSize], int
         ] = {}  # How many samples fit at once, by limit and batch.
-        self._extents: list[Extent] = []  # Of each process's present batch.
+        self._extents: list[BatchSize] = []  # Of each process's present batch.
         self.added: list[Strategy] = []
 
     def added_to(self, given: list[Strategy]) -> list[Strategy]:
@@ -86,13 +86,13 @@ class Budgeting:
         """Whether the plan in use is the one for this batch. Every process must make the call."""
         if (signature := self._signature(given)) != self._made_for:
             self._made_for, self._known, self._limit, self.added = signature, [], self._asked, []
-        self._extents = self._processes.exchange(Extent.of(batch))
+        self._extents = self._processes.exchange(BatchSize.of(batch))
         return self._current is not None and self._best_known() is self._current
 
     def choose(self, batch: Any, given: list[Strategy]) -> None:
         """After `is_ready_for`, with no strategies on the model."""
         if self._example is not None and not self._known:
-            self._plan(self._example, given, self._processes.exchange(Extent.of(self._example)))
+            self._plan(self._example, given, self._processes.exchange(BatchSize.of(self._example)))
         if self._best_known() is None:
             self._plan(batch, given, self._extents)
         self._use(self._best_known() or self._known[-1], batch, given)
@@ -109,7 +109,7 @@ class Budgeting:
     def split_to_fit(self, batch: Any) -> list[Any]:
         """For evaluation, which checkpoints and tiles do nothing for."""
         limit = self._limit if isinstance(self._limit, int) else self._current and self._current.peak
-        extent = Extent.of(batch)
+        extent = BatchSize.of(batch)
         with suppress(Exception):  # It cannot be traced or cut, and runs whole.
             if limit and (limit, extent) not in self._evaluated:
                 roomy = (
@@ -147,7 +147,7 @@ class Budgeting:
         if state["made_for"] == self._signature(given):
             self._made_for, self._limit, self._current = state["made_for"], self._asked, None
             self._known = [
-                _Known([Extent(*each) for each in extents], Choice(**choice), *rest)
+                _Known([BatchSize(*each) for each in extents], Choice(**choice), *rest)
                 for extents, choice, *rest in state["known"]
             ]
             if self._known:
@@ -164,12 +164,12 @@ class Budgeting:
         covering = [each for each in usable if all(self._covers(each, extent) for extent in self._extents)]
         return min(covering, key=lambda each: each.slowdown, default=None)
 
-    def _covers(self, known: _Known, extent: Extent) -> bool:
+    def _covers(self, known: _Known, extent: BatchSize) -> bool:
         growth = min(each.growth_to(extent) for each in known.extents)
         # Attention grows with the square of a side, and nothing usual grows faster.
         return growth <= 1 or (isinstance(self._limit, int) and known.peak * growth**2 <= self._limit)
 
-    def _plan(self, batch: Any, given: list[Strategy], extents: list[Extent]) -> None:
+    def _plan(self, batch: Any, given: list[Strategy], extents: list[BatchSize]) -> None:
         """The process with the largest batch plans for all, since they must use the same strategies."""
         planner, found = extents.index(max(extents, key=lambda each: each.numbers)), None
         if self._processes.rank == planner:

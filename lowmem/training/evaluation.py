@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from lowmem.base.nested import describe, map_tensors, to_device
+from lowmem.base.samples import count_samples
 from lowmem.core import deferred
-from lowmem.core.batches import describe, map_tensors, to_device
-from lowmem.core.errors import ConfigError, require_function
-from lowmem.core.objective import Objective, read_loss, scalars_in
-from lowmem.core.samples import count_samples
-from lowmem.core.session import Session
-from lowmem.core.team import NO_BATCH
-from lowmem.core.weighing import given_weight
-from lowmem.core.window import Tally
-from lowmem.training.dealing import END
-from lowmem.training.feed import Feed
+from lowmem.errors import ConfigError, require_function
+from lowmem.loss.loss_share import given_weight
+from lowmem.loss.objective import Objective, read_loss, scalars_in
+from lowmem.step.applied import AppliedStrategies
+from lowmem.step.gradient_sync import NO_BATCH
+from lowmem.step.window import RunningLoss
+from lowmem.training.data.data_sharding import END
+from lowmem.training.data.feed import Feed
 from lowmem.training.loss_watcher import LossWatcher
 
 _TARGET_KEYS = ("labels", "label", "targets", "target")
@@ -44,7 +44,7 @@ class Evaluator:
     def __call__(
         self,
         model: nn.Module,
-        session: Session,
+        session: AppliedStrategies,
         feed: Feed,
         device: torch.device,
         split_further: Callable[[Any], list[Any]] | None,
@@ -53,7 +53,7 @@ class Evaluator:
             if isinstance(metric, nn.Module):
                 metric.to(device)
             metric.reset()
-        own: defaultdict[str, Tally] = defaultdict(Tally)
+        own: defaultdict[str, RunningLoss] = defaultdict(RunningLoss)
         while feed.peek() is not END:
             pieces = [] if feed.peek() is NO_BATCH else list(session.split(feed.peek()))
             if split_further is not None:
@@ -63,7 +63,7 @@ class Evaluator:
             feed.advance()
         if hasattr(model, "reshard"):  # FSDP's weights were left whole for losses that come after forward.
             model.reshard()  # type: ignore[operator]
-        totals: defaultdict[str, Tally] = defaultdict(Tally)
+        totals: defaultdict[str, RunningLoss] = defaultdict(RunningLoss)
         for of_process in session.team.processes.exchange(own):
             for name, tally in of_process.items():
                 totals[name].merge(tally)
@@ -83,13 +83,13 @@ class Evaluator:
 
     def _add_batch(
         self,
-        totals: dict[str, Tally],
+        totals: dict[str, RunningLoss],
         model: nn.Module,
-        session: Session,
+        session: AppliedStrategies,
         pieces: list[Any],
         device: torch.device,
     ) -> None:
-        of_batch: defaultdict[str, Tally] = defaultdict(Tally)
+        of_batch: defaultdict[str, RunningLoss] = defaultdict(RunningLoss)
         shared: list[Any] = []
         for piece, counts in session.team.turns(pieces):
             with session.team.passing():
@@ -108,13 +108,13 @@ class Evaluator:
                 for metric in unsynchronised:
                     metric.update(*to_device((output, target), device))
 
-    def _unsynchronised(self, session: Session) -> list[Any]:
+    def _unsynchronised(self, session: AppliedStrategies) -> list[Any]:
         """Metric objects that must be shown every process's outputs. torchmetrics joins its own."""
         several = session.team.processes.count > 1
         return [each for each in self._objects.values() if several and not _joins_processes(each)]
 
     def _score(
-        self, model: nn.Module, session: Session, piece: Any, shared: list[Any]
+        self, model: nn.Module, session: AppliedStrategies, piece: Any, shared: list[Any]
     ) -> dict[str, tuple[Any, float, bool]]:
         """Each scalar of one piece, with its weight and whether that grows with the batch."""
         samples = count_samples(piece)
@@ -148,7 +148,7 @@ class Evaluator:
         return scores
 
     def _run(
-        self, model: nn.Module, session: Session, piece: Any, objective: Objective
+        self, model: nn.Module, session: AppliedStrategies, piece: Any, objective: Objective
     ) -> tuple[dict[str, Any], Any, Any]:
         if self._eval_fn is None:
             outcome = objective(model, piece, session.run)

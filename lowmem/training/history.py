@@ -1,15 +1,14 @@
 """What a run has logged."""
 
 from collections import defaultdict
-from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lowmem.analysis import plots
-from lowmem.core.devices import LateRead
-from lowmem.core.stepper import Update
+from lowmem.base.devices import LateRead
+from lowmem.base.figures import PlotPath, literal, new_figure, saved_to
+from lowmem.step.step import Update
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,9 +46,9 @@ class History:
         self._read()
         return self._epochs
 
-    def plot(self, path: str | PathLike[str] | None = None) -> "Figure":
+    def plot(self, path: PlotPath = None) -> "Figure":
         """The losses, above a panel for each other figure. It is saved if `path` is given, as PNG or SVG."""
-        return plots.history(self.losses, self.epochs, self._epoch_ends, path)
+        return _plot_history(self.losses, self.epochs, self._epoch_ends, path)
 
     def __repr__(self) -> str:
         last = f", last loss {self.losses[-1]:.4g}" if self.losses else ""
@@ -99,3 +98,24 @@ class History:
 
 def _zero_sum_and_count() -> list[float]:
     return [0.0, 0.0]
+
+
+def _plot_history(
+    losses: list[float], epochs: list[dict[str, float]], ends: list[int], path: PlotPath
+) -> "Figure":
+    logged = [name.removeprefix("val_") for epoch in epochs for name in epoch if name != "seconds"]
+    names = list(dict.fromkeys(["loss", *logged]))
+    figure = new_figure(path, height=1 + 2.2 * len(names))
+    panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
+    panels[0].plot(
+        range(1, len(losses) + 1), losses, color="C0", alpha=0.3, linewidth=0.8, label="each update"
+    )
+    for name, axes in zip(names, panels, strict=True):
+        for key, label, colour in ((name, "training", "C0"), (f"val_{name}", "validation", "C1")):
+            if points := [(end, epoch[key]) for end, epoch in zip(ends, epochs, strict=True) if key in epoch]:
+                axes.plot(*zip(*points, strict=True), ".-", color=colour, label=label)
+        axes.set_ylabel(literal(name))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+    panels[-1].set_xlabel("update")
+    return saved_to(figure, path)

@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING, Any
 
-from lowmem.core.errors import ConfigError, require_count
+from lowmem.errors import ConfigError, require_count
 from lowmem.training.callbacks import Callback
 from lowmem.training.saving import disk
 

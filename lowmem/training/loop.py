@@ -7,12 +7,12 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lowmem.core.errors import ConfigError, warn
-from lowmem.training.dealing import END
-from lowmem.training.feed import Feed
+from lowmem.errors import ConfigError, warn
+from lowmem.training.budgeted_runner import BudgetedRunner
+from lowmem.training.data.data_sharding import END
+from lowmem.training.data.feed import Feed
 from lowmem.training.progress import Bar
 from lowmem.training.run_state import RunState
-from lowmem.training.stepping import Stepping
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Loop:
 
     run: RunState
     feed: Feed
-    stepping: Stepping
+    stepping: BudgetedRunner
     length: Length
     bar: Bar
     epoch_scheduler: Any

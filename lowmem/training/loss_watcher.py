@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lowmem.core.batches import map_tensors
+from lowmem.base.nested import map_tensors
 from lowmem.core.deferred import Deferred
-from lowmem.core.denominators import lead_term, read_terms
-from lowmem.core.objective import Objective, find_loss
+from lowmem.loss.denominators import lead_term, read_terms
+from lowmem.loss.objective import Objective, find_loss
 
 
 class _StartGraph(torch.autograd.Function):

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from lowmem.core.devices import used_bytes
-from lowmem.core.randomness import draws_undone
-from lowmem.core.sizes import format_size
+from lowmem.base.devices import used_bytes
+from lowmem.base.randomness import draws_undone
+from lowmem.base.sizes import format_size
 from lowmem.training.history import History
 
 _SECONDS_BETWEEN_READS = 0.5

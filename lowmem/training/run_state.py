@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from lowmem.core.batches import map_tensors
-from lowmem.core.errors import ConfigError, warn
-from lowmem.core.processes import Processes
-from lowmem.core.randomness import RandomState, global_generators, reseed
-from lowmem.core.setup import Setup
-from lowmem.core.snapshot import generators_of
+from lowmem.base.nested import map_tensors
+from lowmem.base.randomness import RandomState, global_generators, reseed
+from lowmem.distributed.processes import Processes
+from lowmem.errors import ConfigError, warn
+from lowmem.model.snapshot import generators_of
+from lowmem.step.setup import Setup
 from lowmem.training.callbacks import Callback
-from lowmem.training.feed import Feed
+from lowmem.training.data.feed import Feed
 from lowmem.training.history import History
 from lowmem.training.saving.plain import as_plain
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from lowmem.core.errors import ConfigError, require_count
+from lowmem.errors import ConfigError, require_count
 from lowmem.training.callbacks import Callback
 from lowmem.training.saving import disk, series
 

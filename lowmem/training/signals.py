@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from lowmem.core.processes import Processes
+from lowmem.distributed.processes import Processes
 
 
 @dataclass

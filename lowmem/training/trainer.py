@@ -8,29 +8,25 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from lowmem.core import launching
-from lowmem.core.batches import map_tensors, to_device
+from lowmem.base.cuda_settings import without_autotuning
+from lowmem.base.devices import Device, choose_device
+from lowmem.base.nested import map_tensors, to_device
 from lowmem.core.claims import as_strategies
-from lowmem.core.cuda_settings import without_autotuning
-from lowmem.core.devices import Device, choose_device
-from lowmem.core.errors import (
-    ConfigError,
-    require_count,
-    require_function,
-    without_repeating,
-)
-from lowmem.core.modes import evaluating
-from lowmem.core.objective import Objective, call_model
-from lowmem.core.processes import ALONE
-from lowmem.core.session import Session
-from lowmem.core.setup import Setup, check_scheduler, default_optimizer
 from lowmem.core.strategy import Strategy
+from lowmem.distributed import launching
+from lowmem.distributed.processes import ALONE
+from lowmem.errors import ConfigError, require_count, require_function, without_repeating
+from lowmem.loss.objective import Objective, call_model
+from lowmem.model.modes import evaluating
+from lowmem.step.applied import AppliedStrategies
+from lowmem.step.setup import Setup, check_scheduler, default_optimizer
 from lowmem.training.arguments import callbacks_in_order, check_interval, check_validation
+from lowmem.training.budgeted_runner import BudgetedRunner
 from lowmem.training.budgeting import Budgeting
 from lowmem.training.callbacks import Callback, listen_for_updates
-from lowmem.training.dealing import END
+from lowmem.training.data.data_sharding import END
+from lowmem.training.data.feed import Feed, check_data
 from lowmem.training.evaluation import Evaluator
-from lowmem.training.feed import Feed, check_data
 from lowmem.training.history import History
 from lowmem.training.loop import Length, Loop
 from lowmem.training.progress import progress_bar
@@ -39,7 +35,6 @@ from lowmem.training.save_state import SaveState
 from lowmem.training.saving import disk, series
 from lowmem.training.saving.run import opened_run, save_run
 from lowmem.training.signals import StopRequest, deferred_signals
-from lowmem.training.stepping import Stepping
 
 
 class Trainer:
@@ -116,7 +111,7 @@ class Trainer:
         )
         self._validates, self._stop = False, StopRequest(self._processes)
         self._warnings: set[str] = set()
-        self._active: Stepping | None = None
+        self._active: BudgetedRunner | None = None
         self.strategies = as_strategies(strategies)
         self._session()  # So that a conflict or a wrong block name shows now.
 
@@ -269,7 +264,9 @@ class Trainer:
         prepared = self._session(alone=True)
         return (self._predict(prepared, batch, forward_fn) for batch in data)
 
-    def _predict(self, prepared: Session, batch: Any, forward_fn: Callable[[Any, Any], Any] | None) -> Any:
+    def _predict(
+        self, prepared: AppliedStrategies, batch: Any, forward_fn: Callable[[Any, Any], Any] | None
+    ) -> Any:
         # Entered for each batch, so that the caller's code between batches runs as usual.
         with self._inference(lambda: prepared) as session:
             batch = to_device(batch, self._device)
@@ -286,7 +283,7 @@ class Trainer:
         def validate() -> dict[str, float]:
             return {} if val_data is None else self.evaluate(val_data)
 
-        stepping = Stepping(self._run, self._session, as_strategies(self.strategies), self._budgeting)
+        stepping = BudgetedRunner(self._run, self._session, as_strategies(self.strategies), self._budgeting)
         with stepping, progress_bar(self.is_main and self._progress, self._device) as bar:
             self._active = stepping
             try:
@@ -316,9 +313,9 @@ class Trainer:
     def _check_state_can_be_saved(self) -> None:
         self._run.users_state(self._callbacks)
 
-    def _session(self, *, alone: bool = False) -> Session:
+    def _session(self, *, alone: bool = False) -> AppliedStrategies:
         strategies = [*as_strategies(self.strategies), *self.added_strategies]
-        return Session(self._setup, strategies, self._device, ALONE if alone else self._processes)
+        return AppliedStrategies(self._setup, strategies, self._device, ALONE if alone else self._processes)
 
     @contextmanager
     def _together(self) -> Iterator[None]:
@@ -330,7 +327,7 @@ class Trainer:
             yield
 
     @contextmanager
-    def _inference(self, make_session: Callable[[], Session]) -> Iterator[Session]:
+    def _inference(self, make_session: Callable[[], AppliedStrategies]) -> Iterator[AppliedStrategies]:
         # Not inference_mode, whose tensors would break training if the model cached them.
         with evaluating(*self._setup.modules), torch.no_grad():
             if self._active is not None:

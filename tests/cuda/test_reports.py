@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lowmem
-from lowmem.analysis import parking
-from lowmem.core.cuda_settings import without_tf32
+from lowmem.base.cuda_settings import without_tf32
 from lowmem.measuring.allocation_log import Allocation, Overhead
 from lowmem.measuring.cuda_log import CudaLog
+from lowmem.trials import parking
 from tests.cuda.support import MIB, from_nothing, on_cuda, real_only, workspace_bytes
 from tests.cuda.test_contract import convolutions, language
 from tests.support import assert_same_state, classify, labelled, mlp, peak_of, squared_output, tiny_model

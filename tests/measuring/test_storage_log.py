@@ -3,8 +3,8 @@
 import pytest
 
 import lowmem
-from lowmem.analysis import marks
 from lowmem.measuring.storage_log import StorageLog
+from lowmem.trials import marks
 from tests.support import classify, labelled, mlp
 
 

@@ -14,10 +14,10 @@ from torchvision.models import detection, resnet
 
 import lowmem
 from lowmem import GradientAccumulation
-from lowmem.analysis.job import Job
-from lowmem.core.limits import under_container_limits
+from lowmem.base.host_memory import under_container_limits
 from lowmem.planning.search import Search
 from lowmem.planning.trials import PLAIN
+from lowmem.trials.job import Job
 from tests import architectures
 from tests.support import (
     assert_same_state,

@@ -13,8 +13,8 @@ from torch import nn
 
 import lowmem
 from lowmem import Autocast, GradientAccumulation, Half
-from lowmem.strategies.updating.rounding import StochasticRounder
-from lowmem.strategies.updating.traits import Granularity, granularity
+from lowmem.chunked_update.optimizer_traits import Granularity, granularity
+from lowmem.storage.rounding import StochasticRounder
 from tests.support import (
     assert_same_state,
     classify,

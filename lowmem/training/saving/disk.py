@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from lowmem.core.errors import ConfigError, LowmemError
+from lowmem.errors import ConfigError, LowmemError
 
 PathName = str | os.PathLike[str]
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from lowmem.core.errors import ConfigError, DamagedFile
+from lowmem.errors import ConfigError, DamagedFile
 from lowmem.training.saving import disk
 
 FORMAT_VERSION = 1

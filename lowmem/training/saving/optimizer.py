@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem.core.batches import children, map_leaves, rebuild
-from lowmem.core.eight_bit import is_scales
-from lowmem.core.errors import ConfigError
-from lowmem.core.gradients import HALF_DTYPES, parameters_of
-from lowmem.core.optimizer_state import beside, is_per_element
-from lowmem.core.tensors import is_plain, local
+from lowmem.base.gradients import HALF_DTYPES, parameters_of
+from lowmem.base.nested import children, map_leaves, rebuild
+from lowmem.base.tensors import is_plain, local
+from lowmem.errors import ConfigError
+from lowmem.storage.eight_bit import is_scales
+from lowmem.storage.optimizer_state import beside, is_per_element
 from lowmem.training.saving.tensor_writer import is_storable
 
 _REFERENCE = "lowmem.tensor"

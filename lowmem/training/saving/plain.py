@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem.core.batches import map_leaves, tensors_in
-from lowmem.core.errors import ConfigError
-from lowmem.core.randomness import without_numpy
-from lowmem.core.tensors import is_plain, is_sharded
+from lowmem.base.nested import map_leaves, tensors_in
+from lowmem.base.randomness import without_numpy
+from lowmem.base.tensors import is_plain, is_sharded
+from lowmem.errors import ConfigError
 
 
 def as_plain(state: Any, owner: str) -> Any:

@@ -9,9 +9,9 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from lowmem.core.errors import ConfigError
-from lowmem.core.processes import Processes
-from lowmem.core.setup import Setup
+from lowmem.distributed.processes import Processes
+from lowmem.errors import ConfigError
+from lowmem.step.setup import Setup
 from lowmem.training.saving import disk, folder
 from lowmem.training.saving.optimizer import check_optimizer, load_optimizer, split_optimizer
 from lowmem.training.saving.plain import as_plain

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem.core.batches import map_tensors, tensors_in
-from lowmem.core.errors import ConfigError, DamagedFile
-from lowmem.core.tensors import is_plain
+from lowmem.base.nested import map_tensors, tensors_in
+from lowmem.base.tensors import is_plain
+from lowmem.errors import ConfigError, DamagedFile
 
 _NESTED_UNDER = ("state_dict", "model_state_dict", "model")
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowmem.core import launching
-from lowmem.core.devices import device_of
-from lowmem.core.errors import ConfigError
-from lowmem.core.optimizer_state import own_rows
-from lowmem.core.processes import ALONE
-from lowmem.core.tensors import has_shards, is_plain, is_sharded, local
+from lowmem.base.devices import device_of
+from lowmem.base.tensors import has_shards, is_plain, is_sharded, local
+from lowmem.distributed import launching
+from lowmem.distributed.processes import ALONE
+from lowmem.errors import ConfigError
+from lowmem.storage.optimizer_state import own_rows
 from lowmem.training.saving import disk, folder, series
 from lowmem.training.saving.plain import as_plain, to_bytes
 from lowmem.training.saving.tensor_reader import Contents, opened

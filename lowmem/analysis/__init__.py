@@ -1,1 +1,0 @@
-"""Where the memory goes, and what would help."""

@@ -1,0 +1,133 @@
+"""Keeps the processes' copies of a model equal.
+
+DistributedDataParallel would wrap the model, keep buckets as large as the gradients, and hang on a
+weight or a batch that one process lacks. Here the gradients are summed where they are.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from lowmem.base.tensors import is_sharded, size_in_bytes
+from lowmem.distributed.processes import Processes
+from lowmem.errors import ConfigError
+from lowmem.model.snapshot import has_lazy_parameters
+
+_LARGEST_BUCKET = 16 * 2**20
+_FEWEST_BUCKETS = 32
+_used_shards = WeakTensorKeyDictionary()
+
+
+def check_replicable(modules: Sequence[nn.Module], weights: Sequence[Tensor], processes: Processes) -> None:
+    if isinstance(modules[0], nn.parallel.DistributedDataParallel):
+        raise ConfigError(
+            "The model is wrapped in DistributedDataParallel, but Trainer synchronises the processes "
+            "itself. Pass the bare model."
+        )
+    if any(map(has_lazy_parameters, modules)):
+        raise ConfigError(
+            "The model has lazy modules, which each process would fill with other weights. "
+            "Call it on a small batch first."
+        )
+    layouts = processes.exchange([(tuple(weight.shape), weight.dtype) for weight in weights])
+    if any(layout != layouts[0] for layout in layouts):
+        raise ConfigError("The processes have models of different shapes. Build the same model in each.")
+
+
+def copy_from_main(tensors: Sequence[Tensor], processes: Processes) -> None:
+    whole = [tensor.detach() for tensor in tensors if not is_sharded(tensor) and not tensor.is_sparse]
+    shapes = processes.exchange([tuple(tensor.shape) for tensor in whole])
+    # A buffer whose shape differs is a cache that each process sized for its own batches.
+    alike = [tensor for tensor, *sizes in zip(whole, *shapes, strict=True) if len(set(sizes)) == 1]
+    _in_buckets(alike, lambda flat: dist.broadcast(flat.view(torch.uint8), 0, _group(flat, processes)))
+
+
+def saved_buffers(modules: Sequence[nn.Module], running_averages: bool = True) -> list[Tensor]:
+    return [
+        buffer
+        for module in modules
+        for owner in module.modules()
+        if running_averages or not isinstance(owner, _BatchNorm)
+        for name, buffer in owner.named_buffers(recurse=False)
+        if name not in owner._non_persistent_buffers_set
+    ]
+
+
+def note_used(shard: Tensor) -> None:
+    _used_shards[shard] = True
+
+
+def was_used(shard: Tensor) -> bool:
+    """Whether this process has computed a gradient for it since the last time this was asked."""
+    return _used_shards.pop(shard, False)
+
+
+def gradient_layouts(weights: Sequence[Tensor]) -> list[int | None]:
+    """Each gradient's number of sparse dimensions, or None where there is no gradient."""
+    return [None if weight.grad is None else weight.grad.sparse_dim() for weight in weights]
+
+
+def sum_gradients(
+    weights: Sequence[Tensor], layouts: Sequence[list[int | None]], processes: Processes
+) -> None:
+    """`layouts` has every process's `gradient_layouts`. A weight that none has used keeps no gradient."""
+    dense = []
+    for weight, *of_processes in zip(weights, *layouts, strict=True):
+        present = [layout for layout in of_processes if layout is not None]
+        if present and all(present):
+            weight.grad = _sum_sparse(weight, present[0], processes)
+        elif present:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+            dense.append(weight.grad)
+    sum_in_place(dense, processes)
+
+
+def sum_in_place(tensors: Sequence[Tensor], processes: Processes) -> None:
+    _in_buckets(tensors, lambda flat: dist.all_reduce(flat, group=_group(flat, processes)))
+
+
+def _sum_sparse(weight: Tensor, dimensions: int, processes: Processes) -> Tensor:
+    own = weight.grad
+    if own is None:
+        values = torch.empty(0, *weight.shape[dimensions:], dtype=weight.dtype)
+        indices = torch.empty(dimensions, 0, dtype=torch.long)
+        own = torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False)
+    on_host = own.coalesce().cpu()  # NCCL sums no sparse tensors.
+    dist.all_reduce(on_host, group=processes.host_group)
+    return on_host.to(weight.device)
+
+
+def _group(tensor: Tensor, processes: Processes) -> Any:
+    return processes.host_group if tensor.device.type == "cpu" else None
+
+
+def _in_buckets(tensors: Sequence[Tensor], communicate: Callable[[Tensor], Any]) -> None:
+    for bucket in _buckets([tensor.detach() for tensor in tensors if tensor.numel()]):
+        if len(bucket) == 1 and bucket[0].is_contiguous():
+            communicate(bucket[0].view(-1))
+            continue
+        communicate(flat := torch.cat([tensor.reshape(-1) for tensor in bucket]))
+        for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Small tensors travel together, since each message has a fixed cost. A large one goes alone."""
+    limit = min(_LARGEST_BUCKET, sum(map(size_in_bytes, tensors)) // _FEWEST_BUCKETS)
+    filling: dict[tuple[str, torch.dtype], tuple[list[Tensor], int]] = {}
+    for tensor in tensors:
+        kind, size = (tensor.device.type, tensor.dtype), size_in_bytes(tensor)
+        if size >= limit:
+            yield [tensor]
+            continue
+        bucket, filled = filling.get(kind, ([], 0))
+        if filled + size > limit:
+            yield bucket
+            bucket, filled = [], 0
+        filling[kind] = [*bucket, tensor], filled + size
+    yield from (bucket for bucket, _ in filling.values())

@@ -1,0 +1,199 @@
+"""Finds each piece's weight, and warns where no weight could make the pieces add up."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowmem.base import gradients
+from lowmem.base.devices import LateRead
+from lowmem.errors import ConfigError, WarnOnce
+from lowmem.loss.coupling import couples_samples, may_pair_samples
+from lowmem.loss.denominators import Term, find_terms, lead_term
+from lowmem.loss.probe import Adding
+
+EXACT_ALTERNATIVE = (
+    "For the whole batch's gradients, pass the whole batch and save memory with "
+    "CheckpointTiles(), which runs a few samples at a time, or with CheckpointSequential()."
+)
+_GIVE_WEIGHT_FN = "pass weight_fn=lambda batch: ... to GradientAccumulation, to give the loss's denominator."
+_MIXES = (
+    "The loss mixes the samples of a batch, as contrastive and Dice losses do, so accumulating over "
+    f"pieces trains on a different loss. {EXACT_ALTERNATIVE}"
+)
+_DOES_NOT_ADD_UP = (
+    "The losses of a batch's pieces do not add up to the batch's loss, so accumulating trains on a "
+    f"different loss. If it is a weighted mean, {_GIVE_WEIGHT_FN} If it mixes samples, as contrastive and "
+    f"Dice losses do, no weight can help. {EXACT_ALTERNATIVE}"
+)
+_UNREADABLE = (
+    "lowmem cannot read the loss as a mean or a sum, so it weights each piece by its samples. Unless it is "
+    f"a mean over samples, {_GIVE_WEIGHT_FN} {EXACT_ALTERNATIVE}"
+)
+_MIXED_TERMS = (
+    "The loss adds terms with different denominators, such as tokens and sentences, or a sum and a mean "
+    "or a penalty, so no one weight for each piece gives the whole batch's gradients. "
+    f"Reduce all terms alike. {EXACT_ALTERNATIVE}"
+)
+_GUESSED = (
+    "The loss is a sum divided by a Python number, and lowmem cannot tell whether that is a constant or a "
+    f"count. If it is a count, {_GIVE_WEIGHT_FN}"
+)
+_MOST_PROBES = 3
+
+
+class PendingShare:
+    """A piece's weight that is still on a GPU, where reading it would leave the device idle.
+
+    Attributes:
+        weight: The largest of the terms' `denominators`.
+        most: What it is if no label is masked.
+        weigh: Gives the weight as a number, from the denominators on their way to the host.
+    """
+
+    def __init__(self, denominators: Tensor, most: float, weigh: Callable[[LateRead], float]) -> None:
+        self.denominators, self.weight, self.most, self.weigh = denominators, denominators.amax(), most, weigh
+
+    def or_zero(self, value: Tensor | float) -> Tensor | float:
+        """The loss of a fully masked piece is 0/0."""
+        if isinstance(value, Tensor):
+            return torch.where(self.weight > 0, value, 0)
+        return value * (self.weight > 0).double()
+
+
+class LossShares:
+    def __init__(self, weight_fn: Callable[[Any], float | Tensor] | None) -> None:
+        self._weight_fn = weight_fn
+        self._warn = WarnOnce(inexact=True)
+        self._first: list[float] = []
+        self._checked_coupling = False
+        self._probes = 0
+        self.adding: Adding | None = None
+
+    def weigh(
+        self,
+        loss: Tensor,
+        piece: Any,
+        samples: int,
+        opens_window: bool,
+        probe: Callable[[], Adding | None],
+        most_unread: float,
+    ) -> tuple[float, bool] | PendingShare:
+        """The loss's denominator, and whether it is known to grow with the batch.
+
+        One that is on a GPU stays there, as a Count, unless it could be over `most_unread`.
+        """
+        if self._weight_fn is not None:
+            if not self._checked_coupling:
+                self._check_coupling(find_terms(loss, piece, samples), samples)
+            return given_weight(self._weight_fn(piece)), True
+        terms = find_terms(loss, piece, samples)
+        doubtful = any(not term.standard or may_pair_samples(term, samples) for term in terms)
+        if doubtful and opens_window and self.adding is None and self._probes < _MOST_PROBES:
+            self._probes += 1
+            self.adding = probe()
+        if self.adding is None and not self._checked_coupling:
+            self._check_coupling(terms, samples)
+        most = max(term.denominator * term.most for term in terms)
+        by_denominator = self.adding not in (Adding.AS_A_SUM, Adding.BY_SAMPLES)
+        are_means = all(term.counted and term.understood and term.denominator for term in terms)
+        if by_denominator and are_means and most <= most_unread and any(term.unread for term in terms):
+            return self._count(terms, loss.device, most, samples, opens_window)
+        terms = [term.read() for term in terms]
+        self._check(terms, samples, opens_window)
+        # Where terms disagree, follow the one with the most items, such as tokens over sentences.
+        lead = terms[self._first.index(max(self._first))] if len(self._first) == len(terms) else terms[0]
+        return weight_of(lead if lead.denominator else lead_term(terms), samples, self.adding)
+
+    def _count(
+        self, terms: list[Term], device: torch.device, most: float, samples: int, opens_window: bool
+    ) -> PendingShare:
+        denominators = torch.stack([term.denominator_on(device) for term in terms])
+        for term, denominator in zip(terms, denominators, strict=True):
+            for node in term.divisions:
+                node.register_hook(partial(_zero_where, denominator == 0))
+        # These wait for the numbers, and must hold neither the graph nor any of the device's memory.
+        bare = [replace(term.given(0.0), node=None) for term in terms]
+
+        def weigh(arriving: LateRead) -> float:
+            read = [term.given(each) for term, each in zip(bare, arriving.value(), strict=True)]
+            self._check(read, samples, opens_window or not any(self._first))
+            return lead_term(read).denominator
+
+        return PendingShare(denominators, most, weigh)
+
+    def check_precision(self, pieces: int, parameters: list[Tensor]) -> None:
+        if pieces <= 32 or "rounding" in self._warn.given:
+            return
+        for dtype in {gradient.dtype for gradient in gradients.gradients_of(parameters)}:
+            if pieces * torch.finfo(dtype).eps > 0.25:
+                self._warn(
+                    "rounding",
+                    f"{pieces} pieces are summed into {dtype} gradients, whose rounding loses more of each "
+                    "piece as the sum grows. Use fewer, larger pieces, or fp32 weights with Autocast().",
+                )
+
+    def _check_coupling(self, terms: list[Term], samples: int) -> None:
+        self._checked_coupling = samples > 1
+        if any(
+            couples_samples(term, samples) or (samples > 1 and may_pair_samples(term, samples))
+            for term in terms
+        ):
+            self._warn("loss", _MIXES)
+
+    def _check(self, terms: list[Term], samples: int, opens_window: bool) -> None:
+        if opens_window:
+            self._first = [term.denominator for term in terms]
+        read = self.adding in (None, Adding.BY_DENOMINATOR, Adding.NOT_AT_ALL)
+        penalty_repeats = any(t.beside_penalty and not weight_of(t, samples, self.adding)[1] for t in terms)
+        if not all(term.understood for term in terms) and self.adding is not Adding.AS_A_SUM:
+            self._warn("loss", _UNREADABLE)
+        elif self.adding is Adding.NOT_AT_ALL:
+            self._warn("loss", _DOES_NOT_ADD_UP)
+        elif penalty_repeats or (read and not _in_proportion(terms, self._first, self.adding is not None)):
+            self._warn("loss", _MIXED_TERMS)
+        elif self.adding is None and any(term.is_guess for term in terms):
+            self._warn("loss", _GUESSED)
+
+
+def _zero_where(masked: Tensor, gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+    """A fully masked piece runs backward too, since the host cannot know. Its gradients would be 0/0."""
+    return tuple(None if each is None else each.masked_fill(masked, 0) for each in gradients)
+
+
+def weight_of(term: Term, samples: int, adding: Adding | None) -> tuple[float, bool]:
+    if not term.denominator:
+        return 0.0, True
+    if adding is Adding.AS_A_SUM:
+        return 1.0, False
+    if adding is Adding.BY_SAMPLES:
+        return samples, True
+    return term.denominator, term.counted or adding is Adding.BY_DENOMINATOR
+
+
+def given_weight(given: Any) -> float:
+    try:
+        weight = float(given)
+    except (TypeError, ValueError, RuntimeError):
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise ConfigError(
+            f"weight_fn returned {given!r}, which cannot be a denominator. "
+            "Return one number from 0 up, such as the count of labelled tokens."
+        )
+    return weight
+
+
+def _in_proportion(terms: list[Term], first: list[float], probed: bool) -> bool:
+    if not probed and len({term.counted for term in terms}) > 1:
+        return False
+    now = [term.denominator for term in terms]
+    if len(now) != len(first):  # One term for each time step, say.
+        return len(set(now)) == 1
+    return all(
+        math.isclose(a * sum(first), b * sum(now), rel_tol=1e-4) for a, b in zip(now, first, strict=True)
+    )

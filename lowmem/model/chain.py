@@ -1,0 +1,118 @@
+"""Flattens a traced forward into a chain of layers, between any two of which a cut can be made."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
+
+from lowmem.base.tensors import size_in_bytes
+from lowmem.model.trace import Activation, Call, Operation
+
+# A module, and how many times it was called before at the level of the chain.
+CallKey = tuple[nn.Module, int]
+
+
+@dataclass(eq=False)
+class Layer:
+    """A module's call, together with the plain operations that follow it."""
+
+    key: CallKey
+    call: Call
+    inputs: list[Activation]
+    outputs: list[Activation]
+    saved: list[Activation]
+    gradient_bytes: int = 0
+    has_workspace: bool = False
+    eligible: bool = True  # Whether the strategy may recompute it.
+    operations: list[Operation] = field(default_factory=list)
+
+
+def flatten(
+    root: Call,
+    blocks: set[nn.Module],
+    eligible: Callable[[nn.Module], bool],
+    opens: Callable[[Call], bool | None] = lambda _: None,
+) -> list[Layer]:
+    """The chain of `root`. Modules that are not eligible are opened, to reach those that are.
+
+    Where `opens` gives an answer for a call, that holds in place of the usual rules.
+    """
+    layers: list[Layer] = []
+    calls: Counter[nn.Module] = Counter()
+    counted: set[nn.Parameter] = set()
+    total = _bytes_saved(root)
+
+    def add(call: Call) -> None:
+        weights = [w for w in call.module.parameters() if w.requires_grad and w not in counted]
+        counted.update(weights)
+        key, gradients = (call.module, calls[call.module]), sum(map(size_in_bytes, weights))
+        saved = list(dict.fromkeys(call.saved()))
+        layers.append(
+            Layer(
+                key,
+                call,
+                call.inputs,
+                call.outputs,
+                saved,
+                gradients,
+                isinstance(call.module, _ConvNd),
+                eligible(call.module),
+            )
+        )
+
+    def should_open(call: Call) -> bool:
+        if not (call.divisible and call.children):
+            return False
+        if (answer := opens(call)) is not None:
+            return answer
+        inner = [module for module in call.module.modules() if module is not call.module]
+        if not eligible(call.module):
+            return any(map(eligible, inner))
+        return _is_series(call) or not blocks.isdisjoint(inner) or 2 * _bytes_saved(call) > total
+
+    pending = [_events(root) if root.divisible else iter(())]
+    while pending:
+        event = next(pending[-1], None)
+        if event is None:
+            pending.pop()
+        elif isinstance(event, Call):
+            if should_open(event):
+                pending.append(_events(event))
+            else:
+                add(event)
+            calls[event.module] += 1
+        elif layers and isinstance(event, Operation):
+            layers[-1].operations.append(event)
+        elif layers and isinstance(event, Activation):
+            layers[-1].saved.append(event)
+    output_bytes = max((activation.size for activation in root.outputs), default=0)
+    # The loss usually saves a tensor as large as the output, as log-softmax does.
+    if layers and all(activation.size < output_bytes for activation in layers[-1].saved):
+        layers[-1].saved.append(Activation(output_bytes))
+    return layers
+
+
+def _events(call: Call) -> Iterator[Activation | Call | Operation]:
+    yield from call.operations.get(0, ())
+    children = 0
+    for event in call.body:
+        yield event
+        if isinstance(event, Call):
+            children += 1
+            yield from call.operations.get(children, ())
+
+
+def _bytes_saved(call: Call) -> int:
+    return sum(activation.size for activation in set(call.saved()))
+
+
+def _is_series(call: Call) -> bool:
+    """Whether each child takes only what the one before it gave, with no other work between."""
+    flowing = set(call.inputs)
+    for event in call.body:
+        if not isinstance(event, Call) or not flowing.issuperset(event.inputs):
+            return False
+        flowing = set(event.outputs)
+    return flowing.issuperset(call.outputs)

@@ -1,0 +1,87 @@
+"""Wraps a module's method on the instance, so its class, children and names stay as they are."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+# Called as wrapper(call, *args, **kwargs), in place of call(*args, **kwargs).
+Wrapper = Callable[..., Any]
+
+
+def chain(wrappers: Sequence[Wrapper], call: Callable[..., Any]) -> Callable[..., Any]:
+    """`call` inside `wrappers`, the first of them outermost."""
+    for wrapper in reversed(wrappers):
+        call = partial(wrapper, call)
+    return call
+
+
+class _Patch:
+    def __init__(self, module: nn.Module, name: str, wrappers: Sequence[Wrapper]) -> None:
+        self.module, self.name = module, name
+        self.shadowed = vars(module).get(name)
+        self.inner = getattr(module, name)
+        # Libraries read a method's signature through __wrapped__, and some follow only one link.
+        self.__wrapped__: Any = self.inner.__wrapped__ if isinstance(self.inner, _Patch) else self.inner
+        self.__name__ = name
+        self.call = chain(wrappers, self.inner)
+        self.active = True
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self.call if self.active else self.inner)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # For modules that copy their __dict__ without asking __getstate__: give the copy its own method.
+        original = beneath(self)
+        return (getattr, (self.module, self.name)) if original is None else (partial, (original,))
+
+
+class _StateWithoutPatches:
+    """Stands in for `__getstate__`, so that a deep copy or a pickle is of the plain module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self) -> Any:
+        state = type(self.module).__getstate__(self.module)
+        if not isinstance(state, dict):
+            return state
+        state = {name: value for name, value in state.items() if name != "__getstate__"}
+        for name, value in list(state.items()):
+            if isinstance(value, _Patch):
+                _put(state, name, beneath(value))
+        return state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.module, "__getstate__")
+
+
+def beneath(method: Any, *, keep_active: bool = False) -> Any:
+    """What the instance had under this name before it was patched, usually None."""
+    while isinstance(method, _Patch) and not (keep_active and method.active):
+        method = method.shadowed
+    return method
+
+
+def _put(attributes: dict[str, Any], name: str, method: Any) -> None:
+    if method is None:
+        attributes.pop(name, None)
+    else:
+        attributes[name] = method
+
+
+@contextmanager
+def patched(module: nn.Module, name: str, wrappers: Sequence[Wrapper]) -> Iterator[None]:
+    patch = vars(module)[name] = _Patch(module, name, wrappers)
+    vars(module)["__getstate__"] = _StateWithoutPatches(module)
+    try:
+        yield
+    finally:
+        # If someone has wrapped the patch since, it stays where it is and passes calls through.
+        patch.active = False
+        attributes = vars(module)
+        _put(attributes, name, beneath(attributes.get(name), keep_active=True))
+        if not any(isinstance(value, _Patch) for value in attributes.values()):
+            attributes.pop("__getstate__", None)

@@ -1,0 +1,184 @@
+"""Rehearses a forward pass to learn which modules run, and what each keeps for backward."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lowmem.base.nested import tensors_in
+from lowmem.base.randomness import RandomState
+from lowmem.base.tensors import active_pack_hook, storage_of, version
+from lowmem.errors import LowmemError
+from lowmem.model.compiling import never_compiled
+from lowmem.model.patching import patched
+from lowmem.model.snapshot import Snapshot, copy_structure
+
+
+@dataclass(eq=False)
+class Activation:
+    """One block of memory. An in-place change makes it a new activation."""
+
+    size: int
+    overwritten: bool = False
+
+
+@dataclass(eq=False)
+class Operation:
+    """A function that a module's own code applied to activations."""
+
+    function: Any
+    inputs: list[Activation]
+    outputs: list[Activation]
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a module. `body` has, in order, what its own code saved and the calls it made.
+
+    `operations` is filled only on request. It holds the functions that ran after each number of calls.
+    """
+
+    module: nn.Module
+    inputs: list[Activation] = field(default_factory=list)
+    outputs: list[Activation] = field(default_factory=list)
+    body: list["Activation | Call"] = field(default_factory=list)
+    operations: dict[int, list[Operation]] = field(default_factory=dict)
+    divisible: bool = True  # False if part of it runs under someone else's checkpoint.
+
+    @property
+    def children(self) -> list["Call"]:
+        return [event for event in self.body if isinstance(event, Call)]
+
+    def saved(self) -> Iterator[Activation]:
+        for event in self.body:
+            if isinstance(event, Call):
+                yield from event.saved()
+            else:
+                yield event
+
+
+class NeedsBackward(LowmemError):
+    """The forward differentiates through itself, which a rehearsal that keeps nothing cannot serve."""
+
+
+def trace(
+    module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, *, with_operations: bool = False
+) -> Call:
+    """Run `forward` once, in no more memory than inference, and undo all that it changed.
+
+    Forward hooks are left out, since they often collect features, unless the forward needs them.
+    """
+    if any(each._forward_hooks for each in module.modules()):
+        with suppress(Exception):
+            return _trace(module, forward, args, kwargs, with_operations, with_hooks=False)
+    return _trace(module, forward, args, kwargs, with_operations, with_hooks=True)
+
+
+def _trace(
+    module: nn.Module,
+    forward: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    with_operations: bool,
+    with_hooks: bool,
+) -> Call:
+    snapshot = Snapshot(module)
+    generators, copies = list(snapshot.generators), []
+
+    def copy(leaf: Any, _: bool) -> Any:
+        if isinstance(leaf, torch.Generator):
+            generators.append(leaf)
+        if not isinstance(leaf, Tensor):
+            return leaf
+        # The model may change its inputs in place.
+        copies.append(leaf.detach().requires_grad_(leaf.requires_grad).clone())
+        return copies[-1]
+
+    args, kwargs = copy_structure((args, kwargs), copy)
+    devices = {tensor.device for tensor in chain(copies, module.parameters())}
+    with ExitStack() as stack:
+        stack.enter_context(RandomState(devices, generators).rewound())
+        stack.enter_context(snapshot.restored())
+        tracer = _Tracer(module, resident=[*copies, *module.parameters(), *module.buffers()])
+        for inner in module.modules():
+            if not with_hooks:
+                inner._forward_hooks = {}
+            if inner is not module:
+                stack.enter_context(patched(inner, "forward", [partial(tracer.call, inner)]))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(tracer.pack, _refuse))
+        if with_operations:
+            stack.enter_context(_Operations(tracer))
+        tracer.root.outputs = tracer.activations(forward(*args, **kwargs))
+    return tracer.root
+
+
+def _refuse(_: Any) -> Tensor:
+    raise NeedsBackward(
+        "The loss uses a tensor from the forward that lowmem rehearsed, which a hook or a "
+        "global variable must have kept. Keep only the latest call's tensors, or use CheckpointBlocks()."
+    )
+
+
+class _Tracer:
+    def __init__(self, module: nn.Module, resident: list[Tensor]) -> None:
+        self.root = Call(module)
+        self._open = [self.root]
+        self._resident = weakref.WeakSet(s for s in map(storage_of, resident) if s is not None)
+        self._known: weakref.WeakKeyDictionary[Any, dict[int, Activation]] = weakref.WeakKeyDictionary()
+
+    def activations(self, value: Any) -> list[Activation]:
+        found = []
+        for tensor in tensors_in(value):
+            storage = storage_of(tensor)
+            if storage is not None and storage not in self._resident:
+                versions = self._known.setdefault(storage, {})
+                for earlier, activation in versions.items():
+                    activation.overwritten |= earlier != version(tensor)
+                found.append(versions.setdefault(version(tensor), Activation(storage.nbytes())))
+        return list(dict.fromkeys(found))
+
+    def pack(self, tensor: Tensor) -> None:
+        self._open[-1].body += self.activations(tensor)
+
+    def note(self, operation: Operation) -> None:
+        call = self._open[-1]
+        call.operations.setdefault(len(call.children), []).append(operation)
+
+    @never_compiled
+    def call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        if active_pack_hook() != self.pack:
+            self._open[-1].divisible = False
+            return forward(*args, **kwargs)
+        call = Call(module, inputs=self.activations((args, kwargs)))
+        self._open[-1].body.append(call)
+        self._open.append(call)
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self._open.pop()
+        call.outputs = self.activations(output)
+        return output
+
+
+class _Operations(TorchFunctionMode):
+    def __init__(self, tracer: _Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        inputs = self._tracer.activations((args, kwargs))
+        output = func(*args, **(kwargs or {}))
+        if outputs := self._tracer.activations(output):
+            self._tracer.note(Operation(func, inputs, outputs))
+        return output

@@ -1,0 +1,1 @@
+"""`profile`, `estimate`, `compare` and `verify`, and the advice, text and charts that they give."""

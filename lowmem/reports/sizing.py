@@ -1,0 +1,117 @@
+"""How memory grows with the batch: the rule of thumb, and the largest batch that fits."""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lowmem.base.nested import map_tensors, tensors_in
+from lowmem.base.samples import count_samples, is_time_first
+from lowmem.errors import ConfigError
+from lowmem.trials.account import Account
+from lowmem.trials.job import Job
+from lowmem.trials.runs import account_of, kept_warnings
+
+_MOST_SAMPLES = 2**24
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Bytes in the rule of thumb. It adds each term's own highest point, and leaves out workspaces.
+
+    Attributes:
+        samples: How many run at once: the batch, or one piece of it.
+        per_sample: A sample's activations, and the sample itself.
+        total: weights + per_sample * samples + gradients + optimizer.
+        total_under_ddp: With the second copy of the gradients that DistributedDataParallel keeps.
+    """
+
+    weights: int
+    per_sample: int
+    samples: int
+    gradients: int
+    optimizer: int
+    total: int
+    total_under_ddp: int
+
+
+def rule_of_thumb(job: Job, account: Account, measured: bool) -> dict[str, Terms]:
+    if job.inference:
+        return {"inference": _terms(job, account)}
+    terms = {"training": _terms(job, account)}
+    # A forward_fn that is written for training may not run in eval mode, as with a detector.
+    with kept_warnings(), suppress(Exception):
+        terms["inference"] = _terms(job, account_of(dataclasses.replace(job, inference=True), real=measured))
+    return terms
+
+
+def _terms(job: Job, account: Account) -> Terms:
+    samples, highest = max(job.piece_sizes), account.highest
+    per_sample = (highest["activations"] + highest["batch"]) // samples
+    # At the update, since backward briefly holds a tied or accumulated weight's gradient twice.
+    gradients = max((m.breakdown["gradients"] for m in account.timeline if m.phase == "update"), default=0)
+    total = highest["weights"] + per_sample * samples + gradients + highest["optimizer"]
+    return Terms(
+        highest["weights"], per_sample, samples, gradients, highest["optimizer"], total, total + gradients
+    )
+
+
+def largest_batch(job: Job, account: Account, size: int) -> int:
+    samples = count_samples(job.batch)
+    if not any(
+        tensor.shape[:1] == (samples,) for tensor in tensors_in(job.batch)
+    ) or _keeps_samples_otherwise(job, account, samples):
+        raise ConfigError(
+            "largest_batch resizes the batch's tensors along their first dimension, and this batch keeps its "
+            "samples another way. Call estimate on batches of the sizes that you have in mind."
+        )
+
+    def peak(count: int) -> int:
+        def resize(tensor: Tensor) -> Tensor:
+            if tensor.shape[:1] != (samples,):
+                return tensor
+            return resized.setdefault(
+                id(tensor), torch.empty(count, *tensor.shape[1:], dtype=tensor.dtype, device="meta")
+            )
+
+        resized: dict[int, Tensor] = {}
+        with kept_warnings():
+            return account_of(
+                dataclasses.replace(job, batch=map_tensors(resize, job.batch)), real=False
+            ).peak.bytes
+
+    # Two samples first, since BatchNorm cannot train on one.
+    return _search(peak, size, start=max(2, samples))
+
+
+def _keeps_samples_otherwise(job: Job, account: Account, samples: int) -> bool:
+    time_first = {name for name, module in job.setup.model.named_modules() if is_time_first(module)}
+    shapes = [call.output_shape or () for call in account.modules if call.name in time_first]
+    if any(len(shape) == 3 and shape[0] == samples != shape[1] for shape in shapes):
+        return True
+    return any(tensor.ndim and tensor.shape[0] not in (1, samples) for tensor in tensors_in(job.batch))
+
+
+def _search(peak: Callable[[int], int], size: int, start: int) -> int:
+    """The peak is nearly linear in the samples, so each guess follows the line through the last two."""
+    known: list[tuple[int, int]] = []
+    fits, too_many, guess = 0, _MOST_SAMPLES + 1, start
+    while too_many - fits > 1:
+        try:
+            known.append((guess, peak(guess)))
+        except ConfigError:
+            if guess > 1:
+                raise
+            return 0
+        fits, too_many = (guess, too_many) if known[-1][1] <= size else (fits, guess)
+        (x0, y0), (x1, y1) = known[-2] if len(known) > 1 else (0, 0), known[-1]
+        rising = (y1 - y0) * (x1 - x0) > 0
+        if rising and len(known) % 4:  # Every fourth guess halves the range, in case the line misleads.
+            guess = x1 + (size - y1) * (x1 - x0) // (y1 - y0)
+        else:
+            guess = min(4 * fits, (fits + too_many) // 2) if fits else too_many // 8
+        guess = min(max(guess, fits + 1), too_many - 1)
+    return fits

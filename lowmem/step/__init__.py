@@ -1,0 +1,1 @@
+"""One training step: forward, backward and update. docs/architecture.md follows it through the code."""

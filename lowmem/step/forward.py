@@ -1,0 +1,82 @@
+"""The outermost forward: a call of the whole model, or of a function that is handed the model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowmem.base import graph
+from lowmem.base.devices import device_of
+from lowmem.base.gradients import HALF_DTYPES
+from lowmem.base.nested import map_tensors, tensors_in
+from lowmem.core import activity
+from lowmem.core.claims import Claims
+from lowmem.errors import ConfigError, warn
+from lowmem.loss.objective import find_loss
+from lowmem.model.patching import chain
+from lowmem.saved_tensors.walking_chain import chain_for
+from lowmem.step.foreign_loops import needs_runner
+
+_BCE_ADVICE = (
+    "BCELoss takes a sigmoid's output, which half precision rounds to exactly 0 or 1, where the gradient "
+    "vanishes. Remove the sigmoid and use BCEWithLogitsLoss."
+)
+
+
+class Forward:
+    def __init__(self, claims: Claims, model: torch.nn.Module) -> None:
+        packing = chain_for(claims.packers, model, claims.claimant("pack"))
+        self._wrappers = packing.around(claims.around_forward)
+        self._dtype = claims.parts.autocast
+        self._needing_step = claims.needing_step
+        self._model, self._claims = model, claims
+        self.has_made_a_graph = False
+        self._running = False
+        self._loss_checked = self._dtype is None
+
+    @property
+    def wraps_model(self) -> bool:
+        return bool(self._wrappers or self._dtype or self._needing_step)
+
+    def __call__(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._running:
+            return call(*args, **kwargs)
+        self._running = True
+        if torch.is_grad_enabled():
+            self.has_made_a_graph = True
+        try:
+            wrappers = [*self._wrappers, self._autocast] if self._dtype else self._wrappers
+            output = chain(wrappers, call)(*args, **kwargs)
+        finally:
+            self._running = False
+        if self._needing_step is not None and not activity.in_step():
+            for tensor in tensors_in(output):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(self._refuse_outside_step)
+        return output
+
+    def _refuse_outside_step(self, *_: Any) -> None:
+        """A hook for backward."""
+        if not activity.in_step():
+            raise needs_runner(self._claims)
+
+    def check_loss(self, loss: Tensor) -> None:
+        if not self._loss_checked:
+            self._loss_checked = True
+            if graph.uses(loss, "BinaryCrossEntropy"):
+                warn(_BCE_ADVICE)
+
+    def _autocast(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # The cache would hold a cast copy of every weight, and serve it stale after an update.
+        # The device is looked up each time, since another library's loop may move the model.
+        with torch.autocast(device_of(self._model).type, self._dtype, cache_enabled=False):
+            try:
+                output = call(*args, **kwargs)
+            except RuntimeError as error:
+                if "unsafe to autocast" in str(error):
+                    raise ConfigError(_BCE_ADVICE) from error
+                raise
+        if not isinstance(output, Tensor) and find_loss(output) is not None:
+            return output  # Its loss is done, and an fp32 copy of the logits would only cost memory.
+        return map_tensors(lambda tensor: tensor.float() if tensor.dtype in HALF_DTYPES else tensor, output)

@@ -1,0 +1,100 @@
+"""Makes one update from the batches of several processes, as if they were one batch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowmem.base import gradients, graph
+from lowmem.base.devices import CPU
+from lowmem.base.nested import to_device
+from lowmem.base.tensors import is_sharded
+from lowmem.distributed import replicas
+from lowmem.distributed.processes import Processes, announced
+from lowmem.model.buffers import BufferGuard
+from lowmem.step.window import AccumulationWindow
+
+NO_BATCH: Any = object()  # What a process steps on when only others have a batch left.
+
+
+class GradientSync:
+    """Attributes:
+    in_lockstep: Whether forward and backward themselves communicate. Then all processes must make
+        the same passes, and one that has too few pieces makes idle passes, which count for nothing.
+    """
+
+    def __init__(self, processes: Processes, modules: Sequence[nn.Module], sharded: bool) -> None:
+        self.processes, self._modules = processes, modules
+        self.in_lockstep = processes.count > 1 and (
+            sharded or any(isinstance(each, nn.SyncBatchNorm) for root in modules for each in root.modules())
+        )
+
+    def turns(self, pieces: list[Any]) -> list[tuple[Any, bool]]:
+        """The piece of each pass, and whether the pass counts."""
+        turns = [(piece, True) for piece in pieces]
+        if not self.in_lockstep:
+            return turns
+        counts = self.processes.exchange(len(pieces))
+        if not all(counts):
+            lender = counts.index(max(counts))
+            lent = to_device(pieces[-1], CPU) if self.processes.rank == lender else None
+            pieces = self.processes.exchange([lent])[lender] + pieces
+        return turns + [(pieces[-1], False)] * (max(counts) - len(turns))
+
+    def heaviest(self, weight: float, counted: bool) -> tuple[float, bool]:
+        """Sharded gradients are summed in backward, so all processes must scale theirs alike."""
+        return max(self.processes.exchange((weight, counted))) if self.in_lockstep else (weight, counted)
+
+    @contextmanager
+    def passing(self, counts: bool = True) -> Iterator[None]:
+        """Around one pass."""
+        guard = None if counts else BufferGuard(self._modules)
+        try:
+            yield
+        except Exception as error:
+            if self.in_lockstep:  # The others wait inside the model, and only this process's exit frees them.
+                announced(error)
+            raise
+        if guard is not None:
+            guard.restore()
+
+    def share_buffers(self, *, running_averages: bool) -> None:
+        """The main process's buffers count, as under DDP. Training never reads BatchNorm's."""
+        if self.processes.count > 1 and (buffers := replicas.saved_buffers(self._modules, running_averages)):
+            replicas.copy_from_main(buffers, self.processes)
+
+    def join(self, window: AccumulationWindow, weights: Sequence[Tensor]) -> AccumulationWindow:
+        """The window of all processes together, whose gradients the weights then hold."""
+        if self.processes.count == 1:
+            return window
+        whole = [weight for weight in weights if not is_sharded(weight)]
+        shards = list(filter(is_sharded, weights))
+        message = window.as_numbers(), replicas.gradient_layouts(whole), list(map(replicas.was_used, shards))
+        windows, layouts, uses = zip(*self.processes.exchange(message), strict=True)
+        for shard, *used in zip(shards, *uses, strict=True):
+            shard.grad = shard.grad if any(used) else None  # FSDP has filled in zeros.
+        joined = AccumulationWindow.joined(windows)
+        if joined.tally.pieces:
+            factor = window.unit / joined.unit
+            gradients.multiply(whole, factor)
+            replicas.sum_gradients(whole, layouts, self.processes)
+            # FSDP takes the mean over the processes.
+            gradients.multiply(shards, factor * self.processes.count)
+        return joined
+
+
+def idle_backward(loss: Tensor) -> None:
+    """Takes part in backward's communication, and adds nothing, even if the loss is 0/0."""
+    leaves = [node for node in graph.upstream(loss.grad_fn) if hasattr(node, "variable")]
+    handles = [leaf.register_prehook(_zeroed) for leaf in leaves]
+    try:
+        loss.backward()
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def _zeroed(arriving: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if gradient is None else torch.zeros_like(gradient) for gradient in arriving)

@@ -1,0 +1,114 @@
+"""The checked arguments that `apply` and `Trainer` share."""
+
+import inspect
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowmem.base.gradients import parameters_of
+from lowmem.base.tensors import is_plain
+from lowmem.errors import ConfigError, require_instance
+from lowmem.loss.objective import Objective
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: nn.Module
+    objective: Objective
+    optimizer: torch.optim.Optimizer | None = None
+    scheduler: Any = None  # Stepped once per update.
+    max_grad_norm: float | None = None
+    skips_non_finite: bool = False
+
+    def __post_init__(self) -> None:
+        require_instance("model", self.model)
+        if not isinstance(self.model, nn.Module):
+            raise ConfigError(f"model is a {type(self.model).__name__}. Pass a torch.nn.Module.")
+        self._check_optimizer()
+        check_scheduler(self.scheduler, self.optimizer)
+        if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            raise ConfigError(
+                "ReduceLROnPlateau needs a validation loss, so it cannot step once per update. "
+                "Step it in your own loop, or give it to Trainer."
+            )
+        limit: Any = self.max_grad_norm
+        if limit is not None and not (isinstance(limit, Real) and 0 < float(limit) <= math.inf):
+            raise ConfigError(
+                f"max_grad_norm is {limit!r}. Give a number above 0, or leave it out for no clipping."
+            )
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The model, and the loss if it is a module."""
+        loss_fn = self.objective.loss_fn
+        return [self.model, loss_fn] if isinstance(loss_fn, nn.Module) else [self.model]
+
+    @property
+    def outside_parameters(self) -> list[torch.Tensor]:
+        """What the optimizer trains beyond the model and the loss, such as a prompt that forward_fn uses."""
+        own = {parameter for module in self.modules for parameter in module.parameters()}
+        return [each for each in parameters_of(self.optimizer) if each not in own] if self.optimizer else []
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        own = dict.fromkeys(weight for module in self.modules for weight in module.parameters())
+        return [*own, *self.outside_parameters]
+
+    @property
+    def needs_closure(self) -> bool:
+        """Whether the optimizer evaluates the loss itself, as LBFGS does."""
+        step = getattr(type(self.optimizer), "step", None)
+        closure = inspect.signature(step).parameters.get("closure") if step else None
+        return closure is not None and closure.default is inspect.Parameter.empty
+
+    def _check_optimizer(self) -> None:
+        if self.optimizer is None:
+            return
+        require_instance("optimizer", self.optimizer)
+        if not isinstance(self.optimizer, torch.optim.Optimizer):
+            raise ConfigError(
+                f"optimizer is {self.optimizer!r}. Pass one such as torch.optim.AdamW(model.parameters())."
+            )
+        own = {parameter for module in self.modules for parameter in module.parameters()}
+        # With forward_fn or a frozen model, the optimizer may rightly hold other tensors, like a prompt.
+        expected = self.objective.forward_fn is None and any(p.requires_grad for p in own)
+        if expected and own.isdisjoint(parameters_of(self.optimizer)):
+            raise ConfigError(
+                "The optimizer holds none of this model's parameters, so nothing would be learned. "
+                "Build it from model.parameters() of the same model object."
+            )
+
+
+def default_optimizer(setup: Setup, device: torch.device) -> torch.optim.Optimizer | None:
+    """Fused on a GPU, where AdamW would otherwise take a temporary as large as all the weights."""
+    weights = list(dict.fromkeys(weight for module in setup.modules for weight in module.parameters()))
+    fused = device.type in ("cuda", "mps") and all(map(_suits_fused_kernels, weights))
+    return torch.optim.AdamW(weights, fused=fused or None) if weights else None
+
+
+def _suits_fused_kernels(weight: torch.Tensor) -> bool:
+    if nn.parameter.is_lazy(weight):
+        return not weight.is_complex()
+    if not is_plain(weight):
+        return not weight.requires_grad
+    # They need a gradient with the weight's own strides, also for a few of its rows.
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    is_dense = weight.is_contiguous(memory_format=layouts.get(weight.ndim, torch.contiguous_format))
+    return (is_dense or weight.is_contiguous()) and not weight.is_complex()
+
+
+def check_scheduler(scheduler: Any, optimizer: torch.optim.Optimizer | None) -> None:
+    if scheduler is None:
+        return
+    require_instance("scheduler", scheduler)
+    if not callable(getattr(scheduler, "step", None)):
+        raise ConfigError(f"scheduler is {scheduler!r}, which has no step(). Pass a torch LR scheduler.")
+    if optimizer is None or getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise ConfigError(
+            "The scheduler belongs to another optimizer than the one that trains, so it would change "
+            "nothing. Pass the optimizer that it was built on as `optimizer`."
+        )

@@ -1,0 +1,100 @@
+"""What an optimizer keeps for each weight, and where that belongs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from lowmem.base.nested import map_tensors
+from lowmem.base.tensors import is_sharded, local
+from lowmem.storage import eight_bit
+
+_homes = WeakTensorKeyDictionary()
+
+
+def is_per_element(value: Any, weight: Tensor) -> bool:
+    dense = isinstance(value, Tensor) and value.layout == torch.strided
+    return dense and value.ndim > 0 and value.shape == weight.shape
+
+
+def own_rows(whole: Tensor, weight: Any) -> Tensor:
+    """The part of `whole` that matches this process's part of `weight`."""
+    if not is_sharded(weight):
+        return whole
+    rows = -(-len(whole) // weight.device_mesh.size())
+    return whole[rows * weight.device_mesh.get_local_rank() :][: len(local(weight))]
+
+
+def shaped_like(whole: Tensor, weight: Tensor) -> Tensor:
+    """State of the weight's shape, on its device, with its strides and divided as it is."""
+    if not is_sharded(weight) and (whole.device, whole.stride()) == (weight.device, weight.stride()):
+        return whole
+    if not is_sharded(weight):
+        return torch.empty_strided(
+            weight.shape, weight.stride(), dtype=whole.dtype, device=weight.device
+        ).copy_(whole)
+    placed = torch.empty_like(weight.detach(), dtype=whole.dtype)
+    local(placed).copy_(own_rows(whole, weight))
+    return placed
+
+
+def beside(value: Tensor, name: str, weight: Any, group: dict[str, Any]) -> Tensor:
+    """Any of a weight's state, placed where the optimizer expects it."""
+    if home_of(value) is not None:
+        return value
+    if is_per_element(value, weight) and type(value) is Tensor:
+        return shaped_like(value, weight)
+    # Adam keeps its counters on the CPU unless it is fused or capturable.
+    if name in ("step", "mu_product") and not (group.get("fused") or group.get("capturable")):
+        return value
+    return value.to(weight.device)
+
+
+def mark_offloaded(tensor: Tensor, home: Any) -> None:
+    _homes[tensor] = home
+
+
+def home_of(value: Any) -> Any:
+    """What offloaded this tensor, or None."""
+    return _homes.get(value) if isinstance(value, Tensor) else None
+
+
+def restore_plain_state(state: dict[str, Any], weight: Tensor) -> None:
+    """Undo quantizing and offloading, for a run that goes on without them."""
+    for key, value in list(state.items()):
+        name = eight_bit.plain_name(key)
+        if (signed := eight_bit.signedness(state, name)) is not None:
+            values = eight_bit.decode(state.pop(key), state.pop(eight_bit.scales_name(name, signed)), signed)
+            state[name] = shaped_like(values.to(weight.dtype), weight)
+        elif home_of(value) is not None and not eight_bit.is_scales(key):
+            state[key] = shaped_like(value.clone(), weight)
+
+
+@contextmanager
+def loading_unchanged(optimizer: torch.optim.Optimizer, settle: Callable[[Tensor], None]) -> Iterator[None]:
+    """Inside, `load_state_dict` neither casts state to the weights' dtype nor moves it all to the device."""
+    held: list[dict[str, Any]] = []
+
+    def set_aside(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        held[:] = [saved]
+        return {**saved, "state": {}}
+
+    def put_back(_: Any) -> None:
+        saved = held.pop()
+        for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+            for weight, key in zip(group["params"], saved_group["params"], strict=True):
+                if key in saved["state"]:
+                    optimizer.state[weight] = {
+                        name: map_tensors(lambda t: beside(t.clone(), name, weight, group), value)  # noqa: B023
+                        for name, value in saved["state"][key].items()
+                    }
+                    settle(weight)
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(set_aside),
+        optimizer.register_load_state_dict_post_hook(put_back, prepend=True),
+    ):
+        yield

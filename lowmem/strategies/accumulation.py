@@ -1,0 +1,118 @@
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from lowmem.base.samples import SPLIT_FN_ADVICE, count_samples, is_time_first, split_evenly
+from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.errors import ConfigError, WarnOnce, require_count, require_function
+from lowmem.loss.loss_share import EXACT_ALTERNATIVE
+from lowmem.strategies.savings_check import judged_once
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class GradientAccumulation(Strategy):
+    """Makes one update from several smaller passes. Exact, unless BatchNorm or the loss couples samples.
+
+    Args:
+        steps: Make one update from this many batches, as if they were one.
+        micro_batch_size: Run each batch in even pieces of at most this many samples.
+        split_fn: `split_fn(batch, size)` gives the pieces, where lowmem cannot tell what a sample is.
+        weight_fn: `weight_fn(piece)` gives the loss's denominator, where lowmem cannot infer it.
+    """
+
+    steps: int | None = None
+    micro_batch_size: int | None = None
+    split_fn: Callable[[Any, int], Iterable[Any]] | None = None
+    weight_fn: Callable[[Any], float | Tensor] | None = None
+
+    def __post_init__(self) -> None:
+        require_count("steps", self.steps)
+        require_count("micro_batch_size", self.micro_batch_size)
+        require_function("split_fn", self.split_fn)
+        require_function("weight_fn", self.weight_fn)
+        if self.micro_batch_size is None and (self.steps is None or self.split_fn is not None):
+            raise ConfigError(
+                f"{self!r} does not say how to accumulate. Give micro_batch_size=8 to run each batch in "
+                "pieces (split_fn needs it), or steps=4 to make one update from four batches."
+            )
+
+    def hooks(self, context: Context) -> Hooks:
+        splitter = _Splitter(self, context)
+        steps = self.steps if self.steps != 1 else None
+        guessing = self.micro_batch_size is not None and self.split_fn is None
+        time_first = filter(is_time_first, context.model.modules()) if guessing else ()
+        return Hooks(
+            split=splitter.split,
+            batches_per_update=steps,
+            weight_fn=self.weight_fn,
+            around_forward=judged_once(self, context, splitter.freed),
+            wrap=dict.fromkeys(time_first, splitter.refuse_split_sequences),
+        )
+
+
+class _Splitter:
+    def __init__(self, strategy: GradientAccumulation, context: Context) -> None:
+        self._strategy, self._context = strategy, context
+        self._norms = {name: m for name, m in context.model.named_modules() if isinstance(m, _BatchNorm)}
+        self._warn, self._warn_inexact = WarnOnce(), WarnOnce(inexact=True)
+        self._sizes: list[int] = []  # Of the latest batch's pieces.
+        self._has_accumulated = (strategy.steps or 1) > 1
+
+    def split(self, batch: Any) -> list[Any]:
+        strategy, size = self._strategy, self._strategy.micro_batch_size
+        coupled = next((name for name, norm in self._norms.items() if _uses_batch_statistics(norm)), None)
+        if size is None:
+            pieces = [batch]
+        elif strategy.split_fn is not None:
+            pieces = self._checked(strategy.split_fn(batch, size))
+        else:
+            # BatchNorm cannot take the statistics of a single sample.
+            pieces = split_evenly(batch, size, smallest=1 if coupled is None else 2)
+        self._sizes = [count_samples(piece) for piece in pieces]
+        if pieces and self._context.in_step:
+            self._has_accumulated |= len(pieces) > 1
+            self._check(coupled)
+        return pieces
+
+    def freed(self, activations: int, _: int) -> int | None:
+        return activations * (len(self._sizes) - 1) if len(self._sizes) > 1 else None
+
+    def refuse_split_sequences(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Wraps a layer that reads (time, batch, features), to see which of the two was cut."""
+        shape: Any = getattr(args[0], "shape", ()) if args else ()
+        was_cut = len(self._sizes) > 1 and len(shape) == 3 and shape[0] in self._sizes
+        if was_cut and shape[1] not in self._sizes:
+            raise ConfigError(
+                "The batch cannot be split along its first dimension: the model passes that to a layer with "
+                f"batch_first=False, so it is time and not samples. {SPLIT_FN_ADVICE}"
+            )
+        return call(*args, **kwargs)
+
+    def _check(self, coupled: str | None) -> None:
+        if not self._has_accumulated:
+            self._warn(
+                "useless",
+                f"{self._strategy!r} saves nothing, since it runs this batch in one piece. "
+                "Set micro_batch_size below the batch size, or steps above 1.",
+            )
+        elif coupled is not None:
+            self._warn_inexact(
+                "BatchNorm",
+                f"{self._strategy!r} changes what this model learns: BatchNorm ({coupled!r}) takes its "
+                f"statistics from each piece, not from the whole batch. {EXACT_ALTERNATIVE}",
+            )
+
+    @staticmethod
+    def _checked(pieces: Any) -> list[Any]:
+        if isinstance(pieces, Tensor | dict) or not isinstance(pieces, Iterable):
+            raise ConfigError(
+                f"split_fn returned a {type(pieces).__name__}. Return a list of smaller batches."
+            )
+        return list(pieces)
+
+
+def _uses_batch_statistics(norm: nn.Module) -> bool:
+    return norm.training or norm.running_mean is None

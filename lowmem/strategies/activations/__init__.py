@@ -1,0 +1,1 @@
+"""CompressActivations and OffloadActivations: store activations in fewer bits, or off the device."""

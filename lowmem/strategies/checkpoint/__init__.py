@@ -1,0 +1,1 @@
+"""CheckpointSequential and CheckpointBlocks: drop activations, and recompute them in backward."""

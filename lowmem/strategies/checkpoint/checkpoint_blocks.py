@@ -1,0 +1,49 @@
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from lowmem.core.strategy import Context, Hooks, Strategy, as_code
+from lowmem.model.blocks import Block, BlockName, block_names, find_blocks, require_blocks
+from lowmem.model.compiling import COMPILED_CALL, is_compiled_in_place
+from lowmem.model.repeated import repeated_blocks
+from lowmem.strategies.checkpoint.checkpointer import Checkpointer
+from lowmem.strategies.checkpoint.scope import segments_by_member
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class CheckpointBlocks(Strategy):
+    """Keeps only each block's inputs, and recomputes the block in backward. Exact.
+
+    A block is a module, a module class, a name or glob (`"layer1.*"`), a method's name (`"encode"`),
+    or a run of siblings (`"conv1..maxpool"`). With none given, the model's repeated blocks are used.
+    """
+
+    blocks: tuple[BlockName, ...]
+
+    def __init__(self, *blocks: BlockName | list[Any] | tuple[Any, ...]) -> None:
+        object.__setattr__(self, "blocks", block_names(type(self).__name__, blocks))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(as_code, self.blocks))})"
+
+    def hooks(self, context: Context) -> Hooks:
+        blocks = self._find(context.model)
+        checkpointer = Checkpointer(self, context, with_glue=any(len(block.modules) > 1 for block in blocks))
+        return Hooks(
+            around_forward=checkpointer.around_forward,
+            recompute={
+                _outside_compiled_code(*member): partial(checkpointer.run, of_member, member, member[0])
+                for member, of_member in segments_by_member(blocks).items()
+            },
+        )
+
+    def _find(self, model: nn.Module) -> list[Block]:
+        named = [block for name in self.blocks for block in find_blocks(model, name)]
+        return require_blocks(self, model, named if self.blocks else repeated_blocks(model))
+
+
+def _outside_compiled_code(module: nn.Module, method: str) -> tuple[nn.Module, str]:
+    """A checkpoint around a compiled call leaves it compiled, and one around the forward inside would not."""
+    return module, COMPILED_CALL if method == "forward" and is_compiled_in_place(module) else method

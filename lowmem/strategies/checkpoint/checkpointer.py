@@ -1,0 +1,113 @@
+"""Runs one strategy's segments in frames."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowmem.core.strategy import Context, Strategy
+from lowmem.errors import ConfigError
+from lowmem.model.compiling import Notice, stops_compiling
+from lowmem.model.snapshot import has_lazy_parameters
+from lowmem.strategies.checkpoint import kv_cache
+from lowmem.strategies.checkpoint.frame import Frame
+from lowmem.strategies.checkpoint.savings import Savings
+from lowmem.strategies.checkpoint.scope import Scope, Segment, current_scope, entered, in_tile, without_glue
+from lowmem.strategies.savings_check import warn_of_no_saving
+
+CUT_BY_OWN_BATCH = {
+    "shard": "each process would divide the work by its own batch, and they would wait for each other's "
+    "weights at different places. CheckpointBlocks() works with it"
+}
+_TO_STAY_COMPILED = (
+    "To have both, use CheckpointBlocks(), and call block.compile() on each block before lowmem.apply or "
+    "fit, in place of compiling the model."
+)
+
+
+class Checkpointer:
+    def __init__(self, strategy: Strategy, context: Context, *, with_glue: bool = False) -> None:
+        if any(isinstance(module, torch.jit.ScriptModule) for module in context.model.modules()):
+            raise ConfigError(
+                f"{strategy!r} cannot recompute TorchScript modules, whose state is out of Python's reach. "
+                "Pass the model as it was before torch.jit.script or torch.jit.trace."
+            )
+        self._strategy, self._context, self._with_glue = strategy, context, with_glue
+        self.uncompiled = Notice(strategy, _TO_STAY_COMPILED)
+        self._outside_forward = Scope()  # For blocks that the user's loop calls directly.
+        self._verified: set[Segment] = set()
+        self._savings: Savings | None = None
+        self._judged = False
+        self._lazy = has_lazy_parameters(context.model)
+        self._skips_cache = context.forward_fn is None and kv_cache.builds_cache(context.model)
+
+    @stops_compiling
+    def around_forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return call(*args, **kwargs)
+        if self._skips_cache and self._context.in_step:
+            kwargs = kv_cache.turned_off(args, kwargs)
+        savings = self._savings = None if self._judged or self.is_lazy else Savings()
+        try:
+            with entered(Scope(model_inputs=(args, kwargs)), with_glue=self._with_glue):
+                output = call(*args, **kwargs)
+        finally:
+            self._savings = None
+        # An eval-mode call with no frames may have run under NoGrad, which is no fault of this strategy.
+        if savings is not None and (savings.frames or self._context.in_step or self._context.model.training):
+            self._judged = True
+            if complaint := savings.complaint(self._context):
+                warn_of_no_saving(self._strategy, complaint)
+        return output
+
+    def note_tiled(self, freed: int) -> None:
+        if self._savings is not None:
+            self._savings.tiled_bytes += max(1, freed)
+
+    @property
+    def is_lazy(self) -> bool:
+        self._lazy = self._lazy and has_lazy_parameters(self._context.model)
+        return self._lazy
+
+    @stops_compiling
+    def run(
+        self,
+        segments: list[Segment],
+        member: Hashable,
+        module: nn.Module,
+        call: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Make the call inside the open frame of one of its segments, or a new one."""
+        if not torch.is_grad_enabled() or in_tile() or (self._lazy and has_lazy_parameters(module)):
+            return call(*args, **kwargs)
+        scope = current_scope() or self._outside_forward
+        savings = None if scope.rehearsal else self._savings
+        continues = scope.awaits(segments, member)
+        segment = next((segment for segment in segments if member in segment.starts), None)
+        if not continues and segment is None:
+            return call(*args, **kwargs)
+        with without_glue():
+            if not continues and segment is not None:
+                verify = None if segment in self._verified else partial(self._verified.add, segment)
+                scope.open(segment, Frame(_enclosure, savings, verify))
+                if savings is not None:
+                    savings.frames.append([])
+            if savings is not None and savings.frames:
+                savings.frames[-1].append(module)
+            assert scope.growing is not None
+            try:
+                output = scope.growing.run(module, call, args, kwargs)
+            except BaseException:
+                scope.close()  # A call that failed half way cannot be replayed on the way to a later one.
+                raise
+            scope.ran(member)
+        return output
+
+
+def _enclosure() -> Any:
+    return entered(Scope(in_frame=True))

@@ -1,0 +1,155 @@
+"""Tracks which frame is open while a forward runs, and hands it the operations between its modules."""
+
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+
+from lowmem.base.nested import tensors_in
+from lowmem.base.tensors import active_pack_hook
+from lowmem.model.blocks import Block
+from lowmem.strategies.checkpoint.frame import Frame
+
+Member = tuple[torch.nn.Module, str]  # A module and the name of its method.
+
+# These make no activation, or have an effect that must not be repeated.
+_NOT_RECORDED = frozenset(
+    {"__get__", "__set__", "size", "dim", "numel", "__len__", "stride", "is_contiguous", "is_floating_point"}
+    | {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__repr__", "__format__", "data_ptr"}
+    | {"register_hook", "retain_grad", "backward", "grad", "untyped_storage", "is_inference", "detach"}
+)
+
+
+@dataclass(eq=False, frozen=True)
+class Segment:
+    """Calls that share a frame.
+
+    Attributes:
+        members: A key for each call.
+        starts: The members that open a new frame when none of this segment is open.
+        trailing: Whether the operations after the last member belong to it too.
+    """
+
+    members: tuple[Hashable, ...]
+    starts: frozenset[Hashable]
+    trailing: bool = False
+
+
+def segments_by_member(blocks: list[Block]) -> dict[Member, list[Segment]]:
+    segments: dict[Member, list[Segment]] = {}
+    for block in blocks:
+        members = tuple((module, block.method) for module in block.modules)
+        # A shared activation may be called outside the run too, and must not start it there.
+        weighted = [member for member in members if next(member[0].parameters(), None) is not None]
+        segment = Segment(members, frozenset([members[0], *weighted]))
+        for member in dict.fromkeys(members):
+            segments.setdefault(member, []).append(segment)
+    return segments
+
+
+class Scope:
+    """One level of a forward: the model's own code, or the inside of a checkpointed call."""
+
+    def __init__(
+        self,
+        *,
+        in_frame: bool = False,
+        rehearsal: bool = False,
+        in_tile: bool = False,
+        model_inputs: Any = (),
+    ) -> None:
+        self.in_frame, self.rehearsal, self.in_tile = in_frame, rehearsal, in_tile
+        self.model_inputs = {id(tensor) for tensor in tensors_in(model_inputs)}
+        self.growing: Frame | None = None
+        self._segment: Segment | None = None
+        self._awaited: list[Hashable] = []
+        self._latest: weakref.ref[Frame] | None = None
+
+    def awaits(self, segments: list[Segment], member: Hashable) -> bool:
+        return self.growing is not None and self._segment in segments and member in self._awaited
+
+    def open(self, segment: Segment, frame: Frame) -> None:
+        frame.previous, frame.model_inputs = self.close(), self.model_inputs
+        self.growing, self._latest = frame, weakref.ref(frame)
+        self._segment, self._awaited = segment, list(segment.members)
+
+    def ran(self, member: Hashable) -> None:
+        self._awaited.remove(member)
+        if self.growing and self._segment and not self._awaited and not self._segment.trailing:
+            self.growing.complete()
+            self.growing = None
+
+    def close(self) -> Frame | None:
+        frame = self._latest() if self._latest else None
+        if frame is not None:
+            frame.complete()
+            frame.settle()
+        self.growing = self._latest = None
+        return frame
+
+
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.scopes: list[Scope] = []
+
+
+_stack = _Stack()
+
+
+def current_scope() -> Scope | None:
+    return _stack.scopes[-1] if _stack.scopes else None
+
+
+def in_tile() -> bool:
+    """Whether a few samples are running by themselves. Nothing is checkpointed or tiled again there."""
+    return bool(_stack.scopes) and _stack.scopes[-1].in_tile
+
+
+@contextmanager
+def entered(scope: Scope, *, with_glue: bool = False) -> Iterator[Scope]:
+    outer = current_scope()
+    scope.rehearsal |= outer is not None and outer.rehearsal
+    scope.in_tile |= in_tile()
+    _stack.scopes.append(scope)
+    try:
+        with _Glue(scope) if with_glue else nullcontext():
+            yield scope
+    finally:
+        _stack.scopes.pop()
+        scope.close()
+
+
+class _Glue(TorchFunctionMode):
+    """Adds operations between modules, like the `F.relu` in `F.relu(layer(x))`, to the open frame."""
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__()
+        self._scope, self._pack_hook = scope, active_pack_hook()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (
+            not torch.compiler.is_compiling()
+            and (frame := self._scope.growing) is not None
+            and current_scope() is self._scope
+            and getattr(func, "__name__", "") not in _NOT_RECORDED
+            and torch.is_grad_enabled()
+            and active_pack_hook() == self._pack_hook
+            and any(map(frame.produced, tensors_in((args, kwargs))))
+        ):
+            return frame.run(None, func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def without_glue() -> Iterator[None]:
+    """For a frame's own work and its modules' insides, which need no watching."""
+    watching = isinstance(_get_current_function_mode(), _Glue)
+    popped: AbstractContextManager[Any] = _pop_mode_temporarily() if watching else nullcontext()
+    with popped, entered(Scope(in_frame=True)):
+        yield

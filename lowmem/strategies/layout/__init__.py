@@ -1,1 +1,0 @@
-"""Finds blocks and chains in a model, and chooses where to cut them."""

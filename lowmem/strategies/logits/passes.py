@@ -1,0 +1,177 @@
+"""One pass over the chunks: the values of a row-wise function of the logits, and its gradients."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+
+from lowmem.strategies.checkpoint.slots import Held
+from lowmem.strategies.logits.formula import Arithmetic
+
+# Given a chunk of logits, the same rows of the target, and the operands. Gives a result for each row.
+Finish = Callable[[Tensor, Any, Sequence[Tensor]], Tensor]
+
+_MOST_SUMS_IN_16_BITS = 16
+_BLOCKS_OF_CLASSES = 16
+
+
+class Inputs(NamedTuple):
+    """The tensors of a pass, or their gradients. `hidden` and `target` have one row for each of logits."""
+
+    hidden: Any
+    weight: Any
+    bias: Any
+    target: Any
+    operands: Sequence[Any]
+
+    @classmethod
+    def of(cls, flat: Sequence[Any]) -> "Inputs":
+        return cls(flat[0], flat[1], flat[2], flat[3], flat[4:])
+
+    @property
+    def flat(self) -> tuple[Any, ...]:
+        return (self.hidden, self.weight, self.bias, self.target, *self.operands)
+
+
+def unseen_by_hooks() -> AbstractContextManager[Any]:
+    """What is saved inside is not for a checkpoint to count, nor for compression to round."""
+    return saved_tensors_hooks(Held, Held.unpack)
+
+
+@contextmanager
+def on_its_own(device: torch.device) -> Iterator[None]:
+    """Steps bring their own autocast."""
+    casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    with torch.autocast(device.type, enabled=False) if casting else nullcontext(), unseen_by_hooks():
+        yield
+
+
+class _Product(torch.autograd.Function):
+    """Starts a chunk's graph. As a leaf, its logits would be held until the gradient is done."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, factors: list[Any]) -> Tensor:
+        return F.linear(*factors)
+
+
+@dataclass(frozen=True)
+class ChunkPass:
+    arithmetic: Arithmetic
+    finish: Finish
+
+    def values(self, inputs: Inputs) -> Tensor:
+        """Differentiable in grad mode, where it keeps what plain training would."""
+        with on_its_own(inputs.hidden.device):
+            weight, bias = self._cast(inputs.weight), self._cast(inputs.bias)
+            values = []
+            for rows in self._chunks(inputs):
+                hidden, extra = self._features(inputs, rows)
+                values.append(self._rest(F.linear(hidden, weight, bias), extra, inputs, rows))
+            return torch.cat(values)
+
+    def gradients(self, inputs: Inputs, wanted: Inputs, upstream: Tensor) -> tuple[Tensor | None, Inputs]:
+        """`upstream` is the values' gradient. If one number serves all rows, they are returned too."""
+        if torch.is_grad_enabled():
+            return None, self._differentiable_gradients(inputs, wanted, upstream)
+        chunks, values = self._chunks(inputs), []
+        operands = [
+            each.detach().requires_grad_(wants)
+            for each, wants in zip(inputs.operands, wanted.operands, strict=True)
+        ]
+        learned = [each for each in operands if each.requires_grad]
+        totals = [torch.zeros_like(each, dtype=_wide(each.dtype)) for each in learned]
+        sums = _Sums(inputs, wanted, len(chunks))
+        with on_its_own(inputs.hidden.device):
+            weight, bias = self._cast(inputs.weight), self._cast(inputs.bias)
+            anchor = torch.empty(0, requires_grad=True)
+            for rows in chunks:
+                hidden, extra = self._features(inputs, rows)
+                extra = extra.detach().requires_grad_()
+                with torch.enable_grad():
+                    logits = _Product.apply(anchor, [hidden, weight, bias])
+                    sought = [get_gradient_edge(each) for each in (logits, extra, *learned)]
+                    value = self._rest(logits, extra, inputs._replace(operands=operands), rows)
+                    del logits
+                seed = (upstream[rows] if upstream.ndim else upstream.expand(value.shape)).to(value.dtype)
+                of_logits, of_extra, *of_operands = torch.autograd.grad(
+                    value, sought, seed, allow_unused=True
+                )
+                sums.add(rows, of_logits, of_extra, hidden, weight)
+                for total, gradient in zip(totals, of_operands, strict=True):
+                    total += gradient
+                if not upstream.ndim:
+                    values.append(value.detach())
+                del value, of_logits
+        del weight
+        remaining = iter(totals)
+        placed = [next(remaining).to(each.dtype) if each.requires_grad else None for each in operands]
+        return torch.cat(values) if values else None, Inputs(*sums.result(), None, placed)
+
+    def _differentiable_gradients(self, inputs: Inputs, wanted: Inputs, upstream: Tensor) -> Inputs:
+        # Aliases, or a tied weight's gradient would be sought through the whole model too.
+        aliases = [None if each is None else each.view_as(each) for each in inputs.flat]
+        values = self.values(Inputs.of(aliases))
+        sought: list[Any] = [each for each, wants in zip(aliases, wanted.flat, strict=True) if wants]
+        seed = upstream.to(values.dtype).expand(values.shape)
+        found = iter(torch.autograd.grad(values, sought, seed, create_graph=True))
+        return Inputs.of([next(found) if wants else None for wants in wanted.flat])
+
+    def _chunks(self, inputs: Inputs) -> list[slice]:
+        size = self.arithmetic.chunk_size
+        return [slice(start, start + size) for start in range(0, max(1, len(inputs.hidden)), size)]
+
+    def _cast(self, tensor: Tensor | None) -> Any:
+        return None if tensor is None else tensor.to(self.arithmetic.product_dtype)
+
+    def _features(self, inputs: Inputs, rows: slice) -> tuple[Tensor, Tensor]:
+        """The output layer's, and the extra ones."""
+        width = inputs.weight.shape[1]
+        return self._cast(inputs.hidden[rows, :width]), inputs.hidden[rows, width:]
+
+    def _rest(self, logits: Tensor, extra: Tensor, inputs: Inputs, rows: slice) -> Tensor:
+        for step in self.arithmetic.steps:
+            logits = step(logits, extra, inputs.operands)
+        return self.finish(logits, None if inputs.target is None else inputs.target[rows], inputs.operands)
+
+
+class _Sums:
+    """The output layer's backward, added up in place: autograd would make a weight's gradient per chunk."""
+
+    def __init__(self, inputs: Inputs, wanted: Inputs, chunks: int) -> None:
+        self._inputs = inputs
+        weight, bias = inputs.weight, inputs.bias
+        dtype = weight.dtype if chunks <= _MOST_SUMS_IN_16_BITS else _wide(weight.dtype)
+        self._hidden = inputs.hidden.new_empty(inputs.hidden.shape) if wanted.hidden else None
+        self._weight = weight.new_zeros(weight.shape, dtype=dtype) if wanted.weight else None
+        self._bias = bias.new_zeros(bias.shape, dtype=_wide(bias.dtype)) if wanted.bias else None
+
+    def add(
+        self, rows: slice, of_logits: Tensor, of_extra: Tensor | None, hidden: Tensor, weight: Tensor
+    ) -> None:
+        if self._hidden is not None:
+            self._hidden[rows, : weight.shape[1]] = of_logits @ weight
+            self._hidden[rows, weight.shape[1] :] = 0 if of_extra is None else of_extra
+        if self._bias is not None:
+            self._bias += of_logits.sum(0)
+        if self._weight is not None and self._weight.dtype == of_logits.dtype:
+            self._weight.addmm_(of_logits.T, hidden)
+        elif self._weight is not None:
+            blocks = zip(
+                *(each.chunk(_BLOCKS_OF_CLASSES) for each in (self._weight, of_logits.T)), strict=True
+            )
+            for total, part in blocks:
+                total += part @ hidden
+
+    def result(self) -> tuple[Any, Any, Any]:
+        weight = None if self._weight is None else self._weight.to(self._inputs.weight.dtype)
+        bias = None if self._bias is None else self._bias.to(self._inputs.bias.dtype)
+        return self._hidden, weight, bias
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

@@ -1,0 +1,1 @@
+"""StepInBackward, OffloadOptimizer and QuantizeOptimizer: step the optimizer in row chunks."""

@@ -1,0 +1,211 @@
+"""Autocast and Half: train in 16 bits."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from lowmem.base.devices import cpu_emulates_bf16, fast_low_precision
+from lowmem.base.gradients import HALF_DTYPES
+from lowmem.base.nested import map_tensors, tensors_in
+from lowmem.base.tensors import is_sharded
+from lowmem.chunked_update.row_linear import LARGEST_EMULATED, by_rows, large_layers
+from lowmem.chunked_update.update import update_part
+from lowmem.core.strategy import Context, Hooks, Strategy, Target
+from lowmem.errors import ConfigError
+from lowmem.model.compiling import has_compiled_parts
+from lowmem.model.patching import Wrapper
+from lowmem.storage.rounding import StochasticRounder
+from lowmem.strategies.savings_check import judged_once
+
+_AUTOCAST_SCALE = 2.0**16  # GradScaler's default.
+
+
+@dataclass(frozen=True, repr=False)
+class Autocast(Strategy):
+    """Mixed precision: fp32 weights, with forward and its activations in 16 bits. Lossy.
+
+    Args:
+        dtype: torch.bfloat16, or torch.float16, which brings a GradScaler. By default bf16, unless
+            the device has no native support for it.
+    """
+
+    dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            _require_half_dtype(self.dtype)
+
+    @property
+    def exact(self) -> bool:
+        return False
+
+    def hooks(self, context: Context) -> Hooks:
+        dtype = self.dtype or fast_low_precision(context.device)
+        trained = {weight.dtype for weight in context.model.parameters() if weight.requires_grad}
+        if trained == {torch.float64}:
+            raise ConfigError(
+                f"{self!r} would do nothing, since autocast leaves float64 weights alone. "
+                "Call model.float() first, or remove the strategy."
+            )
+        if dtype == torch.float16 and torch.float16 in trained:
+            raise ConfigError(
+                f"{self!r} needs fp32 weights to update, but this model's are fp16, which optimizers turn "
+                "into NaN. Call model.float() first, or use Half(), which trains fp16 weights safely."
+            )
+        # Each 16-bit activation frees its own size, and each weight's cast copy is new.
+        judge = judged_once(
+            self, context, lambda activations, cast_weights: activations - cast_weights, dtype
+        )
+        return Hooks(
+            autocast=dtype,
+            around_forward=judge,
+            loss_scale=_AUTOCAST_SCALE if dtype == torch.float16 else None,
+        )
+
+
+def _require_half_dtype(dtype: object) -> None:
+    if dtype not in HALF_DTYPES:
+        raise ConfigError(
+            f"dtype is {dtype!r}, not a 16-bit float type. Pass torch.bfloat16 or torch.float16."
+        )
+
+
+# Below GradScaler's default, since here the weight gradients must fit in fp16 too.
+_HALF_SCALE = 2.0**10
+_TARGET_NAMES = ("label", "labels", "target", "targets", "y")
+_CAST_BY_AUTOCAST = (nn.Linear, _ConvNd, nn.Embedding)
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+
+@dataclass(frozen=True, repr=False)
+class Half(Strategy):
+    """Keeps weights, gradients, optimizer state and activations in 16 bits, with no fp32 copy. Lossy.
+
+    Each update is computed in fp32, piece by piece, and rounded back stochastically. Buffers, and the
+    weights of layers that keep running statistics, stay as they are. The cast is not undone on exit.
+
+    Args:
+        dtype: torch.float16, which brings a GradScaler, or torch.bfloat16.
+    """
+
+    dtype: torch.dtype = torch.float16
+
+    def __post_init__(self) -> None:
+        _require_half_dtype(self.dtype)
+
+    @property
+    def exact(self) -> bool:
+        return False
+
+    def hooks(self, context: Context) -> Hooks:
+        model, rounder = context.model, StochasticRounder()
+        update, weights = update_part(self, context, narrower=rounder), _weights_to_cast(model)
+        self._check_range(weights)
+        return Hooks(
+            cast_weights=partial(self._cast_weights, list(weights.values())),
+            # Reconciles the fp32 tensors that a model makes for itself, such as rotary embeddings.
+            autocast=self.dtype,
+            wrap={
+                **self._layer_casts(context, set(weights.values())),
+                **self._sparing_scratch(context),
+                model: self._input_cast(model),
+            },
+            loss_scale=_HALF_SCALE if self.dtype == torch.float16 else None,
+            update=update,
+            state=rounder,
+        )
+
+    def _check_range(self, weights: dict[str, nn.Parameter]) -> None:
+        largest = torch.finfo(self.dtype).max
+        for name, weight in weights.items():
+            if is_sharded(weight) and weight.dtype != self.dtype:
+                raise ConfigError(
+                    f"{self!r} cannot cast weights that are sharded already. Use it from the start."
+                )
+            if self.dtype != torch.float16 or weight.dtype == self.dtype:
+                continue
+            if type(weight) is nn.Parameter and weight.numel() and not weight.is_meta:
+                low, high = weight.detach().aminmax()
+                if largest < max(-low, high) < torch.inf:
+                    raise ConfigError(
+                        f"The weight {name!r} has values beyond ±{largest:g}, which fp16 would turn into "
+                        "infinity. Use Half(torch.bfloat16)."
+                    )
+
+    def _cast_weights(self, weights: list[nn.Parameter]) -> None:
+        for weight in [each for each in weights if each.dtype != self.dtype]:
+            gradient, weight.grad = weight.grad, None
+            weight.data = weight.data.to(self.dtype)
+            if gradient is not None:
+                weight.grad = gradient.to(self.dtype)
+
+    def _cast(self, value: Any) -> Any:
+        return map_tensors(
+            lambda tensor: tensor.to(self.dtype) if tensor.is_floating_point() else tensor, value
+        )
+
+    def _input_cast(self, model: nn.Module) -> Wrapper:
+        """Targets that pass through the model on their way to its loss keep their precision."""
+        names = list(inspect.signature(model.forward).parameters)
+        skipped = {index for index, name in enumerate(names) if index and name in _TARGET_NAMES}
+
+        def cast_inputs(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return call(
+                *(value if index in skipped else self._cast(value) for index, value in enumerate(args)),
+                **{
+                    name: value if name in _TARGET_NAMES else self._cast(value)
+                    for name, value in kwargs.items()
+                },
+            )
+
+        return cast_inputs
+
+    def _sparing_scratch(self, context: Context) -> dict[Target, Wrapper]:
+        """Where bf16 is emulated, a large weight's gradient is formed a few rows at a time."""
+        is_emulated = context.device.type == "cpu" and self.dtype == torch.bfloat16 and cpu_emulates_bf16()
+        if not is_emulated or has_compiled_parts(context.model):  # It would cut a compiled graph.
+            return {}
+        layers = large_layers(context.model, 2 * LARGEST_EMULATED)
+        # By the method's name, since the model, which has a wrapper of its own, may be such a layer.
+        return {(layer, "forward"): partial(by_rows, layer) for layer in layers}
+
+    def _layer_casts(self, context: Context, weights: set[nn.Parameter]) -> dict[nn.Module, Wrapper]:
+        """Autocast leaves some layers with mismatched dtypes, and runs norms in fp32 on a GPU."""
+
+        def cast(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return call(*self._cast(args), **self._cast(kwargs))
+
+        def cast_norm(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+            with torch.autocast(next(tensors_in((args, kwargs))).device.type, self.dtype, enabled=False):
+                return cast(call, *args, **kwargs)
+
+        return {
+            module: cast_norm if type(module) in _NORMS else cast
+            for module in context.model.modules()
+            if not isinstance(module, _CAST_BY_AUTOCAST)
+            and next(module.children(), None) is None
+            and not weights.isdisjoint(module.parameters())
+        }
+
+
+def _weights_to_cast(model: nn.Module) -> dict[str, nn.Parameter]:
+    beside_statistics = {
+        weight for module in model.modules() if _keeps_statistics(module) for weight in module.parameters()
+    }
+    return {
+        name: weight
+        for name, weight in model.named_parameters()
+        if weight.dtype.is_floating_point and weight.dtype.itemsize >= 2 and weight not in beside_statistics
+    }
+
+
+def _keeps_statistics(module: nn.Module) -> bool:
+    """BatchNorm and spectral norm need their weights in the dtype of their fp32 buffers."""
+    buffers = module.named_buffers(recurse=isinstance(module, nn.utils.parametrize.ParametrizationList))
+    return any(name == "running_mean" or name.endswith("_u") for name, _ in buffers)

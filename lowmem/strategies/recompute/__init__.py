@@ -1,1 +1,0 @@
-"""Activation checkpointing: drop what backward needs, and recompute it on demand."""

@@ -1,0 +1,143 @@
+"""What is tiled: a block's call, or a series of calls, with slots in place of its tensors."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowmem.errors import LowmemError
+from lowmem.model.snapshot import copy_structure
+from lowmem.strategies.checkpoint.autocasting import AutocastState
+
+_SETTINGS = (bool, int, float, str, type(None), torch.dtype, torch.device)
+
+
+class Untileable(LowmemError):
+    """Tiles would compute something else than the whole batch does. The message says why."""
+
+
+class Slot(str):
+    """Names a tensor: an input of the program, or a result of one of its steps."""
+
+    __slots__ = ()
+
+
+def leaves_of(structure: Any) -> list[Any]:
+    """All that containers and plain objects hold, in the order that `filled` goes by."""
+    found: list[Any] = []
+    copy_structure(structure, lambda leaf, _: found.append(leaf) or leaf)  # type: ignore[func-returns-value]
+    return found
+
+
+def filled(template: Any, values: dict[Slot, Tensor]) -> Any:
+    return copy_structure(template, lambda leaf, _: values[leaf] if isinstance(leaf, Slot) else leaf)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A module's call, or a function between two modules."""
+
+    module: nn.Module | None
+    function: Callable[..., Any]
+    arguments: tuple[Any, Any]
+    autocast: AutocastState
+
+    @cached_property
+    def modules(self) -> list[nn.Module]:
+        held = [self.module, *leaves_of(self.arguments)]
+        return [inner for each in held if isinstance(each, nn.Module) for inner in each.modules()]
+
+    @cached_property
+    def signature(self) -> tuple[Any, ...]:
+        """Whatever may steer the call, apart from its tensors."""
+        leaves = [leaf if isinstance(leaf, _SETTINGS) else type(leaf) for leaf in leaves_of(self.arguments)]
+        modes = tuple(map(_mode_of, self.modules))
+        return self.module, self.function, tuple(self.arguments[1]), tuple(leaves), modes, self.autocast
+
+
+def _mode_of(module: nn.Module) -> Hashable:
+    # A rate counts only as on or off, so that one which is scheduled does not make every call new.
+    switches = [bool(value) for value in vars(module).values() if isinstance(value, bool | float)]
+    trained = [weight.requires_grad for weight in module._parameters.values() if weight is not None]
+    return *switches, *trained
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    steps: tuple[Step, ...] = ()
+    inputs: tuple[Slot, ...] = ()
+
+    @cached_property
+    def modules(self) -> list[nn.Module]:
+        return list(dict.fromkeys(module for step in self.steps for module in step.modules))
+
+    @property
+    def name(self) -> str:
+        return "..".join(
+            dict.fromkeys(type(step.module).__name__ for step in self.steps if step.module is not None)
+        )
+
+    def then(
+        self,
+        module: nn.Module | None,
+        function: Callable[..., Any],
+        arguments: tuple[Any, Any],
+        given: list[Tensor],
+    ) -> tuple["Program", list[Tensor]]:
+        """This program with one more step, and the inputs that it adds. `given` are those so far."""
+        added: list[Tensor] = []
+        inputs = list(self.inputs)
+        slots = {id(tensor): slot for slot, tensor in zip(inputs, given, strict=True)}
+
+        def to_slot(leaf: Any, _: bool) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            if id(leaf) not in slots:
+                slots[id(leaf)] = Slot(f"input {len(inputs)}")
+                inputs.append(slots[id(leaf)])
+                added.append(leaf)
+            return slots[id(leaf)]
+
+        template = copy_structure(arguments, to_slot)
+        step = Step(module, function, template, AutocastState.now(each.device for each in (*given, *added)))
+        return Program((*self.steps, step), tuple(inputs)), added
+
+    def run(
+        self, inputs: Iterable[Tensor], *, watch_arguments: bool = False
+    ) -> tuple[Any, dict[Slot, Tensor]]:
+        """The last step's result, with slots for its tensors, and the tensor of every slot."""
+        values = dict(zip(self.inputs, inputs, strict=True))
+        for index, step in enumerate(self.steps):
+            args, kwargs = filled(step.arguments, values)
+            before = leaves_of((args, kwargs)) if watch_arguments else []
+            with step.autocast.restored():
+                output = step.function(*args, **kwargs)
+            if watch_arguments and list(map(id, leaves_of((args, kwargs)))) != list(map(id, before)):
+                raise Untileable(
+                    "it writes into an argument, such as a key-value cache, which use_cache=False turns off"
+                )
+            result = _with_slots(output, index, values)
+        return result, values
+
+
+def _with_slots(output: Any, step: int, values: dict[Slot, Tensor]) -> Any:
+    """A tensor that is handed through, or changed in place, keeps the slot that it had."""
+    known, positions = {id(tensor): slot for slot, tensor in values.items()}, count()
+
+    def to_slot(leaf: Any, _: bool) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if id(leaf) not in known:
+            known[id(leaf)] = Slot(f"result {next(positions)} of step {step}")
+            values[known[id(leaf)]] = leaf
+        return known[id(leaf)]
+
+    return copy_structure(output, to_slot)
+
+
+def slots_in(template: Any) -> list[Slot]:
+    return list(dict.fromkeys(leaf for leaf in leaves_of(template) if isinstance(leaf, Slot)))

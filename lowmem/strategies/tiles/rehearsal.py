@@ -1,0 +1,61 @@
+"""Traces a forward on a few samples, and scales what it saw to the batch."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from lowmem.base.devices import is_out_of_memory
+from lowmem.base.tensors import is_weight
+from lowmem.model.snapshot import copy_structure
+from lowmem.model.trace import Activation, Call, NeedsBackward, trace
+from lowmem.strategies.checkpoint.scope import Scope, entered
+from lowmem.strategies.tiles.bounds import BoundsCheck
+
+
+def rehearse(
+    module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, samples: int
+) -> Call | None:
+    """None if the forward differentiates through itself."""
+
+    def on(rows: int) -> Call:
+        def cut(leaf: Any, _: bool) -> Any:
+            divides = isinstance(leaf, Tensor) and not (leaf.is_nested or is_weight(leaf))
+            return leaf[:rows] if divides and rows < samples and leaf.shape[:1] == (samples,) else leaf
+
+        with entered(Scope(rehearsal=True)):
+            return trace(module, forward, *copy_structure((args, kwargs), cut), with_operations=True)
+
+    try:
+        if samples > 3:
+            try:
+                with BoundsCheck():
+                    return _scaled(on(2), on(3), samples)
+            except Exception as error:  # Its first dimension is not the batch, so it must run whole.
+                if isinstance(error, NeedsBackward) or is_out_of_memory(error):
+                    raise
+        return on(samples)
+    except NeedsBackward:
+        return None
+
+
+def _scaled(two: Call, three: Call, samples: int) -> Call:
+    """Two sizes tell what grows with the batch from what does not, like a weight that autocast has cast."""
+    smaller, larger = (list(dict.fromkeys(_activations(call))) for call in (two, three))
+    sizes = (
+        [each.size for each in smaller]
+        if len(smaller) == len(larger)
+        else [each.size * 2 // 3 for each in larger]
+    )
+    for size, activation in zip(sizes, larger, strict=True):
+        activation.size += max(0, activation.size - size) * (samples - 3)
+    return three
+
+
+def _activations(call: Call) -> Iterator[Activation]:
+    yield from (*call.inputs, *call.outputs)
+    for operations in call.operations.values():
+        for operation in operations:
+            yield from operation.outputs
+    for event in call.body:
+        yield from _activations(event) if isinstance(event, Call) else [event]

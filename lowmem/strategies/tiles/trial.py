@@ -1,0 +1,175 @@
+"""Runs a program once on a few samples, and notes all that tiling must know about it."""
+
+import pickle
+import random
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lowmem.base import graph
+from lowmem.base.constant_noise import ConstantNoise
+from lowmem.base.nested import tensors_in
+from lowmem.base.randomness import generator_state
+from lowmem.base.samples import is_time_first
+from lowmem.base.tensors import active_pack_hook, is_weight, size_in_bytes, storage_of, version
+from lowmem.model.snapshot import copy_attributes
+from lowmem.strategies.tiles.bounds import BoundsCheck
+from lowmem.strategies.tiles.groups import GroupCheck
+from lowmem.strategies.tiles.memo import PRODUCTS
+from lowmem.strategies.tiles.norms import NormCall, Norms
+from lowmem.strategies.tiles.program import Program, Slot, Untileable
+from lowmem.strategies.tiles.sandbox import Sandbox, has_values, tile_graph
+from lowmem.strategies.tiles.statistics import GradientSums, Moments, WholeBatchNorm
+
+
+@dataclass(frozen=True)
+class NormFacts:
+    count: int  # Values in each channel.
+    after: int  # The latest BatchNorm that its input depends on, or -1.
+    passes_gradient: bool
+
+
+@dataclass
+class Trial:
+    result: Any = None
+    values: dict[Slot, Tensor] = field(default_factory=dict)
+    changed: list[Slot] = field(default_factory=list)  # Inputs that were written in place.
+    state: list[Any] = field(default_factory=list)  # The modules' tensors and numbers afterwards.
+    norms: list[NormFacts] = field(default_factory=list)
+    draws: list[int] = field(default_factory=list)  # The size of each random draw.
+    lengths: list[int] = field(default_factory=list)  # Of the sequences that time-first layers took.
+    product_bytes: list[int] = field(default_factory=list)
+    saved_bytes: int = 0
+
+
+def run_trial(
+    program: Program,
+    sandbox: Sandbox,
+    inputs: list[Tensor],
+    moments: list[Moments],
+    lend: Callable[[int, Tensor], Tensor],
+) -> Trial:
+    """The first trial fills `moments` and later ones use them, so that BatchNorm links no samples."""
+    trial, groups = Trial(), GroupCheck()
+    watcher, own = _Watcher(trial), {id(tensor) for tensor in inputs}
+    saved: weakref.WeakSet[Any] = weakref.WeakSet()
+    sizes: list[int] = []  # The graph holds `pack`, which must not hold the trial and so the graph.
+
+    def pack(tensor: Tensor) -> None:
+        storage = storage_of(tensor)
+        if storage is not None and storage not in saved and not is_weight(tensor):
+            saved.add(storage)
+            sizes.append(storage.nbytes())
+
+    def note_weight(index: int, stand_in: Tensor) -> Tensor:
+        weight = lend(index, stand_in)
+        own.add(id(weight))
+        return weight
+
+    def normalize(index: int, call: NormCall) -> Tensor:
+        if active_pack_hook() is not pack:
+            raise Untileable("it checkpoints its BatchNorm itself")
+        groups.require_whole_batch(call.input)
+        if index == len(moments):
+            moments.append(Moments(call.input))
+            # So few samples may nearly agree, and dividing by that variance would magnify rounding.
+            moments[index].variance += moments[index].variance.mean()
+        count = call.input.numel() // call.input.shape[1]
+        trial.norms.append(NormFacts(count, watcher.latest_norm(call.input), call.input.requires_grad))
+        tensors = call.input, call.weight, call.bias, None
+        output = WholeBatchNorm.apply(*tensors, moments[index], GradientSums(), call.eps)
+        watcher.mark(output, index)
+        return output
+
+    steady = ConstantNoise() if has_values(inputs[0]) else nullcontext()
+    with sandbox.random_state().rewound(), sandbox.entered(note_weight), tile_graph(pack):
+        copies = [tensor if is_weight(tensor) else tensor.clone() for tensor in inputs]
+        versions, others = list(map(version, copies)), _other_generators(sandbox)
+        for module in filter(is_time_first, program.modules):
+            # The sandbox drops this with all else that is written to the module.
+            module._forward_pre_hooks = module._forward_pre_hooks.copy()
+            module.register_forward_pre_hook(
+                lambda _, args: trial.lengths.extend(map(len, tensors_in(args[:1])))
+            )
+        with BoundsCheck(), steady, watcher, groups, Norms(normalize):
+            trial.result, trial.values = program.run(copies, watch_arguments=True)
+        if _other_generators(sandbox) != others:
+            raise Untileable("it draws from Python's or NumPy's generator, perhaps once for the whole batch")
+        pairs = zip(program.inputs, copies, versions, strict=True)
+        trial.changed = [slot for slot, tensor, before in pairs if version(tensor) != before]
+        _check_graph(trial, own)
+        trial.state, trial.saved_bytes = _state_of(program.modules), sum(sizes)
+    return trial
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self, trial: Trial) -> None:
+        super().__init__()
+        self._trial = trial
+        self._after: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def latest_norm(self, value: Any) -> int:
+        storages = [storage for storage in map(storage_of, tensors_in(value)) if storage is not None]
+        return max((self._after.get(storage, -1) for storage in storages), default=-1)
+
+    def mark(self, value: Any, norm: int) -> None:
+        for storage in map(storage_of, tensors_in(value)):
+            if storage is not None:
+                self._after[storage] = norm
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace in ("c10d", "_c10d_functional"):
+            raise Untileable("it talks to other processes, as SyncBatchNorm does")
+        if func.overloadpacket is torch.ops.aten.randperm:
+            raise Untileable("it draws a permutation, which may shuffle the samples")
+        output = func(*args, **(kwargs or {}))
+        if (first := next(tensors_in(output), None)) is not None:
+            self.mark(output, self.latest_norm((args, kwargs)))
+            if torch.Tag.nondeterministic_seeded in func.tags:
+                self._trial.draws.append(first.numel())
+            if func in PRODUCTS:
+                self._trial.product_bytes.append(size_in_bytes(first))
+        return output
+
+
+def _check_graph(trial: Trial, own: set[int]) -> None:
+    roots = [tensor.grad_fn for tensor in trial.values.values() if tensor.grad_fn is not None]
+    seen: set[graph.Node] = set()
+    for root in roots:
+        seen.update(list(graph.upstream(root, stop=seen.__contains__)))
+    leaves = [node.variable for node in seen if hasattr(node, "variable")]
+    leaves += [tensor for tensor in trial.values.values() if tensor.is_leaf and tensor.requires_grad]
+    if any(id(leaf) not in own for leaf in leaves):
+        raise Untileable(
+            "it uses a tensor that needs a gradient, and is neither an argument nor its own weight"
+        )
+    if trial.norms and any(graph.kind(node) == "CheckpointFunction" for node in seen):
+        raise Untileable("it checkpoints its BatchNorm itself")
+
+
+def _other_generators(sandbox: Sandbox) -> list[Any]:
+    """The states of those that are not torch's, in a form that can be compared."""
+    others = (
+        each for each in sandbox.generators if not isinstance(each, torch.Generator | random.SystemRandom)
+    )
+    return [pickle.dumps(generator_state(each)) for each in others]
+
+
+def _state_of(modules: list[nn.Module]) -> list[Any]:
+    found: list[Any] = []
+
+    def note(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            found.append(value.detach())
+        return value
+
+    for module in modules:
+        copy_attributes(vars(module), note, {})
+        found += [value for value in vars(module).values() if isinstance(value, int | float | torch.Size)]
+    return found

@@ -1,1 +1,0 @@
-"""Runs a block on a few samples at a time, with the whole batch's results."""

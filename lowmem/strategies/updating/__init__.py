@@ -1,1 +1,0 @@
-"""Steps the user's optimizer on a few weights at a time."""

@@ -1,0 +1,1 @@
+"""Strategies that take weights off the device, such as Shard."""

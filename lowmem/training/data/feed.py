@@ -1,0 +1,151 @@
+"""The position in the data, which lasts from one call of `fit` to the next, and through a save."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+
+from lowmem.base.nested import describe
+from lowmem.base.randomness import RandomState, global_generators
+from lowmem.distributed.processes import Processes
+from lowmem.errors import ConfigError, require_instance, warn
+from lowmem.step.gradient_sync import NO_BATCH
+from lowmem.training.data.data_sharding import END, DataSharder, generators_in, parts_of
+
+
+def check_data(name: str, data: Any) -> None:
+    require_instance(name, data)
+    is_samples = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+    iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    if is_samples or isinstance(data, Tensor | Mapping | str) or not iterable:
+        raise ConfigError(
+            f"{name} is {describe(data)}, not an iterable of batches. "
+            "Wrap a dataset in a DataLoader, and a single batch in a list."
+        )
+
+
+def no_batches(name: str) -> ConfigError:
+    return ConfigError(
+        f"{name} is empty: it gave no batches. Check that it has samples, and at least a batch of them if "
+        "it drops the last. A generator can be read only once, so to repeat it pass a DataLoader or a list."
+    )
+
+
+def length_of(data: Any) -> int | None:
+    try:
+        return len(data) if isinstance(data, Sized) else None
+    except TypeError:  # A DataLoader has __len__ even over a dataset that has none.
+        return None
+
+
+class Feed:
+    """One epoch after another of the same data. All processes move through it together.
+
+    Attributes:
+        epoch: The number that samplers with `set_epoch` are given. None leaves them alone.
+    """
+
+    def __init__(self, data: Iterable[Any], name: str, processes: Processes, *, training: bool) -> None:
+        check_data(name, data)
+        self.data, self._name, self._processes = data, name, processes
+        self.epoch: int | None = None
+        self._dealer = DataSharder(data, processes, each_sample_once=not training)
+        self._generators = generators_in(parts_of(data))
+        self._used = 0  # Batches of this epoch, counted over all processes, as `_total` is.
+        self._total: int | None = None
+        self._batches: Iterator[Any] | None = None
+        self._ahead: list[Any] = []
+        self._epoch_start: tuple[RandomState, bool] | None = None
+
+    @property
+    def position(self) -> int:
+        return -(-self._used // self._processes.count)
+
+    @property
+    def length(self) -> int | None:
+        return None if self._total is None else -(-self._total // self._processes.count)
+
+    @property
+    def is_used_up(self) -> bool:
+        """Only data with a length shows that it has ended without another batch being drawn."""
+        expected = self._total is not None and self._used >= self._total
+        return (expected or bool(self._ahead)) and self.peek() is END
+
+    def peek(self) -> Any:
+        """The next batch, without using it up. NO_BATCH if only other processes have one, or else END."""
+        if not self._ahead:
+            batch = next(self._open() if self._batches is None else self._batches, NO_BATCH)
+            self._ahead.append(batch if self._processes.any(batch is not NO_BATCH) else END)
+        if self._ahead[0] is END and self._used == 0:
+            self.restart()
+            raise no_batches(self._name)
+        return self._ahead[0]
+
+    def advance(self) -> None:
+        self._ahead.clear()
+        self._used += self._processes.count
+
+    def restart(self) -> None:
+        self._batches, self._ahead, self._used, self._epoch_start = None, [], 0, None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Generators as they are now, and as they were when the epoch was shuffled."""
+        start, had_workers = self._epoch_start or (None, self._dealer.has_live_workers)
+        ended = bool(self._ahead) and self._ahead[0] is END
+        return {
+            "used": self._used,
+            "total": self._total,
+            "divided": self._dealer.is_divided,
+            "ended": ended,
+            "live_workers": self._dealer.has_live_workers if ended else had_workers,
+            "epoch_start": start and start.state_dict(),
+            "generators": RandomState((), self._generators).state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Shuffle as that epoch did and pass over what it used. This draws from the global generators."""
+        if isinstance(self.data, Iterator) and self._batches is not None:
+            self._wind_on(state["used"])  # It cannot be opened again.
+            return
+        self.restart()
+        self._dealer.set_live_workers(state["live_workers"])
+        if state["ended"]:
+            self._ahead, self._used, self._total = [END], state["used"], state["total"]
+        elif state["epoch_start"] is not None:
+            self._used = self._in_own_batches(state["used"], state["total"], state["divided"])
+            self._random_state().load_state_dict(state["epoch_start"]).restore()
+            self._open()
+        RandomState((), self._generators).load_state_dict(state["generators"]).restore()
+
+    def _wind_on(self, used: int) -> None:
+        while self._used < used and self.peek() is not END:
+            self.advance()
+
+    def _in_own_batches(self, used: int, saved_total: int | None, divided: bool) -> int:
+        """With another batch size, the same share of the epoch."""
+        total = self._count_batches(divided)
+        if not (saved_total and total) or total == saved_total:
+            return used
+        if used * total % saved_total:
+            warn(
+                f"The saved epoch had {saved_total} batches and this data has {total}, so the run "
+                "resumes at the same share of the epoch, and a few samples may repeat or be left out."
+            )
+        return round(used * total / saved_total)
+
+    def _random_state(self) -> RandomState:
+        return RandomState((), [*global_generators(), *self._generators])
+
+    def _open(self) -> Iterator[Any]:
+        for part in parts_of(self.data) if self.epoch is not None else ():
+            if callable(getattr(part, "set_epoch", None)):
+                part.set_epoch(self.epoch)
+        self._epoch_start = self._random_state(), self._dealer.has_live_workers
+        self._batches = self._dealer.open(self._used)
+        self._total = self._count_batches(self._dealer.is_divided)
+        return self._batches
+
+    def _count_batches(self, divided: bool) -> int | None:
+        lengths = self._processes.exchange(length_of(self.data))
+        return None if None in lengths else max(lengths) * (len(lengths) if divided else 1)

@@ -1,0 +1,30 @@
+"""What torch.compile does to a strategy's worth, which a dry run cannot show."""
+
+from torch import nn
+
+from lowmem.core.strategy import Strategy
+from lowmem.model.compiling import has_compiled_parts, inside_compiled_code, is_compiled
+from lowmem.model.repeated import repeated_blocks
+from lowmem.strategies.activations.compress_activations import CompressActivations
+from lowmem.strategies.activations.offload_activations import OffloadActivations
+from lowmem.strategies.checkpoint.checkpoint_blocks import CheckpointBlocks
+from lowmem.strategies.checkpoint.checkpoint_sequential import CheckpointSequential
+from lowmem.strategies.tiles.checkpoint_tiles import CheckpointTiles
+
+
+class Compilation:
+    def __init__(self, model: nn.Module) -> None:
+        self.is_used = has_compiled_parts(model)
+        inside = inside_compiled_code(model)
+        self._is_one_graph = self.is_used and (
+            is_compiled(model) or any(block.modules[0] in inside for block in repeated_blocks(model))
+        )
+
+    def is_stopped_by(self, *strategies: Strategy) -> bool:
+        stopping = CheckpointSequential, CheckpointTiles, *[CheckpointBlocks] * self._is_one_graph
+        return self.is_used and any(isinstance(each, stopping) for each in strategies)
+
+    def defeats(self, *strategies: Strategy) -> bool:
+        """One graph holds all its activations at once, however they are packed afterwards."""
+        packs = any(isinstance(each, CompressActivations | OffloadActivations) for each in strategies)
+        return self._is_one_graph and packs and not self.is_stopped_by(*strategies)

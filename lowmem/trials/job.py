@@ -1,0 +1,265 @@
+"""What `profile`, `estimate`, `compare` and `verify` are asked about, and a stage to run it on."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from lowmem.base import graph
+from lowmem.base.devices import Device, choose_device
+from lowmem.base.nested import describe, tensors_in, to_device
+from lowmem.base.randomness import RandomState, global_generators
+from lowmem.base.samples import count_samples
+from lowmem.core.claims import as_strategies
+from lowmem.core.engine import Engine
+from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.errors import ConfigError
+from lowmem.loss.objective import Objective, Outcome, call_model
+from lowmem.model.modes import start_training
+from lowmem.model.snapshot import copy_structure, generators_of, has_lazy_parameters
+from lowmem.step.applied import AppliedStrategies
+from lowmem.step.runner import Runner
+from lowmem.step.setup import Setup, default_optimizer
+from lowmem.strategies.accumulation import GradientAccumulation
+from lowmem.trials.parking import lending, parked, shared_if_on_host
+from lowmem.trials.stand_ins import StandIns, lent, real_copy
+
+Make = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Job:
+    setup: Setup
+    batch: Any
+    strategies: tuple[Strategy, ...]
+    device: torch.device
+    inference: bool = False
+    optimizer_settings: dict[str, Any] = field(default_factory=dict)  # Tried in place of the user's.
+
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        batch: Any,
+        strategies: Any,
+        loss_fn: Callable[..., Any] | None,
+        forward_fn: Callable[[Any, Any], Any] | None,
+        optimizer: torch.optim.Optimizer | None,
+        max_grad_norm: float | None,
+        device: Device,
+        inference: bool = False,
+    ) -> "Job":
+        setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, max_grad_norm=max_grad_norm)
+        if has_lazy_parameters(model):
+            raise ConfigError(
+                "The model has lazy modules, whose sizes are not known yet. Call it on a small batch first."
+            )
+        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+            raise ConfigError(
+                "The model has TorchScript modules, whose weights lowmem cannot shield from its trial steps. "
+                "Pass the model as it was before torch.jit.script or torch.jit.trace."
+            )
+        if isinstance(batch, DataLoader | Iterator):
+            raise ConfigError(
+                f"batch is {describe(batch)}, where one batch belongs. Pass next(iter(loader))."
+            )
+        chosen = choose_device(device)
+        if optimizer is None and not inference:
+            setup = dataclasses.replace(setup, optimizer=default_optimizer(setup, chosen))
+        setup.objective.check(batch)
+        job = cls(setup, batch, (), chosen, inference)
+        return job.under(as_strategies(strategies))
+
+    def under(self, strategies: Any) -> "Job":
+        """The same job with other strategies, which are checked now."""
+        if AppliedStrategies(self.setup, strategies, self.device).parts.shard is not None:
+            raise ConfigError(
+                "A trial step cannot be sharded, since sharding is never undone. Leave Shard() out here, "
+                "and put lowmem.measure() around fit to see what it saves."
+            )
+        return dataclasses.replace(self, strategies=tuple(strategies))
+
+    @property
+    def piece_sizes(self) -> list[int]:
+        """The samples in each piece of the batch."""
+        return list(
+            map(count_samples, AppliedStrategies(self.setup, self.strategies, self.device).split(self.batch))
+        )
+
+    @property
+    def accumulation(self) -> GradientAccumulation | None:
+        return next((each for each in self.strategies if isinstance(each, GradientAccumulation)), None)
+
+    def require_values(self) -> None:
+        if any(tensor.is_meta for tensor in (*self.setup.model.parameters(), *tensors_in(self.batch))):
+            raise ConfigError(
+                "The model or batch is on the meta device, so it has no values to run a real step with. "
+                "Use lowmem.estimate, or build them on a real device."
+            )
+
+
+@dataclass(frozen=True, repr=False)
+class Altered(Strategy):
+    """A strategy with some of its parts changed, for an experiment."""
+
+    strategy: Strategy
+    alter: Callable[[Hooks], Hooks]
+
+    def hooks(self, context: Context) -> Hooks:
+        return self.alter(self.strategy.hooks(context))
+
+    @property
+    def exact(self) -> bool:
+        return self.strategy.exact
+
+    def __repr__(self) -> str:
+        return repr(self.strategy)
+
+
+class Watcher:
+    """Is told of each pass through the model."""
+
+    def before_forward(self, batch: Any) -> None:
+        pass
+
+    def after_forward(self, loss: Tensor | None) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class _WatchedObjective(Objective):
+    watcher: Watcher = field(default_factory=Watcher)
+    note_loss: Callable[[Tensor], None] = field(kw_only=True)
+
+    def __call__(self, model: nn.Module, batch: Any, run: Callable[..., Any]) -> Outcome:
+        self.watcher.before_forward(batch)
+        outcome = super().__call__(model, batch, run)
+        outcome.output = outcome.target = None
+        self.note_loss(outcome.loss)
+        self.watcher.after_forward(outcome.loss)
+        return outcome
+
+
+class Stage:
+    """A job's model with its strategies on, running on stand-ins for all its tensors."""
+
+    def __init__(
+        self, job: Job, watcher: Watcher, undo: ExitStack, make: Make, make_batch: Make | None
+    ) -> None:
+        self._job, self._watcher, self._undo = job, watcher, undo
+        moves = make is real_copy and job.device.type != "cpu"
+        if moves:
+            make, make_batch = shared_if_on_host, undo.enter_context(lending(list(tensors_in(job.batch))))
+        setup, stand_in = job.setup, StandIns(make)
+        # forward_fn holds these itself, so they stay the same objects and only their values are lent.
+        outside = [] if job.inference else setup.outside_parameters
+        for weight in outside:
+            stand_in.exempt(weight)
+            undo.callback(setattr, weight, "grad", weight.grad)
+            if torch._guards.detect_fake_mode() is None:
+                undo.callback(setattr, weight, "data", weight.data)
+                weight.data = weight.data.clone()
+        undo.enter_context(lent(setup.modules, None if job.inference else setup.optimizer, stand_in))
+        batch_stand_in = StandIns(make_batch or make)
+        self.batch = copy_structure(job.batch, lambda leaf, _: batch_stand_in(leaf))
+        shared = stand_in.sharing_memory() if moves else []
+        stand_in.forget()
+        self._leaves: set[int] = {id(weight) for module in setup.modules for weight in module.parameters()}
+        self._leaves.update(map(id, outside))
+        for module in setup.modules:
+            module.eval() if job.inference else start_training(module)
+        for group in setup.optimizer.param_groups if setup.optimizer and not job.inference else ():
+            group.update(job.optimizer_settings)
+        objective = setup.objective
+        self._objective = _WatchedObjective(
+            objective.loss_fn, objective.forward_fn, watcher, note_loss=self._shield_others
+        )
+        optimizer = None if job.inference else setup.optimizer
+        self._session = AppliedStrategies(
+            dataclasses.replace(setup, objective=self._objective, optimizer=optimizer),
+            job.strategies,
+            job.device,
+        )
+        self.runner: Runner = undo.enter_context(self._session.applied())
+        for reference in shared:  # What has stayed on the host must not write to the user's memory.
+            if (tensor := reference()) is not None and tensor.is_cpu:
+                tensor.data = tensor.data.clone()
+
+    @property
+    def batches_per_update(self) -> int:
+        return self._session.stepper.batches_per_update
+
+    @property
+    def engine(self) -> Engine | None:
+        return self._session.stepper.updater.engine
+
+    def update(
+        self, batches: list[Any] | None = None, before_attempt: Callable[[], None] = lambda: None
+    ) -> None:
+        """Make one update from `batches`, or a window of the job's batch. In inference, one pass."""
+        if self._job.inference:
+            before_attempt()
+            self._infer()
+            return
+        updates = self.runner.updates
+        while self.runner.updates == updates:  # The loss scaler may skip some; too many raise.
+            before_attempt()
+            for batch in batches or [self.batch] * self.batches_per_update:
+                self.runner.step(batch)
+            self.runner.flush()
+
+    @torch.no_grad()
+    def _infer(self) -> None:
+        model, objective = self._job.setup.model, self._objective
+        for piece in self._session.split(self.batch):
+            piece = to_device(piece, self._job.device)
+            if objective.loss_fn is not None:
+                objective(model, piece, self._session.run)
+                continue
+            self._watcher.before_forward(piece)
+            if objective.forward_fn is not None:
+                self._session.run(objective.forward_fn, model, piece)
+            else:
+                call_model(
+                    model, piece, "Without loss_fn a batch is all input: drop the target, or pass loss_fn."
+                )
+            self._watcher.after_forward(None)
+
+    def _shield_others(self, loss: Tensor) -> None:
+        """Keep gradients out of tensors that have no stand-in, such as a critic that forward_fn calls."""
+        for node in graph.upstream(loss.grad_fn) if loss.grad_fn else ():
+            leaf = getattr(node, "variable", None)
+            if leaf is not None and id(leaf) not in self._leaves:
+                self._leaves.add(id(leaf))
+                self._undo.callback(setattr, leaf, "grad", leaf.grad)
+                leaf.grad = None
+
+
+@contextmanager
+def undisturbed(job: Job, *, real: bool = True) -> Iterator[None]:
+    """Around one or more stages: puts random state back, and frees the device for real ones."""
+    modules = [each for module in job.setup.modules for each in module.modules()]
+    generators = [*global_generators(), *(generator for each in modules for generator in generators_of(each))]
+    with ExitStack() as undo:
+        undo.enter_context(RandomState([job.device], generators).rewound())
+        if real:
+            job.require_values()
+            undo.enter_context(parked(job.setup.modules, job.setup.optimizer))
+        yield
+
+
+@contextmanager
+def staged(
+    job: Job, watcher: Watcher | None = None, make: Make = real_copy, make_batch: Make | None = None
+) -> Iterator[Stage]:
+    with ExitStack() as undo:
+        stage = Stage(job, watcher or Watcher(), undo, make, make_batch)
+        try:
+            yield stage
+        finally:
+            vars(stage).clear()  # It is in a cycle, and would hold the batch until a garbage collection.

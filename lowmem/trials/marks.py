@@ -1,0 +1,283 @@
+"""Writes what a step is doing into the log of its allocations."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+
+from lowmem.base import graph
+from lowmem.base.devices import CPU, is_out_of_memory
+from lowmem.base.gradients import gradients_of, parameters_of
+from lowmem.base.nested import tensors_in
+from lowmem.base.tensors import in_backward
+from lowmem.core.strategy import Hooks
+from lowmem.errors import ConfigError, LowmemError
+from lowmem.measuring.allocation_log import Allocation, AllocationLog
+from lowmem.measuring.cuda_log import CudaLog
+from lowmem.measuring.dry_run import DryLog, fake_like
+from lowmem.measuring.meter import cuda_views, reset_allocator_peak
+from lowmem.measuring.storage_log import StorageLog
+from lowmem.model.compiling import COMPILED_CALL, all_eager, inside_compiled_code, is_compiled_in_place
+from lowmem.model.patching import patched
+from lowmem.storage.offloaded import counting_offloaded
+from lowmem.trials.job import Altered, Job, Make, Stage, Watcher, staged, undisturbed
+from lowmem.trials.parking import is_lent
+from lowmem.trials.stand_ins import real_copy
+
+Log = AllocationLog | CudaLog | StorageLog
+_NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+
+
+class Phase(NamedTuple):
+    name: str  # "start", "forward", "backward", "update" or "end".
+
+
+class Enter(NamedTuple):
+    module: str
+    kind: str
+    sequence: int  # Autograd numbers its nodes as it makes them, and runs them in reverse.
+
+
+class Leave(NamedTuple):
+    sequence: int
+    shape: tuple[int, ...] | None
+
+
+class NodeRuns(NamedTuple):
+    sequence: int
+
+
+class Label(NamedTuple):
+    """The blocks now at these addresses belong to this category, for their whole lives."""
+
+    category: str
+    addresses: list[int | None]
+
+
+class Offloaded(NamedTuple):
+    """The most that was held off the device at once."""
+
+    size: int
+
+
+class FirstStep(NamedTuple):
+    """Record the first update, and not the second.
+
+    Attributes:
+        with_modules: Whether to mark each module's call.
+        around: Is entered for the update.
+    """
+
+    with_modules: bool
+    around: AbstractContextManager[Any]
+
+
+def record_real(
+    job: Job, first: FirstStep | None = None, make: Make = real_copy
+) -> tuple[list[Any], dict[str, int] | None]:
+    """The events of real steps, and on CUDA the allocator's and driver's own figures."""
+    log, views = _log_for(job.device), None
+    marker = _Marker(job, log, first)
+    with undisturbed(job), log.recording(), counting_offloaded() as away, staged(job, marker, make) as stage:
+        lent: Counter[int | None] = Counter()  # A batch that is on the GPU already is not copied.
+        for tensor in {each for each in tensors_in(stage.batch) if is_lent(each)}:
+            lent[log.address(tensor)] += min(tensor.nbytes, tensor.untyped_storage().nbytes())
+        marker.run(stage)
+        if job.device.type == "cuda" and first is None:
+            views = cuda_views(job.device)
+    resident = [Allocation(address or 0, size) for address, size in lent.items()]
+    return [*resident, *log.events, Offloaded(away.peak)], views
+
+
+def _log_for(device: torch.device) -> Log:
+    if device.type == "cpu":
+        return AllocationLog(device, with_operations=True)
+    has_history = device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
+    return CudaLog(device) if has_history else StorageLog(device)
+
+
+def record_dry(job: Job, first: FirstStep | None = None) -> list[Any]:
+    job = shortened(job)
+    if job.setup.needs_closure and not job.inference:
+        raise Untraceable(
+            f"estimate cannot trace {type(job.setup.optimizer).__name__}, whose history grows with the "
+            "values it sees. Use lowmem.profile, which runs real steps."
+        )
+    log = DryLog(job.device)
+    marker = _Marker(job, log, first)
+    try:
+        with (
+            all_eager(),
+            undisturbed(job, real=False),
+            log.recording(),
+            counting_offloaded() as away,
+            staged(job, marker, partial(fake_like, device=job.device), _where_it_is) as stage,
+        ):
+            marker.run(stage)
+    except Exception as error:
+        if isinstance(error, LowmemError) or is_out_of_memory(error):
+            raise
+        cause = f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:200]}"
+        if not isinstance(error, _NEEDS_VALUES):
+            raise Untraceable(
+                f"estimate cannot trace this model: its step failed with {cause}. Check that the batch "
+                "suits the model. If a real step does work, use lowmem.profile."
+            ) from error
+        raise Untraceable(
+            f"estimate cannot trace this model ({cause}). It runs on tensors that have no values, so "
+            "code that reads one, as .item() and boolean masks do, stops it. Use lowmem.profile, which "
+            "runs real steps, on a batch that fits."
+        ) from error
+    return [*log.events, Offloaded(away.peak)]
+
+
+class Untraceable(ConfigError):
+    """The model needs its tensors' values."""
+
+
+def _where_it_is(tensor: Tensor) -> Tensor:
+    """A batch on the host stays there, and only its pieces come to a GPU."""
+    return fake_like(tensor, CPU if tensor.is_meta else tensor.device)
+
+
+def shortened(job: Job) -> Job:
+    return dataclasses.replace(job, strategies=tuple(Altered(each, _shortened) for each in job.strategies))
+
+
+def _shortened(hooks: Hooks) -> Hooks:
+    """Pieces after the second only repeat it, and the first are the largest."""
+    split, batches = hooks.split, hooks.batches_per_update
+    return dataclasses.replace(
+        hooks,
+        split=split and (lambda batch: islice(split(batch), 2)),
+        batches_per_update=batches and min(batches, 2),
+    )
+
+
+class _Marker(Watcher):
+    def __init__(self, job: Job, log: Log, first: FirstStep | None) -> None:
+        self._job, self._log, self._first = job, log, first
+        self._in_forward = False
+
+    def run(self, stage: Stage) -> None:
+        # The first update makes the optimizer's state and any plans. The second is what training repeats.
+        is_on_cuda = self._job.device.type == "cuda" and not isinstance(self._log, DryLog)
+        autotunes = is_on_cuda and torch.backends.cudnn.benchmark
+        if self._first is None and (autotunes or not self._job.inference):
+            stage.update()
+        if self._first is None and is_on_cuda:
+            torch.cuda.empty_cache()
+            reset_allocator_peak(self._job.device)
+        if stage.engine is not None:
+            stage.engine.observer = lambda _, __, gradient: self._label("gradients", [gradient])
+        with self._hooked(), self._first.around if self._first else nullcontext():
+            stage.update(before_attempt=partial(self._boundary, stage, "start"))
+            self._boundary(stage, "end")
+
+    def before_forward(self, batch: Any) -> None:
+        self._label("batch", tensors_in(batch))
+        self._log.mark(Phase("forward"))
+        self._in_forward = True
+        self._tell_dry_run(in_model=True, between_nodes=False)
+
+    def after_forward(self, loss: Tensor | None) -> None:
+        self._in_forward = False
+        self._tell_dry_run(in_model=False)
+        if loss is None or loss.grad_fn is None:
+            return
+        self._log.mark(Phase("backward"))
+        for node in graph.upstream(loss.grad_fn):
+            if not hasattr(node, "variable"):
+                to_weights = [hasattr(parent, "variable") for parent, _ in node.next_functions]
+                node.register_prehook(partial(self._before_node, node._sequence_nr()))
+                node.register_hook(partial(self._after_node, to_weights))
+
+    def _before_node(self, sequence: int, _: Any) -> None:
+        self._tell_dry_run(between_nodes=False)
+        self._log.mark(NodeRuns(sequence))
+
+    def _after_node(self, to_weights: list[bool], gradients: Any, _: Any) -> None:
+        self._label(
+            "gradients", (each for each, to_weight in zip(gradients, to_weights, strict=False) if to_weight)
+        )
+        self._tell_dry_run(between_nodes=True)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self._label("gradients", gradients_of(parameters_of(optimizer)))
+        self._log.mark(Phase("update"))
+
+    def _boundary(self, stage: Stage, phase: str) -> None:
+        setup = self._job.setup
+        weights: list[Tensor] = [weight for module in setup.modules for weight in module.parameters()]
+        weights += [] if self._job.inference else setup.outside_parameters
+        self._label("batch", tensors_in(stage.batch))
+        self._label(
+            "weights", [*weights, *(buffer for module in setup.modules for buffer in module.buffers())]
+        )
+        self._label("gradients", gradients_of(weights))
+        if setup.optimizer is not None and not self._job.inference:
+            self._label("optimizer", tensors_in(list(setup.optimizer.state.values())))
+        self._log.mark(Phase(phase))
+
+    def _label(self, category: str, tensors: Iterable[Tensor | None]) -> None:
+        dense = [each._values() if each.is_sparse else each for each in tensors if each is not None]
+        if dense:
+            self._log.mark(Label(category, [self._log.address(each) for each in dense]))
+
+    def _tell_dry_run(self, **facts: bool) -> None:
+        if isinstance(self._log, DryLog):
+            vars(self._log).update(facts)
+
+    @contextmanager
+    def _hooked(self) -> Iterator[None]:
+        optimizer = self._job.setup.optimizer
+        with ExitStack() as undo:
+            if self._first is None or self._first.with_modules:
+                self._hook_modules(undo)
+            if optimizer is not None and not self._job.inference:
+                undo.enter_context(optimizer.register_step_pre_hook(self._before_update))
+            yield
+
+    def _hook_modules(self, undo: ExitStack) -> None:
+        """A compiled module counts as one call. torch would go on using a graph that hooks had cut."""
+        model, is_real = self._job.setup.model, not isinstance(self._log, DryLog)
+        hidden = inside_compiled_code(model) if is_real else set()
+        for name, module in model.named_modules():
+            if module in hidden:
+                continue
+            if is_real and is_compiled_in_place(module):
+                undo.enter_context(patched(module, COMPILED_CALL, [partial(self._call, name, module)]))
+            else:
+                undo.enter_context(module.register_forward_pre_hook(partial(self._enter, name), prepend=True))
+                undo.enter_context(module.register_forward_hook(self._leave, always_call=True))
+
+    def _call(
+        self, name: str, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._enter(name, module, args)
+        output = None
+        try:
+            output = call(*args, **kwargs)
+        finally:
+            self._leave(module, args, output)
+        return output
+
+    def _is_marking(self) -> bool:
+        return not torch.compiler.is_compiling() and self._in_forward and not in_backward()
+
+    def _enter(self, name: str, module: nn.Module, _: Any) -> None:
+        if self._is_marking():
+            self._log.mark(Enter(name, type(module).__name__, torch.autograd._get_sequence_nr()))
+
+    def _leave(self, _: Any, __: Any, output: Any) -> None:
+        if self._is_marking():
+            shapes = [tuple(each.shape) for each in tensors_in(output) if not each.is_nested]
+            shape = next((each for each in shapes if each), shapes[0] if shapes else None)
+            self._log.mark(Leave(torch.autograd._get_sequence_nr(), shape))

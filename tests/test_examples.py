@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lowmem.base.devices import cpu_stops_at_avx2
+from lowmem._torch.cpu import cpu_stops_at_avx2
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lowmem.base.graph import Node
-from lowmem.base.tensors import active_pack_hook
+from lowmem._torch.autograd import Node, active_pack_hook
+from lowmem._torch.lookup import Missing, private
 
-_TORCH_SHOWS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+_TORCH_SHOWS = not isinstance(private("torch._C:_autograd.SavedTensor.unpack_hook", ""), Missing)
 _RAW = "_raw_saved_"
 _peeked: ContextVar[list["_Saved"] | None] = ContextVar("peeked", default=None)
 _NOTHING = torch.empty(0, device="cpu")
@@ -96,3 +96,12 @@ def _peek(node: Node, name: str) -> tuple[_Saved, ...]:
 @cache
 def _raw_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith(_RAW)]
+
+
+@cache
+def saved_names(kind: type) -> tuple[list[str], list[str]]:
+    """The names of the tensors and of the settings that a kind of node saves. A custom Function has none."""
+    names = [] if issubclass(kind, torch.autograd.function.BackwardCFunction) else dir(kind)
+    tensors = [name.removeprefix("_raw_saved_") for name in names if name.startswith("_raw_saved_")]
+    saved = [name.removeprefix("_saved_") for name in names if name.startswith("_saved_")]
+    return tensors, [name for name in saved if name not in tensors]

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-aten = torch.ops.aten
+from lowmem._torch.lookup import Missing, private
+from lowmem._torch.operators import FUSED_ATTENTION, FUSED_ENCODER_LAYER
 
 
 def _attention(query: Tensor, key: Tensor, _value: Tensor, _width: int, heads: int, *rest: Any) -> Any:
@@ -24,13 +24,13 @@ def _in_place(*_: Any, **__: Any) -> None:
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
-    aten._fused_sgd_.default: _in_place,
-    aten._fused_adagrad_.default: _in_place,
-    aten._native_multi_head_attention.default: _attention,
-    aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+    private("torch:ops.aten._fused_sgd_.default", "estimates"): _in_place,
+    private("torch:ops.aten._fused_adagrad_.default", "estimates"): _in_place,
+    FUSED_ATTENTION: _attention,
+    FUSED_ENCODER_LAYER: _encoder_layer,
 }
 MISSING_RULES = {
     operator: rule
     for operator, rule in _RULES.items()
-    if not operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.Meta)
+    if not (isinstance(operator, Missing) or operator.has_kernel_for_dispatch_key("Meta"))
 }

@@ -4,7 +4,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from lowmem._torch.modes import TorchDispatchMode
+from lowmem._torch.operators import argument_names, overload_name
 
 # What each kind of draw gives instead. Masks keep everything; noise is a constant that still has an effect.
 _CONSTANTS = {"bernoulli": 1, "rand": 0.75, "rand_like": 0.75, "randn": 0.5, "randn_like": 0.5}
@@ -21,8 +23,7 @@ def _switched_off(func: Any) -> list[tuple[int, str, Any]]:
         values["p"] = 0.0
     if name.startswith("rrelu_with_noise"):
         values["training"] = False
-    arguments = enumerate(func._schema.arguments)
-    return [(index, each.name, values[each.name]) for index, each in arguments if each.name in values]
+    return [(index, each, values[each]) for index, each in enumerate(argument_names(func)) if each in values]
 
 
 class ConstantNoise(TorchDispatchMode):
@@ -38,9 +39,9 @@ class ConstantNoise(TorchDispatchMode):
         output = func(*args, **kwargs)
         name = func.overloadpacket.__name__.rstrip("_")
         if name in _WHOLE_NUMBERS:
-            lower_bound = func._overloadname.startswith(("low", "from"))
+            lower_bound = overload_name(func).startswith(("low", "from"))
             output.fill_(args[0 if name == "randint" else 1] if lower_bound else 0)
-        elif name in _CONSTANTS and not (name == "normal" and func._overloadname.startswith("Tensor")):
+        elif name in _CONSTANTS and not (name == "normal" and overload_name(func).startswith("Tensor")):
             output.fill_(_CONSTANTS[name])
         elif name == "normal":
             output.copy_(torch.as_tensor(args[0]))  # Its mean.

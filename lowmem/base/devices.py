@@ -47,20 +47,6 @@ def fast_low_precision(device: torch.device) -> torch.dtype:
     return torch.float16 if device.type == "mps" else torch.bfloat16
 
 
-def cpu_has_bf16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
-
-
-def cpu_emulates_bf16() -> bool:
-    """oneDNN does so on a CPU with AVX-512 but without its bf16 instructions."""
-    return torch.cpu._is_avx512_supported() and not cpu_has_bf16()
-
-
-def cpu_stops_at_avx2() -> bool:
-    """Without AVX-512, oneDNN uses other kernels for convolutions, and narrower blocks."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX2"
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has a type for it. A CPU and MPS raise a plain RuntimeError."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "alloc_failed")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from lowmem.base.tensors import is_sharded, local
+from lowmem._torch.tensors import is_sharded, local, multiply_all, stored_values
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _NORM_PIECE = 2**20
@@ -22,7 +22,7 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 def values_of(gradient: Tensor) -> Tensor:
     """The numbers that this process stores, to change in place."""
-    return (gradient._values() if gradient.is_sparse else local(gradient)).detach()
+    return stored_values(gradient).detach()
 
 
 def multiply(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
@@ -33,9 +33,9 @@ def multiply(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
         alike[values.device, values.dtype].append(values)
     for (device, dtype), group in alike.items():
         if isinstance(factor, Tensor):  # One kernel serves a whole group only if the dtypes agree.
-            torch._foreach_mul_(group, factor.to(device, torch.promote_types(dtype, torch.float32)))
+            multiply_all(group, factor.to(device, torch.promote_types(dtype, torch.float32)))
         else:
-            torch._foreach_mul_(group, factor)
+            multiply_all(group, factor)
 
 
 def total_norm(parameters: Iterable[Tensor]) -> Tensor:

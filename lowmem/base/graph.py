@@ -1,13 +1,27 @@
 """Small readers of the autograd graph, which is the one place that shows how any loss was reduced."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
+import torch
 from torch import Tensor
 
-Node = Any  # torch.autograd.graph.Node, whose `_saved_*` attributes differ from one kind to the next.
+from lowmem._torch.autograd import Node, custom_function_of, output_shape, saved_argument
 
-_LAYERS = ("convolution", "embedding", "linear", "rnn", "attention", "batchnorm", "layernorm")
+# The kinds of node that multiply activations by weights, normalise them, or look them up.
+_LAYERS = {
+    *("Mm", "Addmm", "Bmm", "Addbmm", "Baddbmm", "Mv", "Addmv", "GroupedMm", "ForeachMm"),
+    *("SparseAddmm", "SparseSampledAddmm", "Linear", "MkldnnLinear", "Trilinear"),
+    *("Convolution", "ConvolutionOverrideable", "MpsConvolution", "MpsConvolutionTranspose"),
+    *("Embedding", "EmbeddingBag", "CudnnRnn", "MiopenRnn", "MkldnnRnnLayer", "NativeLayerNorm"),
+    *("NativeBatchNorm", "NativeBatchNormLegit", "NativeBatchNormLegitNoTraining"),
+    *("CudnnBatchNorm", "MiopenBatchNorm", "BatchNormWithUpdate", "BatchNormNoUpdate"),
+    *(f"ScaledDotProduct{each}Attention" for each in ("Cudnn", "Efficient", "Flash")),
+    *("ScaledDotProductFlashAttentionForCpu", "ScaledDotProductFusedAttentionOverrideable"),
+}
+
+
+class LayerFunction(torch.autograd.Function):
+    """The base of lowmem's Functions that stand in the graph for one layer or several."""
 
 
 def kind(node: Node) -> str:
@@ -20,14 +34,16 @@ def inputs(node: Node) -> list[Node]:
     return [parent for parent, _ in node.next_functions if parent is not None]
 
 
-def shape(node: Node) -> tuple[int, ...]:
-    """The shape of the tensor that the node's operation produced."""
-    return tuple(node._input_metadata[0].shape)
-
-
 def is_layer(node: Node) -> bool:
-    name = kind(node).lower()
-    return name.endswith(("mm", "mv")) or any(word in name for word in _LAYERS)
+    if (function := custom_function_of(node)) is None:
+        return kind(node) in _LAYERS
+    return issubclass(function, LayerFunction) or (not is_compiled(node) and _applies_a_parameter(node))
+
+
+def _applies_a_parameter(node: Node) -> bool:
+    """A Function that only transforms or penalises a parameter gives its shape or a scalar."""
+    shapes = [output_shape(parent) for parent in inputs(node) if hasattr(parent, "variable")]
+    return bool(shapes) and output_shape(node) not in ((), *shapes)
 
 
 def is_compiled(node: Node) -> bool:
@@ -55,7 +71,7 @@ def from_data(node: Node) -> bool:
 def from_one_sample(node: Node) -> bool:
     """Whether this was picked out of a layer's output by its first dimension, as a loop over samples does."""
     nodes = upstream(node, stop=is_layer)
-    return any(kind(each) in ("Select", "Unbind") and each._saved_dim == 0 for each in nodes)
+    return any(kind(each) in ("Select", "Unbind") and saved_argument(each, "dim") == 0 for each in nodes)
 
 
 def uses(loss: Tensor, operation: str) -> bool:

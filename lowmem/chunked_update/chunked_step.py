@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.modes import is_fake
+from lowmem._torch.optimizers import bare_step
+from lowmem._torch.tensors import local
 from lowmem.base.gradients import multiply, parameters_of
-from lowmem.base.tensors import local
-from lowmem.chunked_update.optimizer_traits import Granularity, bare_step
+from lowmem.chunked_update.optimizer_traits import Granularity
 from lowmem.chunked_update.state_codec import Rows, StateCodec, cut_rows, rows_of
 from lowmem.errors import HALF_UPDATED, LowmemError
 
@@ -69,7 +71,7 @@ class ChunkedOptimizerStep:
     def cut(self, weight: Tensor) -> list[Rows]:
         cuts = cut_rows(weight, self._limit, aligned=bool(self._keeper.signs))
         # In a dry run, those between only repeat the second.
-        return [*cuts[:2], cuts[-1]] if len(cuts) > 3 and hasattr(weight, "fake_mode") else cuts
+        return [*cuts[:2], cuts[-1]] if len(cuts) > 3 and is_fake(weight) else cuts
 
     def add(self, weight: Tensor, rows: Rows, gradient: Tensor) -> None:
         if rows is None or not rows.start:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from lowmem._torch.modes import TorchDispatchMode, without_dispatch_modes
+from lowmem._torch.optimizers import bare_step
 from lowmem.base.nested import tensors_in
 from lowmem.base.randomness import RandomState, global_generators
 from lowmem.storage.optimizer_state import is_per_element
@@ -25,7 +26,6 @@ _PACKING_LIBRARIES = ("bitsandbytes.", "torchao.")
 # Large enough for the optimizers that factor or quantize only large tensors.
 _TRIAL_SHAPES = {1: (4096,), 2: (256, 160)}
 _FAR_FROM_ANY_MOMENT = 1e4
-_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 
 class Granularity(enum.Enum):
@@ -43,27 +43,8 @@ class StateEntry(NamedTuple):
     roundable: bool  # Not an average of the weights, which needs their precision, nor narrow already.
 
 
-def bare_step(optimizer: optim.Optimizer) -> None:
-    """A step without the hooks and scheduler bookkeeping that belong once to each update."""
-    step: Any = type(optimizer).step
-    hooks = {name: vars(optimizer)[name] for name in _HOOKS if name in vars(optimizer)}
-    vars(optimizer).update({name: {} for name in hooks})  # A subclass's super().step() would run them.
-    try:
-        (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
-    finally:
-        vars(optimizer).update(hooks)
-
-
 def wraps_another(optimizer: optim.Optimizer) -> bool:
     return any(isinstance(value, optim.Optimizer) for value in vars(optimizer).values())
-
-
-def has_replaced_step(optimizer: optim.Optimizer) -> bool:
-    """On the instance, other than by a scheduler, which only notes that it was called."""
-    if (step := vars(optimizer).get("step")) is None:
-        return False
-    by_scheduler = getattr(getattr(step, "__code__", None), "co_filename", "") == optim.lr_scheduler.__file__
-    return not (by_scheduler and getattr(step, "__wrapped__", None) is type(optimizer).step)
 
 
 def packs_own_state(optimizer: optim.Optimizer) -> bool:
@@ -142,7 +123,7 @@ class _ReductionWatcher(TorchDispatchMode):
 @contextmanager
 def _apart() -> Iterator[None]:
     """With real values on the CPU, also during a dry run, and leaving the random state alone."""
-    with _disable_current_modes(), torch.device("cpu"), RandomState((), global_generators()).rewound():
+    with without_dispatch_modes(), torch.device("cpu"), RandomState((), global_generators()).rewound():
         yield
 
 

@@ -7,11 +7,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.overrides import TorchFunctionMode
 
-from lowmem.base.devices import cpu_emulates_bf16
-from lowmem.base.graph import Node, kind
-from lowmem.base.tensors import is_plain, is_weight
+from lowmem._torch.autograd import Node, custom_function_of, in_function_transform
+from lowmem._torch.cpu import cpu_emulates_bf16
+from lowmem._torch.modes import is_fake
+from lowmem._torch.modules import PARAMETERS
+from lowmem._torch.tensors import base_of, is_weight
+from lowmem.base.graph import LayerFunction
+from lowmem.base.tensors import is_plain
 from lowmem.chunked_update.state_codec import Rows, cut_rows, rows_of
 
 LARGEST_EMULATED = 2**21  # A CPU that emulates bf16 sums a product in fp32, in scratch of twice its size.
@@ -37,7 +41,7 @@ class Factors:
         return gradient
 
 
-class RowLinear(torch.autograd.Function):
+class RowLinear(LayerFunction):
     """Gives the whole weight gradient as usual, unless its node's `receiver` has been set."""
 
     @staticmethod
@@ -46,7 +50,7 @@ class RowLinear(torch.autograd.Function):
         ctx.receiver, ctx.takes_weight = None, is_weight(inputs)
         output = F.linear(inputs, weight, bias)
         # A view made in here could not be changed in place afterwards.
-        return output.detach() if output._is_view() else output
+        return output.detach() if base_of(output) is not output else output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -63,7 +67,7 @@ class RowLinear(torch.autograd.Function):
 
 
 def is_row_linear(node: Node) -> bool:
-    return kind(node) == RowLinear.__name__
+    return custom_function_of(node) is RowLinear
 
 
 class _Intercept(TorchFunctionMode):
@@ -71,10 +75,10 @@ class _Intercept(TorchFunctionMode):
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self.weight_by_rows = weight
+        self._weight = weight
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.linear or kwargs or len(args) < 2 or args[1] is not self.weight_by_rows:
+        if func is not F.linear or kwargs or len(args) < 2 or args[1] is not self._weight:
             return func(*args, **(kwargs or {}))
         inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         is_dense = inputs.layout == torch.strided and not inputs.is_nested
@@ -91,20 +95,21 @@ def large_layers(model: nn.Module, limit: int) -> list[nn.Linear]:
         module
         for module in model.modules()
         if isinstance(module, nn.Linear)
-        and (weight := module._parameters.get("weight")) is not None
-        and (is_plain(weight) or hasattr(weight, "fake_mode"))
+        and (weight := vars(module)[PARAMETERS].get("weight")) is not None
+        and (is_plain(weight) or is_fake(weight))
         and (nn.parameter.is_lazy(weight) or weight.numel() > limit)
     ]
 
 
-def by_rows(layer: nn.Linear, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    weight = layer._parameters.get("weight")
-    if weight is None or not (weight.requires_grad and torch.is_grad_enabled() and weight.is_contiguous()):
+def weight_by_rows(layer: nn.Module) -> Tensor | None:
+    """The layer's weight, if `by_rows` would form its gradient in this call."""
+    weight = vars(layer)[PARAMETERS].get("weight")
+    trains = weight is not None and weight.requires_grad and torch.is_grad_enabled()
+    return weight if trains and weight.is_contiguous() and not in_function_transform() else None
+
+
+def by_rows(layer: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (weight := weight_by_rows(layer)) is None:
         return call(*args, **kwargs)
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-        return call(*args, **kwargs)
-    if getattr(_get_current_function_mode(), "chooses_first", False):
-        with _pop_mode_temporarily() as first, _Intercept(weight), first:
-            return call(*args, **kwargs)
     with _Intercept(weight):
         return call(*args, **kwargs)

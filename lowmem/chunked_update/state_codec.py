@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.modes import is_fake
+from lowmem._torch.tensors import is_sharded, local
 from lowmem.base.gradients import HALF_DTYPES
-from lowmem.base.tensors import is_plain, is_sharded, local
+from lowmem.base.tensors import is_plain
 from lowmem.storage import eight_bit
 from lowmem.storage.optimizer_state import home_of, is_per_element
 from lowmem.storage.rounding import StochasticRounder
@@ -179,7 +181,7 @@ def _key(state: dict[str, Any], name: str) -> str:
 
 def _has_values(value: Tensor) -> bool:
     """False for a tensor that packs its values itself, as torchao's state does."""
-    return is_plain(value) or is_sharded(value) or hasattr(value, "fake_mode")
+    return is_plain(value) or is_sharded(value) or is_fake(value)
 
 
 def _blocks_of(weight: Tensor, rows: Rows) -> slice:

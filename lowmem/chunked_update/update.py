@@ -4,22 +4,23 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from lowmem._torch.hooks import has_users_step_pre_hooks
+from lowmem._torch.modes import is_fake
+from lowmem._torch.optimizers import run_as_step
 from lowmem.base.devices import synchronize
+from lowmem.base.findings import warn
 from lowmem.base.gradients import multiply, parameters_of
 from lowmem.base.nested import tensors_in
 from lowmem.chunked_update import optimizer_traits
-from lowmem.chunked_update.chunked_step import ChunkedOptimizerStep, piece_limit
+from lowmem.chunked_update.chunked_step import ChunkedOptimizerStep, Observer, piece_limit
 from lowmem.chunked_update.optimizer_traits import Granularity
 from lowmem.chunked_update.state_codec import SMALLEST_PACKED, STATE_DTYPE, StateCodec
-from lowmem.core.engine import Engine, Sweep
-from lowmem.core.strategy import Context, Strategy
 from lowmem.distributed.processes import Processes
-from lowmem.errors import ConflictError, warn
 from lowmem.storage import eight_bit
 from lowmem.storage.optimizer_state import home_of
 from lowmem.storage.rounding import StochasticRounder
@@ -28,42 +29,26 @@ from lowmem.storage.stores import Store
 _SHARES = ("narrower", "quantizer", "store", "make_sweep")
 
 
-def update_part(strategy: Strategy, context: Context, **share: Any) -> Callable[[float | Tensor], None]:
-    if context.optimizer is None:  # Nothing calls this, but it still tells a loop that it needs Runner.step.
-        return PiecewiseEngine(cast(torch.optim.Optimizer, None), context.device, **share)
-    if optimizer_traits.wraps_another(context.optimizer):
-        raise ConflictError(
-            f"{strategy!r} cannot update through {type(context.optimizer).__name__}, which wraps another "
-            "optimizer and hides its weights. Pass the inner optimizer, or remove the strategy."
-        )
-    if optimizer_traits.has_replaced_step(context.optimizer):
-        raise ConflictError(
-            f"{strategy!r} steps the optimizer in pieces, and would go past the `step` that was set on this "
-            "instance. Move that code into optimizer.register_step_post_hook, or remove the strategy."
-        )
-    return PiecewiseEngine(context.optimizer, context.device, **share)
+class Sweep(Protocol):
+    """A backward pass that is yet to run, and that keeps no gradient."""
 
+    def norm(self) -> Tensor:
+        """The total norm of the gradients, from a pass that changes nothing."""
 
-def require_subsets(strategy: Strategy, context: Context) -> None:
-    if context.optimizer is not None and optimizer_traits.granularity(context.optimizer) is Granularity.WHOLE:
-        raise ConflictError(
-            f"{strategy!r} steps a few weights at a time, but {type(context.optimizer).__name__} must see "
-            "them all in one step. Use an optimizer that treats each tensor alone, such as AdamW."
-        )
-
-
-def users_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    hooks = optimizer._optimizer_step_pre_hooks.values()
-    return not all(getattr(hook, "__module__", "").startswith("lowmem.") for hook in hooks)
+    def update(self, factor: float | Tensor, check: Callable[[Tensor], None] | None) -> None:
+        """Run it, and update with the gradients times `factor`. `check` may repair each one first."""
 
 
 @dataclass(eq=False)
-class PiecewiseEngine(Engine):
-    """Attributes:
+class ChunkedUpdate:
+    """An `update` part whose fields several strategies may fill, one strategy for each field.
+
+    Attributes:
     narrower: Rounds 16-bit weights, which are updated in fp32.
     quantizer: Rounds state to 8 bits.
     store: Holds state away from the device.
     make_sweep: Updates during backward.
+    observer: Is shown a weight, some of its rows and their true gradient, as they are about to be used.
     """
 
     optimizer: torch.optim.Optimizer
@@ -71,27 +56,20 @@ class PiecewiseEngine(Engine):
     narrower: StochasticRounder | None = None
     quantizer: StochasticRounder | None = None
     store: Store | None = None
-    make_sweep: Callable[["PiecewiseEngine", Tensor | None, Processes], Sweep] | None = None
+    make_sweep: Callable[["ChunkedUpdate", Tensor | None, Processes], Sweep] | None = None
+    observer: Observer | None = None
 
-    def joined(self, other: object) -> Engine | None:
-        if not isinstance(other, PiecewiseEngine):
+    def joined(self, other: object) -> "ChunkedUpdate | None":
+        """One that does the work of both, or None if they exclude each other."""
+        if not isinstance(other, ChunkedUpdate):
             return None
         theirs = {name: getattr(other, name) for name in _SHARES if getattr(other, name) is not None}
         return None if any(getattr(self, name) for name in theirs) else dataclasses.replace(self, **theirs)
 
-    @property
-    def in_backward(self) -> bool:
-        return self.make_sweep is not None
-
-    def sweep(self, loss: Tensor | None, processes: Processes) -> Sweep:
-        assert self.make_sweep is not None
-        return self.make_sweep(self, loss, processes)
-
     def check(self) -> None:
+        """Raise if it cannot work, before anything has changed."""
         weights = parameters_of(self.optimizer)
-        if self.store is not None and not any(
-            hasattr(weight, "fake_mode") or weight.is_meta for weight in weights
-        ):
+        if self.store is not None and not any(is_fake(weight) or weight.is_meta for weight in weights):
             self.store.expected_bytes = sum(map(self._state_bytes, weights))
             held = [
                 each for each in tensors_in(list(self.optimizer.state.values())) if home_of(each) is not None
@@ -102,7 +80,7 @@ class PiecewiseEngine(Engine):
         self._new_keeper().settle(self.optimizer.state.get(weight, {}), weight)
 
     def __call__(self, factor: float | Tensor) -> None:
-        if users_step_hooks(self.optimizer):
+        if has_users_step_pre_hooks(self.optimizer):
             # The user's hooks must see true gradients, although the smallest then underflow in fp16.
             multiply(parameters_of(self.optimizer), factor)
             factor = 1.0
@@ -119,7 +97,7 @@ class PiecewiseEngine(Engine):
     def finish(self, update: ChunkedOptimizerStep) -> None:
         """Step whatever still has a gradient. The optimizer's hooks run once, around that."""
 
-        def step(_: Any) -> None:
+        def step() -> None:
             for weight in parameters_of(self.optimizer):
                 if (gradient := weight.grad) is not None:
                     weight.grad = None
@@ -128,8 +106,7 @@ class PiecewiseEngine(Engine):
             if self.store is not None:
                 synchronize(self.device)  # The caller may read the state, whose copies were not awaited.
 
-        torch.optim.Optimizer.profile_hook_step(step)(self.optimizer)
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Schedulers look for this.
+        run_as_step(self.optimizer, step)
         for rounder in filter(None, (self.narrower, self.quantizer)):
             rounder.finish_round()
 

@@ -1,16 +1,18 @@
 """Collects every strategy's parts, and refuses conflicts, before the model is touched."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from torch import nn
 
-from lowmem.core.engine import Engine
+from lowmem._torch.compiling import COMPILED_CALL
+from lowmem.chunked_update.row_linear import by_rows
+from lowmem.chunked_update.update import ChunkedUpdate
 from lowmem.core.strategy import Context, Hooks, Stateful, Strategy, Target
 from lowmem.errors import ConfigError, ConflictError, require_instance
-from lowmem.model.compiling import COMPILED_CALL
 from lowmem.model.patching import Wrapper
 from lowmem.saved_tensors.packing import Packer
 
@@ -43,10 +45,10 @@ def as_strategies(strategies: Any) -> list[Strategy]:
 
 
 class Claims:
-    """The parts of several strategies, merged in an order that does not depend on the user's list."""
+    """The parts of several strategies, merged in the order of `Nesting`."""
 
     def __init__(self, strategies: Iterable[Strategy], context: Context) -> None:
-        ordered = sorted(strategies, key=repr)
+        ordered = sorted(strategies, key=lambda strategy: strategy._nesting)
         self._all = [(strategy, _hooks_of(strategy, context)) for strategy in ordered]
         self._check_exclusions()
         self._check_recomputed(context.model)
@@ -66,8 +68,12 @@ class Claims:
         return [wrapper for _, wrapper in self._giving("around_forward")]
 
     @property
-    def states(self) -> dict[str, Stateful]:
-        return {type(strategy).__name__: state for strategy, state in self._giving("state")}
+    def exit_callbacks(self) -> list[Callable[[], None]]:
+        return [callback for _, callback in self._giving("on_exit")]
+
+    @property
+    def states(self) -> list[tuple[Strategy, Stateful]]:
+        return list(self._giving("state"))
 
     @property
     def recomputed(self) -> set[nn.Module]:
@@ -80,11 +86,19 @@ class Claims:
             for _, wrappers in self._giving(part):
                 for target, wrapper in wrappers.items():
                     found.setdefault(_method(target), []).append(wrapper)
+        row_layers = dict.fromkeys(layer for _, layers in self._giving("row_layers") for layer in layers)
+        for layer in row_layers:
+            found.setdefault(_method(layer), []).append(partial(by_rows, layer))
+        for _, wrappers in self._giving("output_layers"):
+            for layer, wrapper in wrappers.items():
+                found.setdefault(_method(layer), []).append(
+                    partial(wrapper, layer if layer in row_layers else None)
+                )
         return found
 
     def _giving(self, part: str) -> Iterator[tuple[Strategy, Any]]:
         for strategy, hooks in self._all:
-            value = getattr(hooks, part)
+            value = getattr(hooks, part, None)
             if value is not None and value != {}:
                 yield strategy, value
 
@@ -92,7 +106,7 @@ class Claims:
         given = list(self._giving(part))
         merged = given[0][1] if given else None
         for index, (strategy, value) in enumerate(given[1:], 1):
-            merged = merged.joined(value) if isinstance(merged, Engine) else None
+            merged = merged.joined(value) if isinstance(merged, ChunkedUpdate) else None
             if merged is None:
                 rivals = (other for other, _ in given[:index] if type(other) is type(strategy))
                 raise ConflictError(

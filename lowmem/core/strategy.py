@@ -1,8 +1,9 @@
 """What a strategy is: a description of parts, which the core puts in order and applies."""
 
 import dataclasses
+import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -79,8 +80,41 @@ class Hooks:
     excludes: Mapping[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class InternalHooks(Hooks):
+    """The further parts that lowmem's own strategies give. They are not public, so they may change.
+
+    Attributes:
+        row_layers: Linear layers whose weight gradient is formed in row chunks.
+        output_layers: Wrappers that may replace a layer's product. They go inside all others. Each is first
+            given the layer if it is among any strategy's `row_layers`, and otherwise None.
+        on_exit: Is called when the strategies have come off the model.
+    """
+
+    row_layers: Sequence[nn.Linear] = ()
+    output_layers: Mapping[nn.Linear, Wrapper] = field(default_factory=dict)
+    on_exit: Callable[[], None] | None = None
+
+
+class Nesting(enum.IntEnum):
+    """The order in which wrappers nest, outermost first. Strategies of one level keep the user's order."""
+
+    USER = enum.auto()
+    AUTOCAST = enum.auto()
+    CHECKPOINTS = enum.auto()
+    TILES = enum.auto()
+    LOGITS = enum.auto()
+    ACTIVATIONS = enum.auto()
+    CASTS = enum.auto()
+    NO_GRAD = enum.auto()
+    OPTIMIZER_STATE = enum.auto()
+    WEIGHTS = enum.auto()
+
+
 class Strategy(ABC):
     """A way to save memory. Subclass it as a frozen dataclass and write `hooks`."""
+
+    _nesting = Nesting.USER
 
     @property
     def exact(self) -> bool:

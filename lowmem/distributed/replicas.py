@@ -10,10 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from lowmem.base.tensors import is_sharded, size_in_bytes
+from lowmem._torch.modules import BatchNorm, is_persistent
+from lowmem._torch.tensors import is_sharded
+from lowmem.base.tensors import size_in_bytes
 from lowmem.distributed.processes import Processes
 from lowmem.errors import ConfigError
 from lowmem.model.snapshot import has_lazy_parameters
@@ -52,9 +53,9 @@ def saved_buffers(modules: Sequence[nn.Module], running_averages: bool = True) -
         buffer
         for module in modules
         for owner in module.modules()
-        if running_averages or not isinstance(owner, _BatchNorm)
+        if running_averages or not isinstance(owner, BatchNorm)
         for name, buffer in owner.named_buffers(recurse=False)
-        if name not in owner._non_persistent_buffers_set
+        if is_persistent(owner, name)
     ]
 
 

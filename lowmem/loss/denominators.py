@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from lowmem._torch.autograd import Node, output_shape, saved_argument
+from lowmem._torch.modes import without_dispatch_modes
 from lowmem.base import graph
-from lowmem.base.graph import Node
 from lowmem.base.nested import tensors_in
 
 _LINEAR = {
@@ -21,6 +21,7 @@ _LINEAR = {
     *("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "NanToNum"),
 }
 _MEAN_REDUCTION = 1
+_MARGIN_LOSSES = ("MultiMarginLoss", "MultilabelMarginLoss", "SoftMarginLoss")
 
 
 @dataclass(frozen=True)
@@ -106,36 +107,38 @@ class _Reader:
     def _reduction(self, node: Node) -> list[Term]:
         kind, operands = graph.kind(node), graph.inputs(node)
         if kind == "AccumulateGrad" or (len(operands) == 1 and graph.kind(operands[0]) == "AccumulateGrad"):
-            self.saw_penalty |= not hasattr(node, "_saved_reduction")
-            return [self._builtin_loss(node)] if hasattr(node, "_saved_reduction") else []
+            self.saw_penalty |= saved_argument(node, "reduction") is None
+            return [self._builtin_loss(node)] if saved_argument(node, "reduction") is not None else []
         if kind in ("Mul", "Div"):
             return self._scaled(node, kind)
         if kind == "Mean":
-            return [Term(node, math.prod(graph.shape(operands[0])), counted=True)]
+            return [Term(node, math.prod(output_shape(operands[0])), counted=True)]
         if kind in ("Sum", "Nansum"):
             return [self._sum(node, operands[0])]
-        if hasattr(node, "_saved_reduction"):
+        if saved_argument(node, "reduction") is not None:
             return [self._builtin_loss(node)]
         return [self.unknown(node)]
 
     def _builtin_loss(self, node: Node) -> Term:
-        if node._saved_reduction != _MEAN_REDUCTION:
+        if saved_argument(node, "reduction") != _MEAN_REDUCTION:
             return Term(node, standard=True)
-        shape = graph.shape(graph.inputs(node)[0])
-        if hasattr(node, "_saved_total_weight"):
+        shape = output_shape(graph.inputs(node)[0])
+        if (total_weight := saved_argument(node, "total_weight")) is not None:
             # The operand has a row of classes, or of features, for each label.
             labels = math.prod(shape) // max(1, shape[min(1, len(shape) - 1)]) if shape else 1
-            return _counted_by(Term(node, standard=True), node._saved_total_weight, labels)
-        per_sample = "margin" in graph.kind(node).lower() and len(shape) > 1
+            return _counted_by(Term(node, standard=True), total_weight, labels)
+        per_sample = graph.kind(node) in _MARGIN_LOSSES and len(shape) > 1
         return Term(node, shape[0] if per_sample else math.prod(shape), counted=True, standard=True)
 
     def _sum(self, node: Node, operand: Node) -> Term:
         for earlier in graph.upstream(operand, stop=lambda each: len(graph.inputs(each)) != 1):
             if graph.is_layer(earlier):
                 break
-            if graph.kind(earlier) == "Mean" and 0 in (getattr(earlier, "_saved_dim", None) or ()):
-                return Term(earlier, earlier._saved_self_sym_sizes[0], counted=True)  # x.mean(0).sum()
-        return Term(node, items=math.prod(graph.shape(operand)))
+            if graph.kind(earlier) == "Mean" and 0 in (saved_argument(earlier, "dim") or ()):
+                return Term(
+                    earlier, saved_argument(earlier, "self_sym_sizes")[0], counted=True
+                )  # x.mean(0).sum()
+        return Term(node, items=math.prod(output_shape(operand)))
 
     def _scaled(self, node: Node, kind: str) -> list[Term]:
         edges = [parent for parent, _ in node.next_functions]
@@ -150,7 +153,7 @@ class _Reader:
         if len(graph.inputs(node)) > 1:
             # Read now, since a fully masked piece's backward would give the learned weight a NaN.
             return [replace(term.read(), standard=False) for term in terms]
-        factor = node._saved_other if from_data[0] is edges[0] else node._saved_self
+        factor = saved_argument(node, "other" if from_data[0] is edges[0] else "self")
         if not isinstance(factor, Tensor):  # Only torch's own losses scale by a bare number.
             counted = {"denominator": factor, "counted": True} if kind == "Div" else {}
             return [replace(term, standard=True, items=0, **counted) for term in terms]
@@ -161,7 +164,7 @@ class _Reader:
     def _divided(self, term: Term, factor: Tensor, node: Node) -> Term:
         kind = graph.kind(node)
         # A dispatch mode cannot be handed the tensor that autograd keeps a Python number in.
-        with _disable_current_modes():
+        with without_dispatch_modes():
             is_number = type(factor) is Tensor and _is_python_number(factor)
             value = float(factor) if is_number else 0.0
         if kind == "Div" and not is_number:
@@ -193,10 +196,10 @@ def _reduces(node: Node) -> bool:
     if kind in ("Mean", "Sum"):
         operand = graph.inputs(node)[0]
         of_scalars = graph.kind(operand) in ("Stack", "Cat") and all(
-            math.prod(graph.shape(part)) == 1 and not graph.from_one_sample(part)
+            math.prod(output_shape(part)) == 1 and not graph.from_one_sample(part)
             for part in graph.inputs(operand)
         )
-        return not (graph.shape(operand) == () or of_scalars)
+        return not (output_shape(operand) == () or of_scalars)
     return kind not in _LINEAR
 
 

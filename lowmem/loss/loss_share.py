@@ -11,7 +11,8 @@ from torch import Tensor
 
 from lowmem.base import gradients
 from lowmem.base.devices import LateRead
-from lowmem.errors import ConfigError, WarnOnce
+from lowmem.base.findings import Inexact, WarnOnce
+from lowmem.errors import ConfigError
 from lowmem.loss.coupling import couples_samples, may_pair_samples
 from lowmem.loss.denominators import Term, find_terms, lead_term
 from lowmem.loss.probe import Adding
@@ -21,27 +22,30 @@ EXACT_ALTERNATIVE = (
     "CheckpointTiles(), which runs a few samples at a time, or with CheckpointSequential()."
 )
 _GIVE_WEIGHT_FN = "pass weight_fn=lambda batch: ... to GradientAccumulation, to give the loss's denominator."
-_MIXES = (
+_MIXES = Inexact(
     "The loss mixes the samples of a batch, as contrastive and Dice losses do, so accumulating over "
-    f"pieces trains on a different loss. {EXACT_ALTERNATIVE}"
+    "pieces trains on a different loss.",
+    EXACT_ALTERNATIVE,
 )
-_DOES_NOT_ADD_UP = (
+_DOES_NOT_ADD_UP = Inexact(
     "The losses of a batch's pieces do not add up to the batch's loss, so accumulating trains on a "
-    f"different loss. If it is a weighted mean, {_GIVE_WEIGHT_FN} If it mixes samples, as contrastive and "
-    f"Dice losses do, no weight can help. {EXACT_ALTERNATIVE}"
+    "different loss.",
+    f"If it is a weighted mean, {_GIVE_WEIGHT_FN} If it mixes samples, as contrastive and "
+    f"Dice losses do, no weight can help. {EXACT_ALTERNATIVE}",
 )
-_UNREADABLE = (
-    "lowmem cannot read the loss as a mean or a sum, so it weights each piece by its samples. Unless it is "
-    f"a mean over samples, {_GIVE_WEIGHT_FN} {EXACT_ALTERNATIVE}"
+_UNREADABLE = Inexact(
+    "lowmem cannot read the loss as a mean or a sum, so it weights each piece by its samples.",
+    f"Unless it is a mean over samples, {_GIVE_WEIGHT_FN} {EXACT_ALTERNATIVE}",
 )
-_MIXED_TERMS = (
+_MIXED_TERMS = Inexact(
     "The loss adds terms with different denominators, such as tokens and sentences, or a sum and a mean "
-    "or a penalty, so no one weight for each piece gives the whole batch's gradients. "
-    f"Reduce all terms alike. {EXACT_ALTERNATIVE}"
+    "or a penalty, so no one weight for each piece gives the whole batch's gradients.",
+    f"Reduce all terms alike. {EXACT_ALTERNATIVE}",
 )
-_GUESSED = (
+_GUESSED = Inexact(
     "The loss is a sum divided by a Python number, and lowmem cannot tell whether that is a constant or a "
-    f"count. If it is a count, {_GIVE_WEIGHT_FN}"
+    "count.",
+    f"If it is a count, {_GIVE_WEIGHT_FN}",
 )
 _MOST_PROBES = 3
 
@@ -50,25 +54,25 @@ class PendingShare:
     """A piece's weight that is still on a GPU, where reading it would leave the device idle.
 
     Attributes:
-        weight: The largest of the terms' `denominators`.
+        share: The largest of the terms' `denominators`.
         most: What it is if no label is masked.
         weigh: Gives the weight as a number, from the denominators on their way to the host.
     """
 
     def __init__(self, denominators: Tensor, most: float, weigh: Callable[[LateRead], float]) -> None:
-        self.denominators, self.weight, self.most, self.weigh = denominators, denominators.amax(), most, weigh
+        self.denominators, self.share, self.most, self.weigh = denominators, denominators.amax(), most, weigh
 
     def or_zero(self, value: Tensor | float) -> Tensor | float:
         """The loss of a fully masked piece is 0/0."""
         if isinstance(value, Tensor):
-            return torch.where(self.weight > 0, value, 0)
-        return value * (self.weight > 0).double()
+            return torch.where(self.share > 0, value, 0)
+        return value * (self.share > 0).double()
 
 
 class LossShares:
     def __init__(self, weight_fn: Callable[[Any], float | Tensor] | None) -> None:
         self._weight_fn = weight_fn
-        self._warn = WarnOnce(inexact=True)
+        self._warn = WarnOnce()
         self._first: list[float] = []
         self._checked_coupling = False
         self._probes = 0
@@ -131,11 +135,12 @@ class LossShares:
             return
         for dtype in {gradient.dtype for gradient in gradients.gradients_of(parameters)}:
             if pieces * torch.finfo(dtype).eps > 0.25:
-                self._warn(
-                    "rounding",
+                cause = (
                     f"{pieces} pieces are summed into {dtype} gradients, whose rounding loses more of each "
-                    "piece as the sum grows. Use fewer, larger pieces, or fp32 weights with Autocast().",
+                    "piece as the sum grows."
                 )
+                remedy = "Use fewer, larger pieces, or fp32 weights with Autocast()."
+                self._warn("rounding", Inexact(cause, remedy))
 
     def _check_coupling(self, terms: list[Term], samples: int) -> None:
         self._checked_coupling = samples > 1

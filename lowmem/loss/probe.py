@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from lowmem._torch.modes import is_fake
+from lowmem._torch.modules import BatchNorm
 from lowmem.base.constant_noise import ConstantNoise
 from lowmem.base.nested import map_tensors
 from lowmem.base.randomness import RandomState
@@ -86,11 +86,11 @@ def _read(modules: Sequence[nn.Module], loss_of: Callable[[Any], Tensor], piece:
     )
     with RandomState(devices, snapshot.generators).rewound(), snapshot.restored(), only_scalars:
         for module in chain.from_iterable(module.modules() for module in modules):
-            if isinstance(module, _BatchNorm):
+            if isinstance(module, BatchNorm):
                 module.training = False  # It couples samples too, and has a warning of its own.
         with ConstantNoise():
             loss = loss_of(map_tensors(torch.clone, piece))
-    if isinstance(loss, FakeTensor):
+    if is_fake(loss):
         raise ValueError("A dry run has no values to compare.")
     term = lead_term(read_terms(loss, piece, samples))
     return _Reading(loss.item(), term.denominator, term.counted, samples)

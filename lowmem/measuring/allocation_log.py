@@ -1,14 +1,13 @@
 """What a log of allocations holds, and the CPU's log, whose allocator reports only to torch's profiler."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _profiler
 
+from lowmem._torch.allocators import is_allocation, profiler_is_running, start_profiler, stop_profiler
 from lowmem.errors import ConfigError
 
 _MARK = "lowmem.mark#"
@@ -44,30 +43,17 @@ class _Session:
         self._operations = 0
 
     def start(self) -> None:
-        if torch.autograd._profiler_enabled():
+        if profiler_is_running():
             raise ConfigError(
                 "A CPU's memory is measured through torch's profiler, and another profiler is running; "
                 "they do not nest. Measure outside the `torch.profiler.profile` block."
             )
-        # This goes below torch.profiler.profile, which cannot leave out the operators' events.
-        config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
-        activities, scopes = {_profiler.ProfilerActivity.CPU}, {_profiler.RecordScope.USER_SCOPE}
-        if any(log.with_operations for log in self.logs):
-            scopes.add(_profiler.RecordScope.FUNCTION)
-        # Kineto reads this once, as it starts. Without it, it logs each start and stop to stderr.
-        quieted = "KINETO_LOG_LEVEL" not in os.environ
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-        try:
-            torch.autograd._prepare_profiler(config, activities)
-            torch.autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]
-        finally:
-            if quieted:
-                del os.environ["KINETO_LOG_LEVEL"]
+        start_profiler(any(log.with_operations for log in self.logs))
 
     def stop(self) -> None:
         """Hand the events so far to the logs."""
         marks, self.marks = self.marks, []
-        if not torch.autograd._profiler_enabled():
+        if not profiler_is_running():
             raise ConfigError(
                 "Another profiler ran inside the measurement and stopped it, since profilers do not nest. "
                 "Use `torch.profiler.profile` and lowmem's measurements one at a time."
@@ -82,12 +68,12 @@ class _Session:
                     log.events.append(event)
 
     def _read(self) -> Iterator[tuple[int, torch.device | None, Any]]:
-        roots = torch.autograd._disable_profiler().experimental_event_tree()
+        roots = stop_profiler()
         pending: list[tuple[Any, int | None]] = [(event, None) for event in reversed(roots)]
         while pending:
             event, operation = pending.pop()
             fields = event.extra_fields
-            if isinstance(fields, _profiler._ExtraFields_Allocation):
+            if is_allocation(fields):
                 yield event.start_time_ns, fields.device, Allocation(fields.ptr, fields.alloc_size, operation)
             elif event.name.startswith(_MARK):
                 yield event.start_time_ns, None, int(event.name.removeprefix(_MARK))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lowmem._torch.allocators import cuda_history_is_on, cuda_snapshot, record_cuda_history
 from lowmem.errors import ConfigError
 from lowmem.measuring.allocation_log import Allocation, Overhead, address_of
 from lowmem.measuring.cuda_workspaces import held_by_cublas, in_whole_blocks
@@ -38,17 +39,17 @@ class CudaLog:
     @contextmanager
     def recording(self) -> Iterator[None]:
         with torch.cuda.device(self.device):
-            if is_own := not torch._C._cuda_isHistoryEnabled():
-                torch.cuda.memory._record_memory_history("all", context=None)
+            if is_own := not cuda_history_is_on():
+                record_cuda_history("all", context=None)
         try:
-            before = torch.cuda.memory._snapshot()
+            before = cuda_snapshot()
             self.mark(None)
             yield
             self.mark(None)
-            self._read(before, torch.cuda.memory._snapshot()["device_traces"][self.device.index])
+            self._read(before, cuda_snapshot()["device_traces"][self.device.index])
         finally:
             if is_own:
-                torch.cuda.memory._record_memory_history(None)
+                record_cuda_history(None)
 
     def mark(self, note: Any) -> None:
         statistics = torch.cuda.memory_stats_as_nested_dict(self.device)

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.operators import FUSED_ADDMM
 from lowmem.base.tensors import size_in_bytes
 
 aten = torch.ops.aten
 _THREADS = 2  # cuBLAS has workspaces for each thread, and backward runs on one of its own.
 _BLOCK = 512
 _USES_CUBLAS = {
-    *(aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.baddbmm_, aten._addmm_activation),
+    *(aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.baddbmm_, FUSED_ADDMM),
     *(aten.mv, aten.addmv, aten.dot),
 }
 

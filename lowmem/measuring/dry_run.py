@@ -7,13 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.optim.optimizer import _foreach_supported_types as _types_for_optimizers
-from torch.utils._foreach_utils import _foreach_supported_types as _types_for_norms
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from lowmem._torch.autograd import in_backward
+from lowmem._torch.modes import (
+    FAKE_TENSOR_LOGGER,
+    FakeTensorMode,
+    TorchDispatchMode,
+    fake_tensors_in_foreach_kernels,
+    is_fake,
+    without_dispatch_modes,
+    without_fake_mode,
+)
+from lowmem._torch.operators import READ_SCALAR
 from lowmem._torch.shape_rules import MISSING_RULES
-from lowmem.base.tensors import in_backward
 from lowmem.measuring.allocation_log import Allocation, Overhead
 from lowmem.measuring.cuda_workspaces import cublas_workspaces, uses_cublas
 from lowmem.measuring.storage_log import StorageLog
@@ -40,13 +46,13 @@ class DryLog(StorageLog):
     @contextmanager
     def recording(self) -> Iterator[None]:
         # It would print a traceback for an operator that fails, beside the error that is raised.
-        logger = logging.getLogger("torch._subclasses.fake_tensor")
+        logger = logging.getLogger(FAKE_TENSOR_LOGGER)
         was_disabled, logger.disabled = logger.disabled, True
         try:
             with (
                 FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False),
                 _Tracker(self),
-                _taken_for_plain_tensors(),
+                fake_tensors_in_foreach_kernels(),
             ):
                 yield
         finally:
@@ -63,19 +69,6 @@ class DryLog(StorageLog):
             ]
 
 
-@contextmanager
-def _taken_for_plain_tensors() -> Iterator[None]:
-    """On a GPU, torch steps all weights at once, with temporaries for all, if it knows their type."""
-    tables: list[list[Any]] = [_types_for_optimizers, _types_for_norms]
-    for table in tables:
-        table.append(FakeTensor)
-    try:
-        yield
-    finally:
-        for table in tables:
-            table.remove(FakeTensor)
-
-
 class _Tracker(TorchDispatchMode):
     def __init__(self, log: DryLog) -> None:
         super().__init__()
@@ -85,7 +78,7 @@ class _Tracker(TorchDispatchMode):
         log, kwargs = self._log, kwargs or {}
         if func is torch.ops.prim.device.default:
             return func(*args)
-        if func is aten._local_scalar_dense.default and not log.in_model and _is_unknown(args[0]):
+        if func is READ_SCALAR and not log.in_model and _is_unknown(args[0]):
             return args[0].dtype == torch.bool or (1.0 if args[0].is_floating_point() else 1)
         if func is aten.rand.default and list(args[0]) in ([], [1]):
             return _known(0.999, args[0], kwargs.get("device"))  # LayerDrop's coin: the layer runs.
@@ -96,20 +89,20 @@ class _Tracker(TorchDispatchMode):
         return output
 
 
-def _is_unknown(tensor: Tensor) -> bool:
-    return isinstance(tensor, FakeTensor) and tensor.constant is None
+def _is_unknown(tensor: Any) -> bool:
+    return is_fake(tensor) and tensor.constant is None
 
 
 def _known(value: Any, shape: Any, device: Any, dtype: torch.dtype | None = None) -> Tensor:
-    with unset_fake_temporarily():
+    with without_fake_mode():
         real = torch.full(shape, value, dtype=dtype, device=device)
     return aten.lift_fresh.default(real)
 
 
 def fake_like(tensor: Tensor, device: torch.device) -> Tensor:
     """Inside `recording`. A lone number, such as a counter, keeps its value."""
-    if tensor.numel() == 1 and not (tensor.is_meta or tensor.requires_grad or isinstance(tensor, FakeTensor)):
-        with torch.utils._python_dispatch._disable_current_modes():
+    if tensor.numel() == 1 and not (tensor.is_meta or tensor.requires_grad or is_fake(tensor)):
+        with without_dispatch_modes():
             value = tensor.item()
         return torch.tensor(value, dtype=tensor.dtype, device=device).reshape(tensor.shape)
     return torch.empty_like(tensor, device=device) if tensor.is_sparse else _empty(tensor, device)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from lowmem._torch.modes import TorchDispatchMode
 from lowmem.base.nested import tensors_in
 from lowmem.base.tensors import storage_of
 from lowmem.measuring.allocation_log import Allocation

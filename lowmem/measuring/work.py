@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from lowmem._torch.autograd import in_backward
+from lowmem._torch.modes import TorchDispatchMode
+from lowmem._torch.operators import flop_formulas
 from lowmem.base.nested import tensors_in
-from lowmem.base.tensors import in_backward
 
 
 @dataclass
@@ -19,18 +20,9 @@ class Work:
 
 class WorkCounter(TorchDispatchMode):
     def __init__(self) -> None:
-        from torch.utils.flop_counter import flop_registry
-
         super().__init__()
         self.forward, self.backward, self.update = Work(), Work(), Work()
-        aten = torch.ops.aten
-        # torch's own table leaves out the CPU's attention, whose first arguments are the same.
-        self._formulas: dict[Any, Any] = flop_registry | {
-            getattr(aten, f"_scaled_dot_product_flash_attention_for_cpu{suffix}"): flop_registry[
-                getattr(aten, f"_scaled_dot_product_flash_attention{suffix}")
-            ]
-            for suffix in ("", "_backward")
-        }
+        self._formulas = flop_formulas()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))

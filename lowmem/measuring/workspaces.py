@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem.base.devices import cpu_emulates_bf16, cpu_stops_at_avx2
+from lowmem._torch.cpu import cpu_emulates_bf16, cpu_stops_at_avx2
+from lowmem._torch.operators import FUSED_ATTENTION, FUSED_ENCODER_LAYER, convolution_backend
 from lowmem.base.tensors import size_in_bytes
 from lowmem.measuring.cuda_workspaces import kernel_workspace_bytes
 
@@ -42,9 +43,9 @@ def workspace_bytes(func: Any, args: Any, output: Any, device: torch.device) -> 
         return _lstm_scratch(args[0], output[0]) + sum(map(size_in_bytes, args[1:3]))
     if func is aten.mkldnn_rnn_layer_backward.default:
         return (21 if _ROOMY_LSTM else 5) * size_in_bytes(args[7]) + 2 * sum(map(size_in_bytes, args[1:3]))
-    if func is aten._native_multi_head_attention.default:
+    if func is FUSED_ATTENTION:
         return _fused_attention(args[0], heads=args[4])
-    if func is aten._transformer_encoder_layer_fwd.default:
+    if func is FUSED_ENCODER_LAYER:
         hidden = size_in_bytes(args[0]) // args[1] * (args[1] + len(args[14]))
         return max(_fused_attention(args[0], heads=args[2]), hidden)
     return 0
@@ -73,7 +74,7 @@ def _fused_attention(tokens: Tensor, heads: int) -> int:
 
 def _unfolds(image: Tensor, weight: Tensor, *settings: Any) -> bool:
     """Whether torch passes over oneDNN for a product with every patch written out, as it does in fp64."""
-    backend = torch._C._select_conv_backend(image, weight, None, *settings, None)
+    backend = convolution_backend(image, weight, None, *settings, None)
     return backend.name in ("Slow2d", "Slow3d") and max(weight.shape[2:]) > 1
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from lowmem._torch.modules import child_slots
 from lowmem.errors import ConfigError
 
 BlockName = nn.Module | type[nn.Module] | str
@@ -129,7 +130,7 @@ def _runs(model: nn.Module, name: str) -> list[Block]:
     runs = []
     for full_name in starts:
         parent, _, first = full_name.rpartition(".")
-        siblings = model.get_submodule(parent)._modules
+        siblings = child_slots(model.get_submodule(parent))
         names = [key for key, module in siblings.items() if module is not None]
         if end_parent in ("", start.rpartition(".")[0]) and last in names[names.index(first) :]:
             chosen = [siblings[key] for key in names[names.index(first) : names.index(last) + 1]]

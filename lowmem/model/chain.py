@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
 
+from lowmem._torch.modules import Convolution
 from lowmem.base.tensors import size_in_bytes
 from lowmem.model.trace import Activation, Call, Operation
 
@@ -57,7 +57,7 @@ def flatten(
                 call.outputs,
                 saved,
                 gradients,
-                isinstance(call.module, _ConvNd),
+                isinstance(call.module, Convolution),
                 eligible(call.module),
             )
         )

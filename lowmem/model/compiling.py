@@ -1,95 +1,68 @@
-"""Where lowmem meets torch.compile, without importing that for those who do not use it."""
+"""Finds the compiled parts of a model, and notices where a strategy breaks their graphs."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from lowmem.errors import ConfigError, WarnOnce
-
-# What `module.compile()` sets. It runs the module's hooks and its forward.
-COMPILED_CALL = "_compiled_call_impl"
-_frames: Any = torch._C._dynamo.eval_frame
-_pinning: list[None] = []  # torch cannot be asked for the setting, so nested calls are counted.
-_cuts = 0  # How often a strategy has cut a graph.
-
-
-def never_compiled(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep torch.compile out. What the method calls runs uncompiled, unless it was compiled by itself."""
-    uncompiled = torch._disable_dynamo(method)
-
-    @wraps(method)
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        return (uncompiled if "torch._dynamo" in sys.modules else method)(*args, **kwargs)
-
-    return choose
+from lowmem._torch.compiling import (
+    compiler_is_loaded,
+    compiler_is_on,
+    forget_compiled_code,
+    is_compiled,
+    untraced,
+)
+from lowmem.base.findings import warn
 
 
-def stops_compiling(method: Callable[..., Any]) -> Callable[..., Any]:
-    """`never_compiled`, for a method that runs the user's model. Its object has `uncompiled`, a Notice."""
-    uncompiled = torch._disable_dynamo(method)
+class GraphBreaks:
+    """Warns once that a strategy has turned torch.compile off, and lets the model compile again later."""
 
-    @wraps(method)
-    def choose(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" not in sys.modules:
-            return method(self, *args, **kwargs)
-        # The second holds where torch.compile is on, but has given up tracing this function.
-        if torch.compiler.is_compiling() or _frames.get_eval_frame_callback() is not None:
-            self.uncompiled.say_that_a_strategy_stops_compiling()
-        return uncompiled(self, *args, **kwargs)
-
-    return choose
-
-
-class Notice:
-    """Says once that a strategy has turned torch.compile off."""
-
-    def __init__(self, strategy: object, advice: str) -> None:
-        self._warn = WarnOnce()
+    def __init__(self, strategy: object, model: nn.Module, advice: str) -> None:
+        self._model, self._has_broken = model, False
         self._message = (
             f"torch.compile cannot trace {strategy!r}, so the code that it wraps runs uncompiled. "
             f"Memory is saved as without compiling. {advice}"
         )
 
-    @torch._disable_dynamo  # Under fullgraph=True, torch's error gives this name as the cause.
+    @untraced  # Under fullgraph=True, torch's error gives this name as the cause.
     def say_that_a_strategy_stops_compiling(self) -> None:
-        global _cuts
-        _cuts += 1
-        self._warn("uncompiled", self._message)
+        if not self._has_broken:
+            self._has_broken = True
+            warn(self._message)
+
+    def mend(self) -> None:
+        """torch gives up for good on a function whose loop was cut, unless it is made to forget that."""
+        for kind in {type(each) for each in self._model.modules()} if self._has_broken else ():
+            forget_compiled_code(kind.forward)
 
 
-@contextmanager
-def mending_cut_graphs(model: nn.Module) -> Iterator[None]:
-    """torch gives up for good on a function whose loop was cut, unless it is made to forget that."""
-    before = _cuts
-    try:
-        yield
-    finally:
-        for kind in {type(each) for each in model.modules()} if _cuts > before else ():
-            function: Any = kind.forward
-            while hasattr(function, "__code__"):
-                _frames.reset_code(function.__code__)
-                function = getattr(function, "__wrapped__", None)
+class BreaksGraphs(Protocol):
+    """An object with a method that `stops_compiling`."""
+
+    graph_breaks: GraphBreaks
 
 
-def is_refusal_to_compile(error: Exception) -> bool:
-    return "torch._dynamo" in sys.modules and isinstance(error, torch._dynamo.exc.Unsupported)
+def stops_compiling(method: Callable[..., Any]) -> Callable[..., Any]:
+    """`never_compiled`, for a method that runs the user's model. Its object's `graph_breaks` is told."""
+    uncompiled = untraced(method)
 
+    @wraps(method)
+    def choose(self: BreaksGraphs, /, *args: Any, **kwargs: Any) -> Any:
+        if not compiler_is_loaded():
+            return method(self, *args, **kwargs)
+        if compiler_is_on():
+            self.graph_breaks.say_that_a_strategy_stops_compiling()
+        return uncompiled(self, *args, **kwargs)
 
-def is_compiled_in_place(module: nn.Module) -> bool:
-    return vars(module).get(COMPILED_CALL) is not None
-
-
-def is_compiled(module: nn.Module) -> bool:
-    return is_compiled_in_place(module) or "_orig_mod" in module._modules
+    return choose
 
 
 def has_compiled_parts(module: nn.Module) -> bool:
-    return "torch._dynamo" in sys.modules and any(map(is_compiled, module.modules()))
+    return compiler_is_loaded() and any(map(is_compiled, module.modules()))
 
 
 def inside_compiled_code(model: nn.Module) -> set[nn.Module]:
@@ -100,24 +73,4 @@ def inside_compiled_code(model: nn.Module) -> set[nn.Module]:
 
 def all_eager() -> AbstractContextManager[Any]:
     """Inside, even what was compiled by itself runs uncompiled. Compiled code cannot enter it."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-
-
-@contextmanager
-def oldest_graph_first() -> Iterator[None]:
-    """For a call that must run the same compiled graph twice, since each graph saves its own tensors.
-
-    torch prefers the graph that it used last, which may be one for dynamic shapes that came in between.
-    """
-    if not hasattr(_frames, "_set_lru_cache"):
-        raise ConfigError(
-            f"A compiled block cannot be recomputed on torch {torch.__version__}, which may run another of "
-            "its graphs the second time. Upgrade torch, or leave checkpointed blocks uncompiled."
-        )
-    _pinning.append(None)
-    _frames._set_lru_cache(False)
-    try:
-        yield
-    finally:
-        _pinning.pop()
-        _frames._set_lru_cache(not _pinning)
+    return torch.compiler.set_stance("force_eager") if compiler_is_loaded() else nullcontext()

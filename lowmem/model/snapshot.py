@@ -5,15 +5,17 @@ import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lowmem._torch.modules import BUFFERS, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS
+from lowmem._torch.tensors import version
 from lowmem.base.nested import children, rebuild, tensors_in
 from lowmem.base.randomness import generator_types, global_generators, has_cudnn_dropout
-from lowmem.base.tensors import size_in_bytes, storage_of, version
+from lowmem.base.tensors import size_in_bytes, storage_of
 from lowmem.model.mutation_scan import may_write_weights
 from lowmem.model.patching import beneath
 
@@ -24,7 +26,7 @@ _MOST_PARTS = 32
 _PLAIN_VALUES = (int, float, str, tuple, type(None))
 _NOT_DATA = (enum.Enum, types.ModuleType, nn.Module)
 _PAST_THE_VERSION = (
-    *(vars(torch._C.TensorBase)["data"].__get__, vars(torch._C.TensorBase)["data"].__set__),
+    *(cast(Any, Tensor.data).__get__, cast(Any, Tensor.data).__set__),
     *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__),
 )
 
@@ -117,7 +119,7 @@ class Snapshot:
         self.weights = [
             parameter
             for attributes in self._attributes.values()
-            for parameter in attributes["_parameters"].values()
+            for parameter in attributes[PARAMETERS].values()
             if isinstance(parameter, Tensor)
         ]
         self._weight_versions: list[int] = []
@@ -217,7 +219,7 @@ def copy_attributes(
     """
     copied = dict(attributes)
     for name, value in attributes.items():
-        if name in ("_parameters", "_buffers"):
+        if name in (PARAMETERS, BUFFERS):
             copied[name] = {key: convert(tensor) for key, tensor in value.items()}
         elif name not in _BOOKKEEPING:
             copied[name] = _copy_attribute(value, convert, copies, levels=2)
@@ -249,7 +251,7 @@ def _copy_attribute(value: Any, convert: Callable[[Any], Any], copies: dict[int,
 def _is_stock(module: nn.Module) -> bool:
     """Whether it runs torch's code alone. The transformer layers may be given any function."""
     origin = type(module).__module__
-    hooked = module._forward_hooks or module._forward_pre_hooks
+    hooked = vars(module)[FORWARD_HOOKS] or vars(module)[FORWARD_PRE_HOOKS]
     replaced = beneath(vars(module).get("forward")) is not None
     return origin.startswith("torch.nn.modules.") and not (
         hooked or replaced or origin.endswith("transformer")

@@ -12,11 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lowmem._torch.autograd import active_pack_hook
+from lowmem._torch.compiling import never_compiled
+from lowmem._torch.modules import FORWARD_HOOKS
+from lowmem._torch.tensors import version
 from lowmem.base.nested import tensors_in
 from lowmem.base.randomness import RandomState
-from lowmem.base.tensors import active_pack_hook, storage_of, version
+from lowmem.base.tensors import storage_of
 from lowmem.errors import LowmemError
-from lowmem.model.compiling import never_compiled
 from lowmem.model.patching import patched
 from lowmem.model.snapshot import Snapshot, copy_structure
 
@@ -75,7 +78,7 @@ def trace(
 
     Forward hooks are left out, since they often collect features, unless the forward needs them.
     """
-    if any(each._forward_hooks for each in module.modules()):
+    if any(vars(each)[FORWARD_HOOKS] for each in module.modules()):
         with suppress(Exception):
             return _trace(module, forward, args, kwargs, with_operations, with_hooks=False)
     return _trace(module, forward, args, kwargs, with_operations, with_hooks=True)
@@ -109,7 +112,7 @@ def _trace(
         tracer = _Tracer(module, resident=[*copies, *module.parameters(), *module.buffers()])
         for inner in module.modules():
             if not with_hooks:
-                inner._forward_hooks = {}
+                vars(inner)[FORWARD_HOOKS] = {}
             if inner is not module:
                 stack.enter_context(patched(inner, "forward", [partial(tracer.call, inner)]))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(tracer.pack, _refuse))

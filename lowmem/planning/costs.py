@@ -7,9 +7,9 @@ The GPU's are those of a mid-range card's data sheet, and have not been measured
 from typing import NamedTuple
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from lowmem.base.devices import cpu_has_bf16
+from lowmem._torch.cpu import cpu_has_bf16
+from lowmem._torch.modules import BatchNorm
 from lowmem.measuring.work import Work
 from lowmem.planning.choices import Choice, Levers
 from lowmem.planning.trials import Trials
@@ -35,7 +35,7 @@ def _rates(device: torch.device) -> _Rates:
     return _Rates(65e9 * threads, 6e9 * min(threads, 4), 1.5e9, 0.5 if cpu_has_bf16() else 10.0)
 
 
-def _is_frozen(norm: _BatchNorm, job: Job) -> bool:
+def _is_frozen(norm: BatchNorm, job: Job) -> bool:
     """In eval mode beneath a model that trains, which `fit` leaves it in."""
     return job.setup.model.training and not norm.training and norm.running_mean is not None
 
@@ -57,7 +57,7 @@ class Costs:
         self._layers = sum(next(each.children(), None) is None for each in modules)
         self._tensors = sum(weight.requires_grad for weight in job.setup.weights)
         self.has_batch_norm = any(
-            isinstance(each, _BatchNorm) and not _is_frozen(each, job) for each in modules
+            isinstance(each, BatchNorm) and not _is_frozen(each, job) for each in modules
         )
         self._stopping_compiling = {
             how

@@ -10,15 +10,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lowmem._torch.modules import is_persistent
 from lowmem.base.constant_noise import ConstantNoise
 from lowmem.base.cuda_settings import without_autotuning, without_tf32
+from lowmem.base.findings import Inexact, collecting_findings
 from lowmem.base.samples import count_samples
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.model.compiling import all_eager
 from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.trials.borrowing import borrowing
 from lowmem.trials.job import Job, staged, undisturbed
-from lowmem.trials.runs import kept_warnings
 
 _KEPT_NUMBERS = 512
 _TOLERANCE, _LOSSY_TOLERANCE = 1e-3, 0.1
@@ -39,10 +40,10 @@ def pieces_add_up(job: Job) -> bool:
     samples = count_samples(job.batch)
     # Unequal pieces where it can be, since equal ones would fit any weights.
     pieces = GradientAccumulation(micro_batch_size=max(1, 2 * samples // 5))
-    with kept_warnings() as caught, all_eager(), without_tf32(job.device), without_autotuning():
+    with collecting_findings() as caught, all_eager(), without_tf32(job.device), without_autotuning():
         try:
             split = _outline(dataclasses.replace(job, strategies=(*kept, pieces)))
-            if any(getattr(each.message, "_inexact", False) for each in caught):
+            if any(isinstance(each, Inexact) for each in caught):
                 return False
             whole = _outline(dataclasses.replace(job, strategies=kept))
         except Exception:  # The batch cannot be cut, or the model insists on its size.
@@ -81,7 +82,7 @@ def _outline(job: Job) -> tuple[list[Tensor], list[Tensor]]:
             _sketch(buffer).nan_to_num(0, 0, 0)
             for owner in owners
             for name, buffer in owner.named_buffers(recurse=False)
-            if name not in owner._non_persistent_buffers_set
+            if is_persistent(owner, name)
         ]
     return gradients, buffers
 

@@ -6,21 +6,21 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
+from lowmem._torch.compiling import is_refusal_to_compile
 from lowmem.base.cuda_settings import without_autotuning
 from lowmem.base.devices import is_out_of_memory
+from lowmem.base.findings import NoSaving, collecting_findings
 from lowmem.base.nested import map_tensors
 from lowmem.base.samples import count_samples, split_evenly
 from lowmem.measuring.allocation_log import Allocation
 from lowmem.measuring.work import WorkCounter
-from lowmem.model.compiling import all_eager, is_refusal_to_compile
+from lowmem.model.compiling import all_eager
 from lowmem.planning.choices import Choice, Levers
 from lowmem.planning.reading import Reading
 from lowmem.strategies.precision import Half
-from lowmem.strategies.savings_check import NO_SAVING
 from lowmem.trials.borrowing import borrowing
 from lowmem.trials.job import Job
 from lowmem.trials.marks import FirstStep, Untraceable, record_dry, record_real, shortened
-from lowmem.trials.runs import kept_warnings
 from lowmem.trials.stand_ins import real_copy
 
 PLAIN = Choice()
@@ -38,14 +38,14 @@ class Trials:
         self._job, self._levers = job, levers
         self._predicted: dict[Choice, Reading | None] = {}
         self._measured: dict[Choice, Reading | None] = {}
-        self._complaints: dict[Choice, set[str]] = {}
+        self._complaints: dict[Choice, list[object]] = {}  # The strategies that saved nothing.
         self._smallest = 1
         self.traceable, self.share, self.refused_by_compiler = True, 1.0, False
         self.plain_events: list[Any] = []
         self.work = WorkCounter()
-        with kept_warnings() as caught:
+        with collecting_findings() as caught:
             self.plain = self._predicted[PLAIN] = self._read_plain()
-        self._given_warnings = {str(each.message).partition(":")[0] for each in caught}
+        self._idle_already = [each.strategy for each in caught if isinstance(each, NoSaving)]
         self.ran_out = False
 
     def predict(self, choice: Choice) -> Reading | None:
@@ -69,8 +69,9 @@ class Trials:
     def idle_lever(self, choice: Choice) -> str | None:
         """One whose strategy has said so."""
         pairs = zip(choice.pulled, self._levers.strategies(choice), strict=True)
-        said = self._complaints.get(choice, set())
-        return next((lever for lever, strategy in pairs if f"{strategy!r} {NO_SAVING}" in said), None)
+        return next(
+            (lever for lever, strategy in pairs if strategy in self._complaints.get(choice, ())), None
+        )
 
     def job_for(self, choice: Choice, batch: Any) -> Job:
         strategies = (*self._job.strategies, *self._levers.strategies(choice))
@@ -104,7 +105,7 @@ class Trials:
         return self._extrapolated(PLAIN)
 
     def _attempt(self, choice: Choice, read: Callable[[Choice], Reading]) -> Reading | None:
-        with kept_warnings() as caught:
+        with collecting_findings() as caught:
             try:
                 reading = read(choice)
             except Exception as error:
@@ -115,10 +116,11 @@ class Trials:
                 elif is_refusal_to_compile(error):
                     self.refused_by_compiler = True
                 return None
-        heads = {str(each.message).partition(":")[0] for each in caught} - self._given_warnings
         if choice != PLAIN:
-            self._complaints.setdefault(choice, set()).update(
-                head for head in heads if head.endswith(NO_SAVING)
+            self._complaints.setdefault(choice, []).extend(
+                each.strategy
+                for each in caught
+                if isinstance(each, NoSaving) and each.strategy not in self._idle_already
             )
         return reading
 

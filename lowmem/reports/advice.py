@@ -8,9 +8,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from lowmem._torch.modules import BatchNorm
 from lowmem.base.devices import fast_low_precision, is_out_of_memory
+from lowmem.base.findings import Inexact, collecting_findings
 from lowmem.base.samples import count_samples
 from lowmem.base.sizes import format_size
 from lowmem.core.strategy import Strategy
@@ -33,7 +34,7 @@ from lowmem.trials.account import Account
 from lowmem.trials.compiled import Compilation
 from lowmem.trials.job import Job
 from lowmem.trials.marks import Untraceable
-from lowmem.trials.runs import account_of, kept_warnings
+from lowmem.trials.runs import account_of
 
 _HELPFUL_SHARE, _PROMISING_SHARE = 0.05, 0.15
 # After the best of these, there is little left for another.
@@ -132,7 +133,7 @@ def _added(job: Job, strategies: tuple[Strategy, ...]) -> list[Strategy]:
 
 def advise(job: Job, account: Account, measured: bool) -> list[Advice]:
     """Remedies are estimated, so that none can run out of memory, unless the model needs real values."""
-    with kept_warnings():
+    with collecting_findings():
         try:
             baseline = account_of(job, real=False) if measured else account
             adviser = _Adviser(job, account, baseline, real=False, measured=measured)
@@ -166,7 +167,7 @@ def _is_promising(remedy: _Remedy, job: Job, account: Account) -> bool:
         return True
     model, (strategy,) = job.setup.model, remedy.strategies
     if isinstance(strategy, CheckpointTiles):  # Without BatchNorm, micro-batches do the same more simply.
-        if not any(isinstance(module, _BatchNorm) for module in model.modules()):
+        if not any(isinstance(module, BatchNorm) for module in model.modules()):
             return False
     elif isinstance(strategy, ChunkedLoss):
         heads = set(find_heads(model))
@@ -245,7 +246,7 @@ class _Adviser:
 
     def _try(self, job: Job) -> tuple[int, Account, str] | None:
         """The bytes saved, the account, and why it is not exact. None if it does not apply."""
-        with kept_warnings() as caught, all_eager():
+        with collecting_findings() as caught, all_eager():
             try:
                 trial = account_of(job, real=self.real)
             except Exception as error:
@@ -253,8 +254,7 @@ class _Adviser:
                 if isinstance(error, LowmemError) or is_out_of_memory(error) or self.real:
                     return None
                 raise
-        doubts = [str(each.message) for each in caught if getattr(each.message, "_inexact", False)]
-        inexact = doubts[0].split(". ")[0].rpartition("learns: ")[2] + "." if doubts else ""
+        inexact = next((each.cause for each in caught if isinstance(each, Inexact)), "")
         return self.baseline.peak.bytes - trial.peak.bytes, trial, inexact
 
     def _doubt_about(self, pieces: Strategy) -> str:

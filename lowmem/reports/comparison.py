@@ -10,6 +10,7 @@ from torch import nn
 
 from lowmem.base.devices import Device, is_out_of_memory, synchronize
 from lowmem.base.figures import PlotPath
+from lowmem.base.findings import collecting_findings
 from lowmem.base.nested import describe
 from lowmem.base.tables import as_html, as_text
 from lowmem.core.claims import as_strategies
@@ -21,7 +22,6 @@ from lowmem.reports.report import MemoryReport
 from lowmem.reports.verdict import Verdict
 from lowmem.reports.verification import verify_job
 from lowmem.trials.job import Job, staged, undisturbed
-from lowmem.trials.runs import kept_warnings
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -114,9 +114,9 @@ def compare(
 
 def _entry(job: Job) -> Entry:
     try:
-        with kept_warnings() as caught:
+        with collecting_findings() as caught:
             report = profile_job(job)
-        with kept_warnings():
+        with collecting_findings():
             seconds = _seconds(job)
     except Exception as error:
         if not is_out_of_memory(error):
@@ -129,7 +129,7 @@ def _entry(job: Job) -> Entry:
         verdict = exact = None
     if not all(strategy.exact for strategy in job.strategies):
         exact = False
-    notes = tuple(str(each.message) for each in caught)
+    notes = tuple(map(str, caught))
     return Entry(job.strategies, report.peak_bytes, seconds, exact, report, verdict, notes)
 
 

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.autograd import in_backward
+from lowmem._torch.hooks import observer
 from lowmem.base.constant_noise import ConstantNoise
 from lowmem.base.cuda_settings import without_tf32
 from lowmem.base.nested import tensors_in
 from lowmem.base.samples import count_samples, split_evenly
-from lowmem.base.tensors import in_backward
-from lowmem.core.engine import Engine
+from lowmem.chunked_update.update import ChunkedUpdate
 from lowmem.core.strategy import Hooks
 from lowmem.model.compiling import all_eager
 from lowmem.trials.job import Altered, Job, staged, undisturbed
@@ -54,7 +55,7 @@ def observe(job: Job, *, steady: bool) -> Observation:
 
     def watching_update(hooks: Hooks) -> Hooks:
         nonlocal replaces_update
-        if (update := hooks.update) is None or isinstance(update, Engine):
+        if (update := hooks.update) is None or isinstance(update, ChunkedUpdate):
             return hooks
         replaces_update = True
 
@@ -76,8 +77,8 @@ def observe(job: Job, *, steady: bool) -> Observation:
     ):
         for name, module in setup.model.named_modules():
             hooks.enter_context(module.register_forward_hook(partial(_keep_output, seen.outputs, name)))
-        if stage.engine is not None:
-            stage.engine.observer = partial(keep_rows, {w: name for name, w in named_weights(job).items()})
+        if stage.chunked is not None:
+            stage.chunked.observer = partial(keep_rows, {w: name for name, w in named_weights(job).items()})
         elif setup.optimizer is not None and not replaces_update:
             # The first of LBFGS's several evaluations happens inside its step, so look after it.
             register = (
@@ -85,7 +86,7 @@ def observe(job: Job, *, steady: bool) -> Observation:
                 if setup.needs_closure
                 else setup.optimizer.register_step_pre_hook
             )
-            hooks.enter_context(register(lambda *_: keep_gradients()))
+            hooks.enter_context(register(observer(lambda *_: keep_gradients())))
         with ConstantNoise() if steady else nullcontext():
             stage.update(_as_window(stage.batch, stage.batches_per_update))
         trained = named_weights(job).items()
@@ -116,6 +117,7 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", tensor.dtype if wide else torch.float32, copy=True)
 
 
+@observer
 def _keep_output(outputs: dict[str, Tensor], name: str, _: Any, __: Any, output: Any) -> None:
     if name in outputs or in_backward():
         return

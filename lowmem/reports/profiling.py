@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from lowmem.base.devices import Device, is_out_of_memory
+from lowmem.base.findings import warn
 from lowmem.core.strategy import Strategy
-from lowmem.errors import warn
 from lowmem.reports.report import MemoryReport
 from lowmem.trials.account import account
 from lowmem.trials.job import Job

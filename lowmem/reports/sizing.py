@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lowmem.base.findings import collecting_findings
 from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.base.samples import count_samples, is_time_first
 from lowmem.errors import ConfigError
 from lowmem.trials.account import Account
 from lowmem.trials.job import Job
-from lowmem.trials.runs import account_of, kept_warnings
+from lowmem.trials.runs import account_of
 
 _MOST_SAMPLES = 2**24
 
@@ -43,7 +44,7 @@ def rule_of_thumb(job: Job, account: Account, measured: bool) -> dict[str, Terms
         return {"inference": _terms(job, account)}
     terms = {"training": _terms(job, account)}
     # A forward_fn that is written for training may not run in eval mode, as with a detector.
-    with kept_warnings(), suppress(Exception):
+    with collecting_findings(), suppress(Exception):
         terms["inference"] = _terms(job, account_of(dataclasses.replace(job, inference=True), real=measured))
     return terms
 
@@ -78,7 +79,7 @@ def largest_batch(job: Job, account: Account, size: int) -> int:
             )
 
         resized: dict[int, Tensor] = {}
-        with kept_warnings():
+        with collecting_findings():
             return account_of(
                 dataclasses.replace(job, batch=map_tensors(resize, job.batch)), real=False
             ).peak.bytes

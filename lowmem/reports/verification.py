@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lowmem.base.devices import Device, free_bytes, is_out_of_memory
+from lowmem.base.findings import collecting_findings
 from lowmem.base.randomness import has_cudnn_dropout
 from lowmem.base.samples import count_samples, split_evenly
 from lowmem.core.strategy import Context, Hooks, Strategy
@@ -17,7 +18,7 @@ from lowmem.reports.verdict import Verdict, judge
 from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.trials.job import Altered, Job
 from lowmem.trials.marks import Untraceable
-from lowmem.trials.runs import account_of, kept_warnings
+from lowmem.trials.runs import account_of
 
 _FEWEST_SAMPLES = 4  # Two pieces that BatchNorm can each run on.
 
@@ -44,7 +45,7 @@ def verify(
 def verify_job(whole: Job, most_samples: int | None = None) -> Verdict:
     whole.require_values()
     samples = min(count_samples(whole.batch), most_samples or sys.maxsize)
-    with kept_warnings():  # The verdict says what they would.
+    with collecting_findings():  # The verdict says what they would.
         while True:
             job, is_smallest = _sliced(whole, samples), samples <= _FEWEST_SAMPLES
             try:

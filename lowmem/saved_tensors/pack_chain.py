@@ -8,19 +8,29 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 
-from lowmem._torch.saved_tensors import packed_as, peekable
+from lowmem._torch.autograd import (
+    Node,
+    active_pack_hook,
+    in_backward,
+    saved_argument,
+    saved_tensor_hooks_are_disabled,
+    unwrapped,
+)
+from lowmem._torch.compiling import never_compiled
+from lowmem._torch.modes import DisableTorchFunction, FakeTensor
+from lowmem._torch.saved_tensors import packed_as, peekable, saved_names
+from lowmem._torch.tensors import base_of, is_weight, storage_id
 from lowmem.base import graph
 from lowmem.base.gradients import HALF_DTYPES
-from lowmem.base.tensors import active_pack_hook, in_backward, is_weight, storage_of
-from lowmem.model.compiling import Notice, never_compiled, stops_compiling
+from lowmem.base.tensors import storage_of
+from lowmem.model.compiling import GraphBreaks, stops_compiling
 from lowmem.model.patching import Wrapper
 from lowmem.saved_tensors.packing import NodeFacts, Packer, Restore, Use
 from lowmem.saved_tensors.slots import SavedSlot, SavedStorage
@@ -32,7 +42,9 @@ _LOOKS = 32  # At how many recent activations, and how many older ones, each ope
 class PackChain:
     def __init__(self, packers: Sequence[Packer], model: nn.Module, strategy: object) -> None:
         self._packers, self._model = packers, model
-        self.uncompiled = Notice(strategy, "To have both, compile each block in place of the model.")
+        self.graph_breaks = GraphBreaks(
+            strategy, model, "To have both, compile each block in place of the model."
+        )
         self._unpacked: weakref.WeakValueDictionary[int, SavedStorage] = weakref.WeakValueDictionary()
         self._recent: deque[int] = deque()
         self._older: deque[int] = deque()
@@ -49,7 +61,7 @@ class PackChain:
         outer = active_pack_hook()
         # Hooks that are already on, such as a checkpoint's around the model, would be cancelled by these.
         taken = outer is not None and not isinstance(getattr(outer, "__self__", None), PackChain)
-        if taken or torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is not None:
+        if taken or saved_tensor_hooks_are_disabled():
             return call(*args, **kwargs)
         self._frozen_shapes = None
         with (
@@ -71,13 +83,13 @@ class PackChain:
 
     @never_compiled
     def _save(self, tensor: Tensor) -> SavedSlot:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             self._look()
             if not self._is_activation(tensor):
                 return SavedSlot(tensor)
             offset = int(tensor.storage_offset())
             use = Use(tuple(tensor.shape), tensor.stride(), offset, tensor.requires_grad, next(self._saves))
-            slot, key = SavedSlot(tensor, use), tensor.untyped_storage()._cdata
+            slot, key = SavedSlot(tensor, use), storage_id(tensor.untyped_storage())
             if (activation := self._unpacked.get(key)) is None:
                 activation = self._unpacked[key] = SavedStorage(tensor)
                 self._recent.append(key)
@@ -86,7 +98,7 @@ class PackChain:
 
     @never_compiled
     def _load(self, slot: SavedSlot) -> Tensor:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             tensor = slot.unpack()
             if self._forward_ended and in_backward():
                 self._forward_ended = False
@@ -95,7 +107,7 @@ class PackChain:
             return tensor
 
     @never_compiled
-    def _on_node(self, node: graph.Node) -> None:
+    def _on_node(self, node: Node) -> None:
         if active_pack_hook() == self._save:
             describe_uses(node)
             self._look()
@@ -118,7 +130,7 @@ class PackChain:
                 continue
             if activation.is_released:
                 del self._unpacked[key]
-                with torch._C.DisableTorchFunction():
+                with DisableTorchFunction():
                     activation.pack(partial(_through, self._packers))
             else:
                 keys.append(key)
@@ -133,7 +145,7 @@ class PackChain:
         return not (tensor.dtype in HALF_DTYPES and self._is_cast_weight(tensor))
 
     def _is_cast_weight(self, tensor: Tensor) -> bool:
-        whole = tensor if tensor._base is None else tensor._base
+        whole = base_of(tensor)
         if whole.grad_fn is not None:
             return _casts_a_weight(whole.grad_fn)
         # A frozen weight's copy has no graph that would show where it came from.
@@ -152,7 +164,7 @@ def _through(packers: Sequence[Packer], tensor: Tensor, uses: Sequence[Use]) -> 
     return packers[0].pack(tensor, uses, keep)
 
 
-def _casts_a_weight(node: graph.Node) -> bool:
+def _casts_a_weight(node: Node) -> bool:
     if graph.kind(node) != "ToCopy":
         return False
     while graph.kind(node) in ("ToCopy", "T", "Transpose", "Permute", "View", "Slice", "Split"):
@@ -160,26 +172,17 @@ def _casts_a_weight(node: graph.Node) -> bool:
     return isinstance(getattr(node, "variable", None), nn.Parameter)
 
 
-def describe_uses(node: graph.Node) -> None:
-    node = getattr(node, "_wrapped_node", node)  # An in-place change of a view is wrapped.
-    tensor_names, setting_names = _saved_names(type(node))  # type: ignore[arg-type]
+def describe_uses(node: Node) -> None:
+    node = unwrapped(node)
+    tensor_names, setting_names = saved_names(type(node))  # type: ignore[arg-type]
     saved = {name: packed_as(node, name) for name in tensor_names}
     slots = {name: slot for name, slot in saved.items() if isinstance(slot, SavedSlot)}
     if uses := {name: slot.use for name, slot in slots.items() if slot.use is not None}:
         operation = NodeFacts(
             kind=type(node).__name__.rpartition("Backward")[0],
-            settings={name: getattr(node, f"_saved_{name}") for name in setting_names},
+            settings={name: saved_argument(node, name) for name in setting_names},
             shapes={name: slot.shape for name, slot in slots.items()},
             needs_grad=tuple(parent is not None for parent, _ in node.next_functions),
         )
         for name, use in uses.items():
             use.name, use.operation = name, operation
-
-
-@cache
-def _saved_names(kind: type) -> tuple[list[str], list[str]]:
-    """A custom Function may do anything with what it saves, so it is not described."""
-    names = [] if issubclass(kind, torch.autograd.function.BackwardCFunction) else dir(kind)
-    tensors = [name.removeprefix("_raw_saved_") for name in names if name.startswith("_raw_saved_")]
-    saved = [name.removeprefix("_saved_") for name in names if name.startswith("_saved_")]
-    return tensors, [name for name in saved if name not in tensors]

@@ -46,10 +46,7 @@ class Use:
 
 
 class Packer(Protocol):
-    """Stores activations from the time that only backward needs them.
-
-    One that is a context manager is entered for as long as the strategies are on the model.
-    """
+    """Stores activations from the time that only backward needs them."""
 
     @property
     def moves(self) -> bool:

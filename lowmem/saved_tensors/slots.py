@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 
-from lowmem.base.tensors import in_backward, version
+from lowmem._torch.autograd import at_end_of_backward, in_backward
+from lowmem._torch.modes import is_fake
+from lowmem._torch.tensors import holders_of, version
 from lowmem.saved_tensors.packing import Restore, Use
 
 
@@ -50,7 +51,7 @@ class SavedStorage:
 
     def __init__(self, tensor: Tensor) -> None:
         self._storage = tensor.untyped_storage()
-        self._dtype, self._device = tensor.dtype, None if isinstance(tensor, FakeTensor) else tensor.device
+        self._dtype, self._device = tensor.dtype, None if is_fake(tensor) else tensor.device
         self._stream = self._current_stream()
         self._slots: weakref.WeakSet[SavedSlot] = weakref.WeakSet()
 
@@ -63,7 +64,7 @@ class SavedStorage:
     @property
     def is_released(self) -> bool:
         """Whether only the slots hold it. Then its values are final, and packing it frees memory."""
-        holders = torch._C._storage_Use_Count(self._storage._cdata) - 1  # One is `_storage` itself.
+        holders = holders_of(self._storage)
         return holders == len(self._slots) and self._current_stream() == self._stream
 
     def pack(self, packer: Callable[[Tensor, Sequence[Use]], Sequence[Restore]]) -> None:
@@ -89,21 +90,21 @@ class _Packed:
 
     def __init__(self, restore: Restore, slots: int) -> None:
         self._restore, self._slots = restore, slots
-        self._value: Tensor | None = None
+        self.value: Tensor | None = None
         self._waiting = 0
 
     def take(self) -> Tensor:
-        value = self._value
+        value = self.value
         if value is None:
             value, self._waiting = self._restore(), self._slots if in_backward() else 1
             if self._waiting > 1:  # This backward may never reach the others, and its graph may be retained.
                 me = weakref.ref(self)
-                torch.autograd.Variable._execution_engine.queue_callback(lambda: _forget(me()))
+                at_end_of_backward(lambda: _forget(me()))
         self._waiting -= 1
-        self._value = value if self._waiting else None
+        self.value = value if self._waiting else None
         return value
 
 
 def _forget(packed: _Packed | None) -> None:
     if packed is not None:
-        packed._value = None
+        packed.value = None

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lowmem._torch.autograd import Node, active_pack_hook, next_sequence_number, sequence_number
+from lowmem._torch.modes import DisableTorchFunction
 from lowmem.base import graph
-from lowmem.base.tensors import active_pack_hook
 from lowmem.saved_tensors.pack_chain import PackChain, describe_uses
 from lowmem.saved_tensors.packing import Packer
 
@@ -34,13 +35,13 @@ class _WalkingChain(PackChain):
     def _run(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._in_function or active_pack_hook() != self._save:
             return func(*args, **kwargs)
-        first, self._in_function = torch.autograd._get_sequence_nr(), True
+        first, self._in_function = next_sequence_number(), True
         try:
             output = func(*args, **kwargs)
         finally:
             self._in_function = False
-        if torch.autograd._get_sequence_nr() > first:
-            with torch._C.DisableTorchFunction():
+        if next_sequence_number() > first:
+            with DisableTorchFunction():
                 for node in _nodes_since(first, output):
                     describe_uses(node)
                 self._look()
@@ -62,13 +63,13 @@ class _Around(TorchFunctionMode):
         return self._run(func, args, kwargs or {})
 
 
-def _nodes_since(first: int, output: Any) -> Iterator[graph.Node]:
+def _nodes_since(first: int, output: Any) -> Iterator[Node]:
     results = output if isinstance(output, tuple | list) else [output]
     pending = [result.grad_fn for result in results if isinstance(result, Tensor)]
     seen = set()
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen and node._sequence_nr() >= first:
+        if node is not None and node not in seen and sequence_number(node) >= first:
             seen.add(node)
             yield node
             pending += graph.inputs(node)

@@ -16,7 +16,6 @@ from lowmem.distributed import launching, replicas
 from lowmem.distributed.processes import ALONE, Processes
 from lowmem.errors import ConfigError
 from lowmem.loss.objective import Objective
-from lowmem.model.compiling import mending_cut_graphs
 from lowmem.model.patching import patched
 from lowmem.step.foreign_loops import UpdateWatch, check_before_casting, entry_points
 from lowmem.step.runner import Runner
@@ -45,8 +44,8 @@ class AppliedStrategies:
                 "The model's weights are divided among processes, which is never undone. Keep Shard() among "
                 "the strategies, or build a new model and give it the weights with load_weights."
             )
-        self.stepper = Step(setup, self.claims, processes)
-        self.team = self.stepper.team
+        self.step = Step(setup, self.claims, processes)
+        self.sync = self.step.sync
         self._is_prepared = False
 
     @property
@@ -59,18 +58,18 @@ class AppliedStrategies:
     @property
     def run(self) -> Callable[..., Any]:
         """`run(function, *args)` calls a function as the outermost forward."""
-        return self.stepper.forward
+        return self.step.forward
 
     def prepare(self, *, training: bool = True) -> None:
         """Do all that is never undone: cast, shard, move, and give every process the main one's weights."""
         if self._is_prepared:
             return
-        setup, processes = self._setup, self.team.processes
+        setup, processes = self._setup, self.sync.processes
         if processes.count > 1:
             replicas.check_replicable(setup.modules, setup.weights, processes)
-        updater = self.stepper.updater
-        if training and setup.optimizer is not None and updater.engine is not None:
-            updater.engine.check()
+        policy = self.step.policy
+        if training and setup.optimizer is not None and policy.chunked is not None:
+            policy.chunked.check()
         # In this order, so that the device never has to hold the weights at their old size.
         if self.parts.cast_weights is not None:
             self.parts.cast_weights()
@@ -87,32 +86,30 @@ class AppliedStrategies:
     def _settle_state(self) -> None:
         for weight in list(self._setup.optimizer.state) if self._setup.optimizer is not None else ():
             if isinstance(weight, Tensor):
-                self.stepper.updater.settle(weight)
+                self.step.policy.settle(weight)
 
     @contextmanager
     def applied(self, *, training: bool = True) -> Iterator[Runner]:
         self.prepare(training=training)
-        stepper, model, optimizer = self.stepper, self._setup.model, self._setup.optimizer
+        step, model, optimizer = self.step, self._setup.model, self._setup.optimizer
         wrappers = self.claims.wrappers()
-        if stepper.forward.wraps_model:
+        if step.forward.wraps_model:
             for name in entry_points(model):
-                wrappers.setdefault((model, name), []).insert(0, stepper.forward)
+                wrappers.setdefault((model, name), []).insert(0, step.forward)
         with ExitStack() as undo:
-            undo.enter_context(mending_cut_graphs(model))
-            undo.callback(setattr, stepper, "closed", True)
-            undo.callback(stepper.drop_unfinished_update)
+            for callback in (step.forward.graph_breaks.mend, *self.claims.exit_callbacks):
+                undo.callback(callback)
+            undo.callback(setattr, step, "closed", True)
+            undo.callback(step.drop_unfinished_update)
             for (module, name), of_target in wrappers.items():
                 undo.enter_context(patched(module, name, of_target))
-            for packer in self.claims.packers:
-                if isinstance(packer, AbstractContextManager):
-                    undo.enter_context(packer)
-            if stepper.forward.wraps_model:
-                watch = UpdateWatch(model, optimizer, self.claims, lambda: stepper.forward.has_made_a_graph)
+            if step.forward.wraps_model:
+                watch = UpdateWatch(model, optimizer, self.claims, lambda: step.forward.has_made_a_graph)
                 undo.enter_context(watch.watching())
-            if optimizer is not None and stepper.updater.engine is not None:
-                undo.enter_context(loading_unchanged(optimizer, stepper.updater.settle))
-            yield Runner(stepper)
-            stepper.flush()
+            if optimizer is not None and step.policy.chunked is not None:
+                undo.enter_context(loading_unchanged(optimizer, step.policy.settle))
+            yield Runner(step)
+            step.flush()
 
 
 def _move(setup: Setup, device: torch.device) -> None:

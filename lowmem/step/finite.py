@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from lowmem._torch.optimizers import takes_found_inf
 from lowmem.base import gradients
 from lowmem.base.devices import LateRead
 
@@ -68,7 +69,7 @@ class ConditionalStep:
 
     @staticmethod
     def suits(optimizer: torch.optim.Optimizer) -> bool:
-        return getattr(optimizer, "_step_supports_amp_scaling", False) and all(
+        return takes_found_inf(optimizer) and all(
             group.get("fused") and all(weight.is_cuda for weight in group["params"])
             for group in optimizer.param_groups
         )

@@ -8,11 +8,12 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from lowmem._torch.compiling import never_compiled
+from lowmem.base.findings import warn
 from lowmem.base.gradients import parameters_of
 from lowmem.core import activity
 from lowmem.core.claims import Claims
-from lowmem.errors import ConfigError, warn
-from lowmem.model.compiling import never_compiled
+from lowmem.errors import ConfigError
 
 # Lightning calls these in place of `forward`, and they often go straight to the module's children.
 _STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")

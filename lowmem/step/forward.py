@@ -1,4 +1,4 @@
-"""The outermost forward: a call of the whole model, or of a function that is handed the model."""
+"""The first part of a step: runs the model inside the strategies' wrappers, and computes the loss."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,17 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.hooks import observer
 from lowmem.base import graph
 from lowmem.base.devices import device_of
+from lowmem.base.findings import warn
 from lowmem.base.gradients import HALF_DTYPES
 from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.core import activity
 from lowmem.core.claims import Claims
-from lowmem.errors import ConfigError, warn
-from lowmem.loss.objective import find_loss
+from lowmem.errors import ConfigError
+from lowmem.loss.objective import Outcome, find_loss
 from lowmem.model.patching import chain
 from lowmem.saved_tensors.walking_chain import chain_for
 from lowmem.step.foreign_loops import needs_runner
+from lowmem.step.setup import Setup
 
 _BCE_ADVICE = (
     "BCELoss takes a sigmoid's output, which half precision rounds to exactly 0 or 1, where the gradient "
@@ -25,12 +28,15 @@ _BCE_ADVICE = (
 
 
 class Forward:
-    def __init__(self, claims: Claims, model: torch.nn.Module) -> None:
-        packing = chain_for(claims.packers, model, claims.claimant("pack"))
+    """Wraps the outermost forward: a call of the whole model, or of a function that is handed the model."""
+
+    def __init__(self, setup: Setup, claims: Claims) -> None:
+        packing = chain_for(claims.packers, setup.model, claims.claimant("pack"))
+        self.graph_breaks = packing.graph_breaks
         self._wrappers = packing.around(claims.around_forward)
         self._dtype = claims.parts.autocast
         self._needing_step = claims.needing_step
-        self._model, self._claims = model, claims
+        self._model, self._objective, self._claims = setup.model, setup.objective, claims
         self.has_made_a_graph = False
         self._running = False
         self._loss_checked = self._dtype is None
@@ -56,16 +62,28 @@ class Forward:
                     tensor.register_hook(self._refuse_outside_step)
         return output
 
+    @observer
     def _refuse_outside_step(self, *_: Any) -> None:
         """A hook for backward."""
         if not activity.in_step():
             raise needs_runner(self._claims)
 
-    def check_loss(self, loss: Tensor) -> None:
+    def compute_loss(self, micro_batch: Any) -> Outcome:
+        """The loss to train on, with its graph."""
+        with torch.enable_grad():
+            outcome = self._objective(self._model, micro_batch, self)
+        if not outcome.loss.requires_grad:
+            raise ConfigError(
+                "The loss does not depend on any trainable parameter, so there is nothing to learn. Check "
+                "that some have requires_grad=True, and that the loss is not detached or under no_grad."
+            )
         if not self._loss_checked:
             self._loss_checked = True
-            if graph.uses(loss, "BinaryCrossEntropy"):
+            if graph.uses(outcome.loss, "BinaryCrossEntropy"):
                 warn(_BCE_ADVICE)
+        # Backward needs neither, and logits can be the largest tensor of the step.
+        outcome.output = outcome.target = None
+        return outcome
 
     def _autocast(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # The cache would hold a cast copy of every weight, and serve it stale after an update.

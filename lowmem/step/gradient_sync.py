@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowmem._torch.tensors import is_sharded
 from lowmem.base import gradients, graph
 from lowmem.base.devices import CPU
 from lowmem.base.nested import to_device
-from lowmem.base.tensors import is_sharded
 from lowmem.distributed import replicas
 from lowmem.distributed.processes import Processes, announced
 from lowmem.model.buffers import BufferGuard
@@ -76,7 +76,7 @@ class GradientSync:
         for shard, *used in zip(shards, *uses, strict=True):
             shard.grad = shard.grad if any(used) else None  # FSDP has filled in zeros.
         joined = AccumulationWindow.joined(windows)
-        if joined.tally.pieces:
+        if joined.running.micro_batches:
             factor = window.unit / joined.unit
             gradients.multiply(whole, factor)
             replicas.sum_gradients(whole, layouts, self.processes)

@@ -1,12 +1,11 @@
-"""One training step, for `apply` and `Trainer` alike."""
+"""One step, for `apply` and `Trainer` alike: forward and backward for each micro-batch, then update."""
 
-import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,22 +16,22 @@ from lowmem.base.nested import to_device
 from lowmem.base.samples import count_samples
 from lowmem.core import activity
 from lowmem.core.claims import Claims
-from lowmem.core.engine import Sweep
 from lowmem.distributed.processes import Processes
-from lowmem.errors import ConfigError, ConflictError, WarnOnce
-from lowmem.loss.loss_share import LossShares, PendingShare
-from lowmem.loss.objective import Outcome, own_scalar
+from lowmem.errors import ConfigError, ConflictError
 from lowmem.loss.probe import Adding, probe
 from lowmem.model.buffers import BufferGuard
+from lowmem.step import runner_state
+from lowmem.step.backward import Backward
 from lowmem.step.forward import Forward
-from lowmem.step.gradient_sync import NO_BATCH, GradientSync, idle_backward
+from lowmem.step.gradient_sync import NO_BATCH, GradientSync
 from lowmem.step.setup import Setup
 from lowmem.step.update import UpdatePolicy
 from lowmem.step.window import AccumulationWindow, RunningLoss
 
-_STATE_VERSION = 1
-_NO_LOSS = torch.tensor(torch.nan)
+_NO_LOSS = torch.tensor(torch.nan, device="cpu")
+# Shared by all runners, since one's backward may pass through a model that another is accumulating for.
 _with_open_window: "weakref.WeakSet[Step]" = weakref.WeakSet()
+Unfinished = tuple[AccumulationWindow, BufferGuard | None]
 
 
 @dataclass(frozen=True)
@@ -45,27 +44,21 @@ class Update:
 
 
 class Step:
+    """Drives `forward`, `backward` and `update` over the batches that it is called with."""
+
     def __init__(self, setup: Setup, claims: Claims, processes: Processes) -> None:
         self._setup, self._parts, self._states = setup, claims.parts, claims.states
-        self.forward = Forward(claims, setup.model)
-        self.team = GradientSync(processes, setup.modules, sharded=claims.parts.shard is not None)
-        self.updater = UpdatePolicy(setup, claims.parts, alone=processes.count == 1)
+        self.sync = GradientSync(processes, setup.modules, sharded=claims.parts.shard is not None)
+        self.policy = UpdatePolicy(setup, claims.parts, processes)
+        self.forward = Forward(setup, claims)
+        self.backward = Backward(setup, claims.parts, self.policy, self.sync)
         self.batches_per_update = claims.parts.batches_per_update or 1
         self.on_update: Callable[[Update], None] | None = None
         self.closed = False
-        self._weigher = LossShares(claims.parts.weight_fn)
-        self._window = AccumulationWindow()
         self._buffers: BufferGuard | None = None
-        self._warn = WarnOnce()
+        self._unconfirmed: Unfinished | None = None
         self._needs_closure = setup.needs_closure
-        self._in_fp16 = bool(claims.parts.loss_scale) or any(
-            weight.dtype == torch.float16 for weight in setup.weights
-        )
-        engine = self.updater.engine
-        self._sweeping = engine if engine is not None and engine.in_backward else None
-        self._awaiting_backward: Tensor | None = None
-        self._unconfirmed: tuple[AccumulationWindow, BufferGuard | None] | None = None
-        if self._sweeping is not None and self.team.in_lockstep:
+        if self.policy.in_backward and self.sync.in_lockstep:
             raise ConflictError(
                 "SyncBatchNorm communicates during backward, so the weights cannot be updated then as well. "
                 "Use plain BatchNorm, or update after backward."
@@ -79,30 +72,101 @@ class Step:
 
     @property
     def is_between_updates(self) -> bool:
-        return not self._window.batches
+        return not self.backward.window.batches
 
-    def step(self, batch: Any) -> Tensor:
+    def __call__(self, batch: Any) -> Tensor:
         if self.closed:
             raise ConfigError(
                 "This runner's `with lowmem.apply(...)` block has ended, so its strategies are off. "
                 "Call step inside the block."
             )
         self.confirm()
-        with activity.stepping(), _other_windows_set_aside(self):
-            turns = self.team.turns(self.pieces(batch))
+        with self._stepping():
+            passes = self.sync.turns(self.micro_batches(batch))
             if self._needs_closure:
-                return self._step_with_closure(batch, turns)
-            loss = self._gather(batch, turns)
-        if self._window.batches >= self.batches_per_update:
-            self._close_window()
+                return self._update_with_closure(batch, passes)
+            loss = self._accumulate(batch, passes)
+        if self.backward.window.batches >= self.batches_per_update:
+            self.update()
         else:
             _with_open_window.add(self)
         return loss
 
-    def flush(self) -> None:
-        if not self.is_between_updates:
-            self._close_window()
-        self.confirm()
+    def micro_batches(self, batch: Any) -> list[Any]:
+        if batch is NO_BATCH:
+            return []
+        micro_batches = [batch] if self._parts.split is None else list(self._parts.split(batch))
+        if not micro_batches:
+            raise ConfigError("The batch was split into no micro-batches. Make split_fn return at least one.")
+        for micro_batch in micro_batches:
+            self._setup.objective.check(micro_batch)
+        return micro_batches
+
+    def _accumulate(self, batch: Any, passes: list[tuple[Any, bool]]) -> Tensor:
+        """Add one batch's gradients to the window, and return its loss."""
+        if self.is_between_updates:
+            self.policy.clear_gradients()
+            self._buffers = BufferGuard(self._setup.modules) if self.policy.may_skip else None
+        expected = len(passes) * self.batches_per_update * self.sync.processes.count
+        device, probing = device_of(self._setup.model), partial(self._probe, batch, passes)
+        of_batch, loss = RunningLoss(), _NO_LOSS
+        try:
+            for micro_batch, counts in passes:
+                with self.sync.passing(counts):
+                    micro_batch = to_device(micro_batch, device)
+                    outcome = self.forward.compute_loss(micro_batch)
+                    if counts:
+                        loss = self.backward(outcome, micro_batch, of_batch, expected, probing)
+                    else:
+                        self.backward.run(outcome.loss, 0.0, True, expected)
+                    del outcome  # The graph of one that was skipped must not last into the next forward.
+        except BaseException:
+            if of_batch.micro_batches:  # Part of a batch cannot be taken out of the gradients again.
+                self._discard_window()
+            raise
+        self.backward.window.batches += 1
+        return of_batch.loss.to(loss.dtype) if len(passes) > 1 and of_batch.micro_batches else loss
+
+    def _probe(self, batch: Any, passes: list[tuple[Any, bool]]) -> Adding | None:
+        if self.sync.in_lockstep:  # The other processes would have to make the same extra passes.
+            return None
+        sizes, device = [count_samples(each) for each, _ in passes], device_of(self._setup.model)
+        if sum(sizes) != count_samples(batch):  # Only the user's split_fn knows where its samples are.
+            return None
+
+        def loss_of(samples: Any) -> Tensor:
+            return self.forward.compute_loss(to_device(samples, device)).loss
+
+        with without_tf32(device):
+            return probe(
+                self._setup.modules, loss_of, batch, sizes[0], 2e-2 if self._parts.autocast else 1e-4
+            )
+
+    def update(self) -> None:
+        """Update from the window, and start a new one. On a GPU, `confirm` may have to finish that."""
+        window, policy, buffers, updated = self.backward.window, self.policy, self._buffers, False
+        try:
+            with self._stepping():
+                if window.running.micro_batches and policy.skips_on_device:
+                    self.backward.shares.check_precision(window.running.micro_batches, policy.parameters())
+                    policy.queue_update(window.gradient_factor, window.running.loss)
+                    self._unconfirmed = window, buffers
+                    return
+                window = self.sync.join(window.read(), policy.parameters())
+                if not window.running.micro_batches:
+                    policy.skip_as_masked()
+                    return
+                self.backward.shares.check_precision(window.running.micro_batches, policy.parameters())
+                try:
+                    postponed = self.backward.take_postponed(window)
+                    updated = policy.update(window.gradient_factor, window.running.loss, postponed)
+                finally:
+                    if not updated and buffers is not None:
+                        buffers.restore()
+        finally:
+            self._discard_window()
+        if updated:
+            self._report(window)
 
     def confirm(self) -> None:
         """Learn whether the device made the update that was left to it, and count or undo the rest of it.
@@ -112,269 +176,108 @@ class Step:
         if self._unconfirmed is None:
             return
         (window, buffers), self._unconfirmed = self._unconfirmed, None
-        if self.updater.confirm():
+        if self.policy.confirm():
             self._report(window.read())
             return
         if buffers is not None:
             buffers.restore()
-        self.updater.skip_as_not_finite() if window.read().tally.pieces else self._skip_as_masked()
+        if window.read().running.micro_batches:
+            self.policy.skip_as_not_finite()
+        else:
+            self.policy.skip_as_masked()
 
-    def _close_window(self) -> None:
-        try:
-            with activity.stepping(), _other_windows_set_aside(self):
-                window = self._window
-                if window.tally.pieces and self.updater.skips_on_device:
-                    self._weigher.check_precision(window.tally.pieces, self.updater.parameters())
-                    self.updater.queue_update(window.gradient_factor, window.tally.loss)
-                    self._unconfirmed = window, self._buffers
-                    return
-                window = self.team.join(window.read(), self.updater.parameters())
-                updated = self._update(window)
-        finally:
-            self._discard_window()
-        if updated:
-            self._report(window)
-
-    def state_dict(self) -> dict[str, Any]:
+    def flush(self) -> None:
+        if not self.is_between_updates:
+            self.update()
         self.confirm()
-        scaler = self.updater.scaler
-        parameters = [] if self.is_between_updates else self.updater.parameters()
-        return {
-            "version": _STATE_VERSION,
-            "updates": self.updater.updates,
-            "scaler": scaler.state_dict() if scaler else None,
-            "strategies": {name: state.state_dict() for name, state in self._states.items()},
-            "window": self._window.state_dict(),
-            "gradients": [None if p.grad is None else p.grad.detach().cpu().clone() for p in parameters],
-        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not isinstance(state, dict) or state.get("version") != _STATE_VERSION:
-            raise ConfigError(
-                f"This is not a runner's state of version {_STATE_VERSION}. Pass what Runner.state_dict() "
-                "returned, and upgrade lowmem if a newer release saved it."
-            )
-        window, scaler = AccumulationWindow.from_state(state["window"]), self.updater.scaler
-        if window.batches:
-            self._load_gradients(state["gradients"], same_scaling=bool(scaler) == bool(state["scaler"]))
-            _with_open_window.add(self)
-        self._window, self._buffers = window, None
-        self.updater.updates = state["updates"]
-        if scaler and state["scaler"]:
-            scaler.load_state_dict(state["scaler"])
-        for name in self._states.keys() & state["strategies"].keys():
-            self._states[name].load_state_dict(state["strategies"][name])
-
-    def _load_gradients(self, saved: list[Tensor | None], same_scaling: bool) -> None:
-        parameters = self.updater.parameters()
-        fits = len(saved) == len(parameters) and all(
-            gradient is None or gradient.shape == p.shape
-            for gradient, p in zip(saved, parameters, strict=True)
-        )
-        if not (fits and same_scaling):
-            raise ConfigError(
-                "The state holds gradients of an unfinished update, made with other parameters or another "
-                "precision. Load it under the same set-up, or call flush() before saving."
-            )
-        for parameter, gradient in zip(parameters, saved, strict=True):
-            parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
-
-    def pieces(self, batch: Any) -> list[Any]:
-        if batch is NO_BATCH:
-            return []
-        pieces = [batch] if self._parts.split is None else list(self._parts.split(batch))
-        if not pieces:
-            raise ConfigError("The batch was split into no pieces. Make split_fn return at least one.")
-        for piece in pieces:
-            self._setup.objective.check(piece)
-        return pieces
-
-    def _gather(self, batch: Any, turns: list[tuple[Any, bool]]) -> Tensor:
-        """Add one batch's gradients to the window."""
-        window, batch_tally, value = self._window, RunningLoss(), _NO_LOSS
-        if not window.batches:
-            self.updater.clear_gradients()
-            self._buffers = BufferGuard(self._setup.modules) if self.updater.may_skip else None
-        expected = len(turns) * self.batches_per_update * self.team.processes.count
-        device = device_of(self._setup.model)
-        backward_began = False
-        try:
-            for piece, counts in turns:
-                with self.team.passing(counts):
-                    piece = to_device(piece, device)
-                    outcome, samples = self._loss(piece), count_samples(piece)
-                    weighed: tuple[float, bool] | PendingShare = float(counts), True
-                    if counts:
-                        value = own_scalar(outcome.loss)
-                    if counts and expected > 1:
-                        first, try_out = not window.tally.pieces, partial(self._probe, batch, turns)
-                        weighed = self._weigher.weigh(
-                            outcome.loss, piece, samples, first, try_out, self._most_unread()
-                        )
-                    if isinstance(weighed, PendingShare):
-                        backward_began, kept = True, cast(Tensor, weighed.or_zero(value))
-                        self.updater.watch(kept)
-                        window.add_unread(kept, weighed, outcome.scalars, samples)
-                        batch_tally.add(kept, weighed.weight, counted=True)
-                        window.unit = window.unit or weighed.most * expected
-                        self._scaled(outcome.loss, weighed.weight / window.unit).backward()
-                    else:
-                        weight, counted = weighed
-                        if weight:  # A fully masked piece has no weight, and its loss is 0/0.
-                            backward_began = True
-                            self.updater.watch(value)
-                            window.add(value, weight, counted, outcome.scalars, samples)
-                            batch_tally.add(value, weight, counted)
-                        self._backward(outcome.loss, weight, counted, expected)
-                    del outcome  # A skipped piece's graph must not last into the next forward.
-        except BaseException:
-            if backward_began:  # Part of a batch cannot be taken out of the gradients again.
-                self._discard_window()
-            raise
-        window.batches += 1
-        return batch_tally.loss.to(value.dtype) if len(turns) > 1 and batch_tally.pieces else value
-
-    def _most_unread(self) -> float:
-        """The largest weight that a piece's backward can run with before the host has read it."""
-        if self.team.in_lockstep or self._sweeping is not None:
-            return 0.0
-        # fp16 gradients need a true unit, so the first weight is read, and any that may outgrow it.
-        return self._window.unit if self._in_fp16 else math.inf
-
-    def _probe(self, batch: Any, turns: list[tuple[Any, bool]]) -> Adding | None:
-        if self.team.in_lockstep:  # The other processes would have to make the same extra passes.
-            return None
-        sizes, device = [count_samples(piece) for piece, _ in turns], device_of(self._setup.model)
-        if sum(sizes) != count_samples(batch):  # Only the user's split_fn knows where its samples are.
-            return None
-        tolerance = 2e-2 if self._parts.autocast else 1e-4
-        with without_tf32(device):
-            return probe(
-                self._setup.modules,
-                lambda piece: self._loss(to_device(piece, device)).loss,
-                batch,
-                sizes[0],
-                tolerance,
-            )
-
-    def _loss(self, piece: Any) -> Outcome:
-        with torch.enable_grad():
-            outcome = self._setup.objective(self._setup.model, piece, self.forward)
-        if not outcome.loss.requires_grad:
-            raise ConfigError(
-                "The loss does not depend on any trainable parameter, so there is nothing to learn. Check "
-                "that some have requires_grad=True, and that the loss is not detached or under no_grad."
-            )
-        self.forward.check_loss(outcome.loss)
-        # Backward needs neither, and logits can be the largest tensor of the step.
-        outcome.output = outcome.target = None
-        return outcome
-
-    def _backward(self, loss: Tensor, weight: float, counted: bool, expected_pieces: int) -> None:
-        heaviest, counted = self.team.heaviest(weight, counted)
-        if heaviest:
-            self._window.fit_unit(heaviest, counted, expected_pieces, self.updater.parameters())
-        if weight and self._sweeping is not None:
-            self._awaiting_backward = loss
-        elif weight:
-            self._scaled(loss, weight / self._window.unit).backward()
-        elif self.team.in_lockstep:
-            idle_backward(loss)
-
-    @torch.enable_grad()
-    def _scaled(self, loss: Tensor, share: float | Tensor) -> Tensor:
-        loss = loss * share if isinstance(share, Tensor) or share != 1 else loss
-        return self.updater.scaler.scale(loss) if self.updater.scaler else loss
-
-    def _sweep(self, joined: AccumulationWindow) -> Sweep | None:
-        if self._sweeping is None:
-            return None
-        loss, self._awaiting_backward = self._awaiting_backward, None
-        if loss is not None:
-            loss = self._scaled(loss, self._window.tally.total_weight / joined.unit)
-        return self._sweeping.sweep(loss, self.team.processes)
-
-    def _skip_as_masked(self) -> None:
-        cause = "every label was masked, which leaves nothing to learn. Check how the labels are made"
-        self._warn("masked", f"An update was skipped because {cause}.")
-        self.updater.skip(cause)
-
-    def _update(self, window: AccumulationWindow) -> bool:
-        if not window.tally.pieces:
-            self._skip_as_masked()
-            return False
-        self._weigher.check_precision(window.tally.pieces, self.updater.parameters())
-        updated = False
-        try:
-            updated = self.updater.update(window.gradient_factor, window.tally.loss, self._sweep(window))
-        finally:
-            if not updated and self._buffers is not None:
-                self._buffers.restore()
-        return updated
-
-    def _step_with_closure(self, batch: Any, turns: list[tuple[Any, bool]]) -> Tensor:
+    def _update_with_closure(self, batch: Any, passes: list[tuple[Any, bool]]) -> Tensor:
         windows: list[AccumulationWindow] = []
 
         def closure() -> Tensor:
-            self._window = AccumulationWindow()
-            loss = self._gather(batch, turns)
-            windows.append(window := self.team.join(self._window.read(), self.updater.parameters()))
-            if not window.tally.pieces:
+            self.backward.window = AccumulationWindow()
+            loss = self._accumulate(batch, passes)
+            windows.append(window := self.sync.join(self.backward.window.read(), self.policy.parameters()))
+            if not window.running.micro_batches:
                 return loss
-            self.updater.finish_gradients(window.gradient_factor)
-            return window.tally.loss
+            self.policy.finish_gradients(window.gradient_factor)
+            return window.running.loss
 
         buffers, updated = BufferGuard(self._setup.modules), False
         try:
-            updated = self.updater.update_with(closure)
+            updated = self.policy.update_with(closure)
         finally:
             self._discard_window()
             if not updated:
                 buffers.restore()
         if updated:
             self._report(windows[0])
-        return windows[0].tally.loss
+        return windows[0].running.loss
 
     def _report(self, window: AccumulationWindow) -> None:
-        self.team.share_buffers(running_averages=False)
+        self.sync.share_buffers(running_averages=False)
         if self.on_update is not None:
             scalars = {name: total / count for name, (total, count) in window.scalars.items()}
-            self.on_update(Update(window.tally.loss, window.samples, scalars))
+            self.on_update(Update(window.running.loss, window.samples, scalars))
 
     def _discard_window(self) -> None:
-        self.updater.clear_gradients()
-        self._window, self._buffers, self._awaiting_backward = AccumulationWindow(), None, None
+        self.backward.reset()
+        self._buffers = None
         _with_open_window.discard(self)
-
-    def take_unfinished(self) -> tuple[AccumulationWindow, BufferGuard | None]:
-        """For `carry_on` in another stepper. The gradients stay on the weights."""
-        unfinished, self._window, self._buffers = (
-            (self._window.read(), self._buffers),
-            AccumulationWindow(),
-            None,
-        )
-        _with_open_window.discard(self)
-        return unfinished
-
-    def carry_on(self, unfinished: tuple[AccumulationWindow, BufferGuard | None]) -> None:
-        self._window, self._buffers = unfinished
 
     def drop_unfinished_update(self) -> None:
         self.confirm()
         if not self.is_between_updates:
             self._discard_window()
 
+    def take_unfinished(self) -> Unfinished:
+        """For `carry_on` under other strategies. The gradients stay on the parameters."""
+        unfinished = self.backward.window.read(), self._buffers
+        self.carry_on((AccumulationWindow(), None))
+        _with_open_window.discard(self)
+        return unfinished
 
-@contextmanager
-def _other_windows_set_aside(stepping: Step) -> Iterator[None]:
-    """Keep a generator's backward out of the gradients that its discriminator is accumulating."""
-    others = [other for other in _with_open_window if other is not stepping]
-    own = set(stepping.updater.parameters()) if others else set()
-    held = [(p, p.grad) for other in others for p in other.updater.parameters() if p not in own]
-    for parameter, _ in held:
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        for parameter, gradient in held:
-            parameter.grad = gradient
+    def carry_on(self, unfinished: Unfinished) -> None:
+        self.backward.window, self._buffers = unfinished
+
+    def state_dict(self) -> dict[str, Any]:
+        self.confirm()
+        parameters = [] if self.is_between_updates else self.policy.parameters()
+        states = runner_state.by_saved_name(self._states)
+        saved = runner_state.RunnerState(
+            version=runner_state.VERSION,
+            updates=self.policy.updates,
+            scaler=self.policy.scaler.state_dict() if self.policy.scaler else None,
+            strategies={name: state.state_dict() for name, state in states.items()},
+            window=runner_state.saved_window(self.backward.window),
+            gradients=[None if p.grad is None else p.grad.detach().cpu().clone() for p in parameters],
+        )
+        return dict(saved)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved, scaler = runner_state.require_runner_state(state), self.policy.scaler
+        window = runner_state.loaded_window(saved["window"])
+        if window.batches:
+            same_scaling = bool(scaler) == bool(saved["scaler"])
+            runner_state.load_gradients(saved["gradients"], self.policy.parameters(), same_scaling)
+            _with_open_window.add(self)
+        self.carry_on((window, None))
+        self.policy.updates = saved["updates"]
+        if scaler and saved["scaler"]:
+            scaler.load_state_dict(saved["scaler"])
+        runner_state.load_strategy_states(saved["strategies"], self._states)
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """Keep a generator's backward out of the gradients that its discriminator is accumulating."""
+        others = [other for other in _with_open_window if other is not self]
+        own = set(self.policy.parameters()) if others else set()
+        held = [(p, p.grad) for other in others for p in other.policy.parameters() if p not in own]
+        for parameter, _ in held:
+            parameter.grad = None
+        try:
+            with activity.stepping():
+                yield
+        finally:
+            for parameter, gradient in held:
+                parameter.grad = gradient

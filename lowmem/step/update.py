@@ -1,4 +1,4 @@
-"""Turns a window's gradients into an update: unscale, clip once, step, then schedule."""
+"""The third part of a step: unscales and clips the gradients, steps the optimizer, then the scheduler."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.tensors import version
 from lowmem.base import gradients
 from lowmem.base.devices import LateRead
-from lowmem.base.tensors import version
-from lowmem.core.engine import Engine, Sweep
+from lowmem.base.findings import WarnOnce
+from lowmem.chunked_update.update import ChunkedUpdate, Sweep
 from lowmem.core.strategy import Hooks
-from lowmem.errors import HALF_UPDATED, ConfigError, LowmemError, WarnOnce
+from lowmem.distributed.processes import Processes
+from lowmem.errors import HALF_UPDATED, ConfigError, LowmemError
 from lowmem.step.finite import ConditionalStep, FiniteGuard
 from lowmem.step.scaling import LossScaler
 from lowmem.step.setup import Setup
@@ -23,13 +25,17 @@ _NOT_FINITE = "the loss or its gradients were not finite. Lower the learning rat
 
 
 class UpdatePolicy:
-    def __init__(self, setup: Setup, parts: Hooks, alone: bool) -> None:
+    """Decides whether an update is made or skipped, and makes it in the way that the strategies ask for."""
+
+    def __init__(self, setup: Setup, parts: Hooks, processes: Processes) -> None:
         self._setup, self._replacement = setup, parts.update
-        self.engine = parts.update if isinstance(parts.update, Engine) else None
+        self.chunked = parts.update if isinstance(parts.update, ChunkedUpdate) else None
+        self._make_sweep = None if self.chunked is None else self.chunked.make_sweep
+        self.in_backward = self._make_sweep is not None
         self.scaler = LossScaler(parts.loss_scale) if parts.loss_scale else None
         guarded = setup.skips_non_finite and self.scaler is None
         self._guard = FiniteGuard() if guarded else None
-        self._alone, self._warn = alone, WarnOnce()
+        self._processes, self._alone, self._warn = processes, processes.count == 1, WarnOnce()
         self._unconfirmed: ConditionalStep | None = None
         self.updates = 0
         self._skips = 0
@@ -50,9 +56,7 @@ class UpdatePolicy:
     @property
     def skips_on_device(self) -> bool:
         """Whether an update can be queued before the host knows anything about its gradients."""
-        steps_optimizer = self._replacement is None or (
-            self.engine is not None and not self.engine.in_backward
-        )
+        steps_optimizer = self._replacement is None or (self.chunked is not None and not self.in_backward)
         return (
             self._guard is not None
             and self._alone
@@ -62,8 +66,8 @@ class UpdatePolicy:
 
     def settle(self, weight: Tensor) -> None:
         """Bring a weight's optimizer state into the form that the strategies keep it in."""
-        if self.engine is not None:
-            self.engine.settle(weight)
+        if self.chunked is not None:
+            self.chunked.settle(weight)
         elif weight in self.optimizer.state:
             restore_plain_state(self.optimizer.state[weight], weight)
 
@@ -78,8 +82,16 @@ class UpdatePolicy:
         for parameter in self.parameters():
             parameter.grad = None
 
-    def update(self, factor: float, loss: Tensor, sweep: Sweep | None = None) -> bool:
-        """Update with the gradients times `factor`, those of `sweep` if given. False if it was skipped."""
+    def update(self, factor: float, loss: Tensor, postponed: Tensor | None) -> bool:
+        """Update with the gradients times `factor`, and say whether that was done.
+
+        For an update `in_backward`, the gradients are those of the loss `postponed`.
+        """
+        sweep = (
+            self._make_sweep(self.chunked, postponed, self._processes)
+            if self.chunked and self._make_sweep
+            else None
+        )
         # A sweep's norm costs a backward pass, so the guard asks for it only where clipping does anyway.
         norm, clips = None, self._setup.max_grad_norm is not None
         if self.scaler is not None or (clips if sweep is not None else self._guard is not None):
@@ -174,6 +186,11 @@ class UpdatePolicy:
     def skip_as_not_finite(self) -> None:
         self._warn("not finite", f"An update was skipped because {_NOT_FINITE}.")
         self.skip(_NOT_FINITE)
+
+    def skip_as_masked(self) -> None:
+        cause = "every label was masked, which leaves nothing to learn. Check how the labels are made"
+        self._warn("masked", f"An update was skipped because {cause}.")
+        self.skip(cause)
 
     def skip(self, cause_and_fix: str) -> None:
         self._skips += 1

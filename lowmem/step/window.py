@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,27 +25,29 @@ class RunningLoss:
     """A running loss over pieces, equal to the loss of the pieces joined."""
 
     weighted_sum: Any = 0.0
-    total_weight: Any = 0.0  # A tensor while any weight is on the device.
+    total_share: Any = 0.0  # A tensor while any weight is on the device.
     constant: float | None = None  # The denominator, as long as it may be the same for any batch size.
-    pieces: int = 0
+    micro_batches: int = 0
 
-    def add(self, loss: Tensor | float, weight: Any, counted: bool) -> None:
-        still_constant = not counted and (self.pieces == 0 or self.constant == weight)
-        self.constant = weight if still_constant else None
-        self.weighted_sum = self.weighted_sum + loss * weight
-        self.total_weight = self.total_weight + weight
-        self.pieces += 1
+    def add(self, loss: Tensor | float, share: Any, counted: bool) -> None:
+        still_constant = not counted and (self.micro_batches == 0 or self.constant == share)
+        self.constant = share if still_constant else None
+        self.weighted_sum = self.weighted_sum + loss * share
+        self.total_share = self.total_share + share
+        self.micro_batches += 1
 
     def merge(self, other: "RunningLoss") -> None:
-        if other.pieces:
-            self.constant = other.constant if self.pieces == 0 or self.constant == other.constant else None
+        if other.micro_batches:
+            self.constant = (
+                other.constant if self.micro_batches == 0 or self.constant == other.constant else None
+            )
             self.weighted_sum = self.weighted_sum + other.weighted_sum
-            self.total_weight += other.total_weight
-            self.pieces += other.pieces
+            self.total_share += other.total_share
+            self.micro_batches += other.micro_batches
 
     @property
     def denominator(self) -> Any:
-        return self.constant or self.total_weight
+        return self.constant or self.total_share
 
     @property
     def loss(self) -> Tensor:
@@ -60,7 +62,7 @@ class AccumulationWindow:
     final denominator, so that they have their true size from the start, which fp16 needs.
     """
 
-    tally: RunningLoss = field(default_factory=RunningLoss)
+    running: RunningLoss = field(default_factory=RunningLoss)
     batches: int = 0
     samples: int = 0
     unit: float = 0.0
@@ -68,19 +70,19 @@ class AccumulationWindow:
 
     def __post_init__(self) -> None:
         self._unread: list[_Unread] = []
-        self._weight_read = 0.0
+        self._share_read = 0.0
 
-    def add(self, loss: Tensor, weight: float, counted: bool, scalars: dict[str, Any], samples: int) -> None:
+    def add(self, loss: Tensor, share: float, counted: bool, scalars: dict[str, Any], samples: int) -> None:
         self.read()
-        self.tally.add(loss, weight, counted)
+        self.running.add(loss, share, counted)
         self._log(scalars, samples)
 
     def add_unread(self, loss: Tensor, count: PendingShare, scalars: dict[str, Any], samples: int) -> None:
         """Until `read`, the piece counts as if it had labels."""
         if not self._unread:
-            self._weight_read = self.tally.total_weight
+            self._share_read = self.running.total_share
         self._unread.append(_Unread(LateRead(count.denominators), count.weigh, samples, list(scalars)))
-        self.tally.add(loss, count.weight, counted=True)
+        self.running.add(loss, count.share, counted=True)
         self._log({name: count.or_zero(value) for name, value in scalars.items()}, samples)
 
     def read(self) -> "AccumulationWindow":
@@ -88,30 +90,30 @@ class AccumulationWindow:
         unread, self._unread = self._unread, []
         if unread:
             unread[-1].arriving.value()
-            self.tally.total_weight = self._weight_read
-        for piece in unread:
-            self.tally.total_weight += (weight := piece.weigh(piece.arriving))
-            if not weight:
-                self.tally.pieces -= 1
-                self.samples -= piece.samples
-                for name in piece.names:
-                    self.scalars[name][1] -= piece.samples
+            self.running.total_share = self._share_read
+        for micro_batch in unread:
+            self.running.total_share += (share := micro_batch.weigh(micro_batch.arriving))
+            if not share:
+                self.running.micro_batches -= 1
+                self.samples -= micro_batch.samples
+                for name in micro_batch.names:
+                    self.scalars[name][1] -= micro_batch.samples
         if unread:
             self.scalars = {name: entry for name, entry in self.scalars.items() if entry[1]}
         return self
 
-    def fit_unit(self, weight: float, counted: bool, expected_pieces: int, parameters: list[Tensor]) -> None:
+    def fit_unit(self, share: float, counted: bool, expected_passes: int, parameters: list[Tensor]) -> None:
         """Set or grow `unit` for a piece of this weight."""
         if not self.unit:
-            self.unit = weight * (expected_pieces if counted else 1)
-        if weight > self.unit:
-            growth = 2.0 ** math.ceil(math.log2(weight / self.unit))  # A power of two is free of rounding.
+            self.unit = share * (expected_passes if counted else 1)
+        if share > self.unit:
+            growth = 2.0 ** math.ceil(math.log2(share / self.unit))  # A power of two is free of rounding.
             gradients.multiply(parameters, 1 / growth)
             self.unit *= growth
 
     @property
     def gradient_factor(self) -> Any:
-        return self.unit / self.tally.denominator
+        return self.unit / self.running.denominator
 
     def _log(self, scalars: dict[str, Tensor | float], samples: int) -> None:
         self.samples += samples
@@ -122,24 +124,17 @@ class AccumulationWindow:
     def as_numbers(self) -> "AccumulationWindow":
         """A copy that holds no tensors, to send to other processes."""
         scalars = {name: [float(total), count] for name, (total, count) in self.scalars.items()}
-        tally = replace(self.tally, weighted_sum=float(self.tally.weighted_sum))
-        return replace(self, tally=tally, scalars=scalars)
+        running = replace(self.running, weighted_sum=float(self.running.weighted_sum))
+        return replace(self, running=running, scalars=scalars)
 
     @classmethod
     def joined(cls, windows: Sequence["AccumulationWindow"]) -> "AccumulationWindow":
         whole = cls(RunningLoss(torch.zeros((), dtype=torch.float64)), windows[0].batches)
         for window in windows:
-            whole.tally.merge(window.tally)
+            whole.running.merge(window.running)
             whole.samples += window.samples
             for name, (total, count) in window.scalars.items():
                 earlier_total, earlier_count = whole.scalars.get(name, (0.0, 0))
                 whole.scalars[name] = [earlier_total + total, earlier_count + count]
-        whole.unit = whole.tally.denominator
+        whole.unit = whole.running.denominator
         return whole
-
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self.read())
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "AccumulationWindow":
-        return cls(**{**state, "tally": RunningLoss(**state["tally"]), "scalars": dict(state["scalars"])})

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.modes import has_values
 from lowmem.base.tensors import size_in_bytes
 from lowmem.storage.pinned import Arena
-from lowmem.strategies.activations.chunks import has_values
 
 
 class _Copy:

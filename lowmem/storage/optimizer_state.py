@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lowmem._torch.tensors import is_sharded, local
 from lowmem.base.nested import map_tensors
-from lowmem.base.tensors import is_sharded, local
 from lowmem.storage import eight_bit
 
 _homes = WeakTensorKeyDictionary()

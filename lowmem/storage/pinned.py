@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lowmem._torch.allocators import release_pinned_cache
 from lowmem.base.host_memory import free_host_bytes
 from lowmem.base.sizes import format_size
 from lowmem.errors import ConfigError
@@ -47,7 +48,7 @@ def _release(memory: list[Tensor], device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.is_initialized():  # It is not in a forked DataLoader worker.
         torch.cuda.synchronize(device)  # torch cannot tell that a copy still uses it.
         memory.clear()
-        torch._C._host_emptyCache()
+        release_pinned_cache()
 
 
 class Extent(NamedTuple):

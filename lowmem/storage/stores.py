@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from lowmem._torch.modes import without_dispatch_modes
 from lowmem.storage.files import mapped_file, require_room
 from lowmem.storage.offloaded import note_offloaded
 from lowmem.storage.optimizer_state import home_of, mark_offloaded
@@ -34,7 +34,7 @@ class Store(ABC):
         """With the shape, strides and dtype of the meta tensor `layout`."""
         home: object = self
         if (dry_run := getattr(weight, "fake_mode", None)) is not None:
-            with _disable_current_modes(), dry_run:
+            with without_dispatch_modes(), dry_run:
                 flat = torch.empty(layout.numel(), dtype=layout.dtype)
         else:
             flat, home = self._allocate(layout)

@@ -3,11 +3,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from lowmem._torch.modules import BatchNorm
+from lowmem.base.findings import Inexact, NotSplit, WarnOnce
 from lowmem.base.samples import SPLIT_FN_ADVICE, count_samples, is_time_first, split_evenly
-from lowmem.core.strategy import Context, Hooks, Strategy
-from lowmem.errors import ConfigError, WarnOnce, require_count, require_function
+from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
+from lowmem.errors import ConfigError, require_count, require_function
 from lowmem.loss.loss_share import EXACT_ALTERNATIVE
 from lowmem.strategies.savings_check import judged_once
 
@@ -23,6 +24,7 @@ class GradientAccumulation(Strategy):
         weight_fn: `weight_fn(piece)` gives the loss's denominator, where lowmem cannot infer it.
     """
 
+    _nesting = Nesting.ACTIVATIONS
     steps: int | None = None
     micro_batch_size: int | None = None
     split_fn: Callable[[Any, int], Iterable[Any]] | None = None
@@ -56,8 +58,8 @@ class GradientAccumulation(Strategy):
 class _Splitter:
     def __init__(self, strategy: GradientAccumulation, context: Context) -> None:
         self._strategy, self._context = strategy, context
-        self._norms = {name: m for name, m in context.model.named_modules() if isinstance(m, _BatchNorm)}
-        self._warn, self._warn_inexact = WarnOnce(), WarnOnce(inexact=True)
+        self._norms = {name: m for name, m in context.model.named_modules() if isinstance(m, BatchNorm)}
+        self._warn = WarnOnce()
         self._sizes: list[int] = []  # Of the latest batch's pieces.
         self._has_accumulated = (strategy.steps or 1) > 1
 
@@ -93,17 +95,10 @@ class _Splitter:
 
     def _check(self, coupled: str | None) -> None:
         if not self._has_accumulated:
-            self._warn(
-                "useless",
-                f"{self._strategy!r} saves nothing, since it runs this batch in one piece. "
-                "Set micro_batch_size below the batch size, or steps above 1.",
-            )
+            self._warn("whole", NotSplit(self._strategy))
         elif coupled is not None:
-            self._warn_inexact(
-                "BatchNorm",
-                f"{self._strategy!r} changes what this model learns: BatchNorm ({coupled!r}) takes its "
-                f"statistics from each piece, not from the whole batch. {EXACT_ALTERNATIVE}",
-            )
+            cause = f"BatchNorm ({coupled!r}) takes its statistics from each piece, not from the whole batch."
+            self._warn("BatchNorm", Inexact(cause, EXACT_ALTERNATIVE, self._strategy))
 
     @staticmethod
     def _checked(pieces: Any) -> list[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from lowmem.base.nested import tensors_in
-from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
 
 
 @dataclass(frozen=True, repr=False)
@@ -14,6 +14,8 @@ class NoGrad(Strategy):
 
     It stays out of the way inside `Runner.step`, and when an input needs a gradient.
     """
+
+    _nesting = Nesting.NO_GRAD
 
     def hooks(self, context: Context) -> Hooks:
         def forward(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

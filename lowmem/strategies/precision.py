@@ -8,19 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
-from lowmem.base.devices import cpu_emulates_bf16, fast_low_precision
+from lowmem._torch.cpu import cpu_emulates_bf16
+from lowmem._torch.modules import Convolution
+from lowmem._torch.tensors import is_sharded
+from lowmem.base.devices import fast_low_precision
 from lowmem.base.gradients import HALF_DTYPES
 from lowmem.base.nested import map_tensors, tensors_in
-from lowmem.base.tensors import is_sharded
-from lowmem.chunked_update.row_linear import LARGEST_EMULATED, by_rows, large_layers
-from lowmem.chunked_update.update import update_part
-from lowmem.core.strategy import Context, Hooks, Strategy, Target
+from lowmem.chunked_update.row_linear import LARGEST_EMULATED, large_layers
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
 from lowmem.errors import ConfigError
 from lowmem.model.compiling import has_compiled_parts
 from lowmem.model.patching import Wrapper
 from lowmem.storage.rounding import StochasticRounder
+from lowmem.strategies.optimizer.checks import update_part
 from lowmem.strategies.savings_check import judged_once
 
 _AUTOCAST_SCALE = 2.0**16  # GradScaler's default.
@@ -35,6 +36,7 @@ class Autocast(Strategy):
             the device has no native support for it.
     """
 
+    _nesting = Nesting.AUTOCAST
     dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
@@ -79,7 +81,7 @@ def _require_half_dtype(dtype: object) -> None:
 # Below GradScaler's default, since here the weight gradients must fit in fp16 too.
 _HALF_SCALE = 2.0**10
 _TARGET_NAMES = ("label", "labels", "target", "targets", "y")
-_CAST_BY_AUTOCAST = (nn.Linear, _ConvNd, nn.Embedding)
+_CAST_BY_AUTOCAST = (nn.Linear, Convolution, nn.Embedding)
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
@@ -94,6 +96,7 @@ class Half(Strategy):
         dtype: torch.float16, which brings a GradScaler, or torch.bfloat16.
     """
 
+    _nesting = Nesting.CASTS
     dtype: torch.dtype = torch.float16
 
     def __post_init__(self) -> None:
@@ -107,13 +110,13 @@ class Half(Strategy):
         model, rounder = context.model, StochasticRounder()
         update, weights = update_part(self, context, narrower=rounder), _weights_to_cast(model)
         self._check_range(weights)
-        return Hooks(
+        return InternalHooks(
+            row_layers=self._sparing_scratch(context),
             cast_weights=partial(self._cast_weights, list(weights.values())),
             # Reconciles the fp32 tensors that a model makes for itself, such as rotary embeddings.
             autocast=self.dtype,
             wrap={
                 **self._layer_casts(context, set(weights.values())),
-                **self._sparing_scratch(context),
                 model: self._input_cast(model),
             },
             loss_scale=_HALF_SCALE if self.dtype == torch.float16 else None,
@@ -166,14 +169,12 @@ class Half(Strategy):
 
         return cast_inputs
 
-    def _sparing_scratch(self, context: Context) -> dict[Target, Wrapper]:
+    def _sparing_scratch(self, context: Context) -> list[nn.Linear]:
         """Where bf16 is emulated, a large weight's gradient is formed a few rows at a time."""
         is_emulated = context.device.type == "cpu" and self.dtype == torch.bfloat16 and cpu_emulates_bf16()
         if not is_emulated or has_compiled_parts(context.model):  # It would cut a compiled graph.
-            return {}
-        layers = large_layers(context.model, 2 * LARGEST_EMULATED)
-        # By the method's name, since the model, which has a wrapper of its own, may be such a layer.
-        return {(layer, "forward"): partial(by_rows, layer) for layer in layers}
+            return []
+        return large_layers(context.model, 2 * LARGEST_EMULATED)
 
     def _layer_casts(self, context: Context, weights: set[nn.Parameter]) -> dict[nn.Module, Wrapper]:
         """Autocast leaves some layers with mismatched dtypes, and runs norms in fp32 on a GPU."""

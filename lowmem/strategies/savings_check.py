@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 
 from lowmem._torch.saved_tensors import is_spent, saved_by
+from lowmem._torch.tensors import is_weight
 from lowmem.base import graph
 from lowmem.base.devices import device_of
+from lowmem.base.findings import NoSaving, warn
 from lowmem.base.nested import tensors_in
 from lowmem.base.sizes import format_size
-from lowmem.base.tensors import is_weight, size_in_bytes, storage_of
+from lowmem.base.tensors import size_in_bytes, storage_of
 from lowmem.core.strategy import Context, Strategy
-from lowmem.errors import warn
 from lowmem.model.patching import Wrapper
 
 _WORTHWHILE_SHARE = 0.05
 _NOTICEABLE_BYTES = 8 * 2**20
 LARGEST_GRAPH_SHARE = 0.75  # Nothing is freed inside a compiled graph, so one that holds more sets the peak.
-NO_SAVING = "saves next to nothing"
 _NO_STATE = "this optimizer keeps no state of the weights' size. Remove the strategy."
 
 
@@ -42,10 +42,6 @@ def weights_dominate(freed: int, context: Context) -> str | None:
     )
 
 
-def warn_of_no_saving(strategy: Strategy, reason: str) -> None:
-    warn(f"{strategy!r} {NO_SAVING}: {reason}")
-
-
 def judged_once(
     strategy: Strategy,
     context: Context,
@@ -64,10 +60,10 @@ def judged_once(
         if not judged and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             judged = True
             if {weight.dtype for weight in context.model.parameters()} == {unless_in}:
-                warn_of_no_saving(strategy, f"the model is in {unless_in} already. Remove the strategy.")
+                warn(NoSaving(strategy, f"the model is in {unless_in} already. Remove the strategy."))
                 return output
             if unless_in is not None and torch.is_autocast_enabled(device_of(context.model).type):
-                warn_of_no_saving(strategy, "the loop runs under autocast already. Remove one of the two.")
+                warn(NoSaving(strategy, "the loop runs under autocast already. Remove one of the two."))
                 return output
             kept = (
                 _kept_for_backward(output, context)
@@ -76,7 +72,7 @@ def judged_once(
             )
             saving = freed(*kept) if kept else None
             if saving is not None and (reason := weights_dominate(saving, context)):
-                warn_of_no_saving(strategy, reason)
+                warn(NoSaving(strategy, reason))
         return output
 
     return forward
@@ -99,10 +95,13 @@ def judged_by_activations(strategy: Strategy, context: Context, what: str, copie
                 size_in_bytes(each) for each in context.model.parameters() if each.requires_grad
             )
             if activations >= _NOTICEABLE_BYTES and freed < _WORTHWHILE_SHARE * activations:
-                warn_of_no_saving(
-                    strategy,
-                    f"it frees {format_size(freed)} of {what}, while activations take "
-                    f"{format_size(activations)}. Where activations dominate, use CheckpointSequential().",
+                warn(
+                    NoSaving(
+                        strategy,
+                        f"it frees {format_size(freed)} of {what}, while activations take "
+                        f"{format_size(activations)}. Where activations dominate, use "
+                        "CheckpointSequential().",
+                    )
                 )
         return output
 
@@ -126,7 +125,7 @@ def warning_in_first_step(strategy: Strategy, context: Context, reason: str) -> 
         nonlocal warned
         if not warned and (context.in_step or (context.model.training and torch.is_grad_enabled())):
             warned = True
-            warn_of_no_saving(strategy, reason)
+            warn(NoSaving(strategy, reason))
         return call(*args, **kwargs)
 
     return forward

@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any
 
 from lowmem.base.devices import is_out_of_memory, release_cache
+from lowmem.base.findings import Finding, NoSaving, NotSplit, collecting_findings, warn, warning_only_if
 from lowmem.base.randomness import RandomState
 from lowmem.base.sizes import format_size
 from lowmem.core.strategy import Strategy
-from lowmem.errors import is_repeatable, muting, warn
+from lowmem.errors import is_repeatable
 from lowmem.model.buffers import BufferGuard
 from lowmem.model.modes import start_training
 from lowmem.planning.plan import describe_breakdown
@@ -21,7 +22,7 @@ from lowmem.step.step import Update
 from lowmem.training.budgeting import BatchSize, Budgeting
 from lowmem.training.run_state import RunState
 from lowmem.trials.job import Job
-from lowmem.trials.runs import account_of, kept_warnings
+from lowmem.trials.runs import account_of
 
 
 class BudgetedRunner:
@@ -55,31 +56,31 @@ class BudgetedRunner:
 
     @property
     def is_between_updates(self) -> bool:
-        return self.session.stepper.is_between_updates
+        return self.session.step.is_between_updates
 
     def step(self, batch: Any) -> None:
         self.confirm()
         self._batch = batch
         if self._budgeting is None:
-            self.session.stepper.step(batch)
+            self.session.step(batch)
         else:
             self._step_in_budget(self._budgeting, batch)
         self._batch = None
 
     def confirm(self) -> None:
-        self.session.stepper.confirm()
+        self.session.step.confirm()
 
     def flush(self) -> None:
-        self.session.stepper.flush()
+        self.session.step.flush()
         self._window.clear()
 
     def _step_in_budget(self, budgeting: Budgeting, batch: Any) -> None:
         if not budgeting.is_ready_for(batch, self._given):
-            unfinished = self.session.stepper.take_unfinished()
+            unfinished = self.session.step.take_unfinished()
             self._close()
             budgeting.choose(batch, self._given)
             self._open()
-            self.session.stepper.carry_on(unfinished)
+            self.session.step.carry_on(unfinished)
         if self.is_between_updates:
             self._window, self._buffers = [], BufferGuard(self._run.setup.modules)
         self._window.append((batch, self._run.random_state()))
@@ -93,14 +94,12 @@ class BudgetedRunner:
 
     def _attempt(self, pending: Sequence[tuple[Any, RandomState | None]]) -> BaseException | None:
         """The error is returned, since its handler would keep the failed step's tensors alive."""
-        # What the plan added for the largest batch may well save nothing on this one.
-        added = (f"{strategy!r} saves " for strategy in (self._budgeting.added if self._budgeting else ()))
         try:
-            with muting(*added):
+            with warning_only_if(self._concerns_the_user):
                 for batch, random_state in pending:
                     if random_state is not None:
                         random_state.restore()
-                    self.session.stepper.step(batch)
+                    self.session.step(batch)
         except Exception as error:
             # Several processes stop together instead.
             if not (is_out_of_memory(error) and is_repeatable(error) and self._run.processes.count == 1):
@@ -108,6 +107,11 @@ class BudgetedRunner:
             traceback.clear_frames(error.__traceback__)
             return error
         return None
+
+    def _concerns_the_user(self, finding: Finding) -> bool:
+        """What the plan added for the largest batch may well save nothing on this one."""
+        added = self._budgeting.added if self._budgeting else ()
+        return not (isinstance(finding, NoSaving | NotSplit) and finding.strategy in added)
 
     def _recover(self, budgeting: Budgeting, error: BaseException) -> None:
         self._close()
@@ -127,21 +131,21 @@ class BudgetedRunner:
         self.session = self._make_session()
         self._undo.enter_context(self.session.applied())
         self._undo.callback(self._keep_state)
-        self.session.stepper.on_update = partial(_record, self._run)
+        self.session.step.on_update = partial(_record, self._run)
         if self._run.runner is not None:
-            self.session.stepper.load_state_dict(self._run.runner)
+            self.session.step.load_state_dict(self._run.runner)
 
     def _close(self) -> None:
         self._undo.close()
 
     def _keep_state(self) -> None:
-        self.session.stepper.drop_unfinished_update()
-        self._run.runner = self.session.stepper.state_dict()
+        self.session.step.drop_unfinished_update()
+        self._run.runner = self.session.step.state_dict()
 
     def _explain(self, batch: Any) -> str:
         strategies = (*self._given, *(self._budgeting.added if self._budgeting else ()))
         filled = ""
-        with suppress(Exception), kept_warnings():  # It cannot be traced.
+        with suppress(Exception), collecting_findings():  # It cannot be traced.
             setup = dataclasses.replace(self._run.setup, scheduler=None, skips_non_finite=False)
             peak = account_of(Job(setup, batch, strategies, self._run.device), real=False).peak
             filled = (

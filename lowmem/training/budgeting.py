@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lowmem.base.findings import collecting_findings
 from lowmem.base.nested import tensors_in
 from lowmem.base.samples import count_samples, split_evenly
 from lowmem.base.tensors import size_in_bytes
@@ -20,7 +21,7 @@ from lowmem.step.gradient_sync import NO_BATCH
 from lowmem.step.setup import Setup
 from lowmem.storage.optimizer_state import home_of
 from lowmem.trials.job import Job
-from lowmem.trials.runs import account_of, kept_warnings
+from lowmem.trials.runs import account_of
 
 _AFTER_RUNNING_OUT, _ROOM_IN_EVALUATION = 0.8, 0.9
 
@@ -126,7 +127,7 @@ class Budgeting:
         return [batch]
 
     def _samples_in_evaluation(self, batch: Any, limit: int) -> int:
-        with kept_warnings():
+        with collecting_findings():
             found = account_of(Job(self._setup, batch, (), self._device, inference=True), real=False)
         state = tensors_in(list(self._setup.optimizer.state.values()) if self._setup.optimizer else [])
         peak = found.peak

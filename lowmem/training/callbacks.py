@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
+from lowmem.base.findings import warn
 from lowmem.base.tensors import has_shards
-from lowmem.errors import ConfigError, require_count, warn
+from lowmem.errors import ConfigError, require_count
 from lowmem.training.saving import disk
 from lowmem.training.saving.weights import save_weights
 

@@ -64,11 +64,11 @@ class Evaluator:
         if hasattr(model, "reshard"):  # FSDP's weights were left whole for losses that come after forward.
             model.reshard()  # type: ignore[operator]
         totals: defaultdict[str, RunningLoss] = defaultdict(RunningLoss)
-        for of_process in session.team.processes.exchange(own):
+        for of_process in session.sync.processes.exchange(own):
             for name, tally in of_process.items():
                 totals[name].merge(tally)
         results = {
-            name: float(tally.loss) if tally.total_weight else math.nan for name, tally in totals.items()
+            name: float(tally.loss) if tally.total_share else math.nan for name, tally in totals.items()
         }
         for name, metric in self._objects.items():
             value = metric.compute()
@@ -91,8 +91,8 @@ class Evaluator:
     ) -> None:
         of_batch: defaultdict[str, RunningLoss] = defaultdict(RunningLoss)
         shared: list[Any] = []
-        for piece, counts in session.team.turns(pieces):
-            with session.team.passing():
+        for piece, counts in session.sync.turns(pieces):
+            with session.sync.passing():
                 piece = to_device(piece, device)
                 if not counts:
                     self._run(model, session, piece, self._objective)
@@ -101,16 +101,16 @@ class Evaluator:
                     # A fully masked piece has a loss of 0/0.
                     of_batch[name].add(_number(name, value) if weight else 0.0, weight, counted)
         for name, tally in of_batch.items():
-            weight = sum(map(count_samples, pieces)) if tally.constant else tally.total_weight
+            weight = sum(map(count_samples, pieces)) if tally.constant else tally.total_share
             totals[name].add(tally.loss if weight else 0.0, weight, counted=True)
         if unsynchronised := self._unsynchronised(session):
-            for output, target in chain(*session.team.processes.exchange(shared)):
+            for output, target in chain(*session.sync.processes.exchange(shared)):
                 for metric in unsynchronised:
                     metric.update(*to_device((output, target), device))
 
     def _unsynchronised(self, session: AppliedStrategies) -> list[Any]:
         """Metric objects that must be shown every process's outputs. torchmetrics joins its own."""
-        several = session.team.processes.count > 1
+        several = session.sync.processes.count > 1
         return [each for each in self._objects.values() if several and not _joins_processes(each)]
 
     def _score(

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lowmem.errors import ConfigError, warn
+from lowmem.base.findings import warn
+from lowmem.errors import ConfigError
 from lowmem.training.budgeted_runner import BudgetedRunner
 from lowmem.training.data.data_sharding import END
 from lowmem.training.data.feed import Feed

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from lowmem.base.findings import warn
 from lowmem.base.nested import map_tensors
 from lowmem.base.randomness import RandomState, global_generators, reseed
 from lowmem.distributed.processes import Processes
-from lowmem.errors import ConfigError, warn
+from lowmem.errors import ConfigError
 from lowmem.model.snapshot import generators_of
 from lowmem.step.setup import Setup
 from lowmem.training.callbacks import Callback

@@ -10,12 +10,13 @@ from torch import nn
 
 from lowmem.base.cuda_settings import without_autotuning
 from lowmem.base.devices import Device, choose_device
+from lowmem.base.findings import Finding, warning_only_if
 from lowmem.base.nested import map_tensors, to_device
 from lowmem.core.claims import as_strategies
 from lowmem.core.strategy import Strategy
 from lowmem.distributed import launching
 from lowmem.distributed.processes import ALONE
-from lowmem.errors import ConfigError, require_count, require_function, without_repeating
+from lowmem.errors import ConfigError, require_count, require_function
 from lowmem.loss.objective import Objective, call_model
 from lowmem.model.modes import evaluating
 from lowmem.step.applied import AppliedStrategies
@@ -183,7 +184,7 @@ class Trainer:
                 self._session(),
             )
             if session.changes_weights_for_good and feed.peek() is not END:
-                session.stepper.pieces(feed.peek())  # So that bad data shows first.
+                session.step.micro_batches(feed.peek())  # So that bad data shows first.
                 if not self._callbacks:  # One of them may yet load a later epoch.
                     length.completed(self._run, feed)
             if not any(isinstance(each, SaveState) and each.resume for each in self._callbacks):
@@ -214,7 +215,7 @@ class Trainer:
             feed = Feed(data, "The evaluation data", self._processes, training=False)
             feed.peek()
             with self._inference(self._session) as session:
-                session.team.share_buffers(running_averages=True)
+                session.sync.share_buffers(running_averages=True)
                 return self._evaluator(
                     self.model,
                     session,
@@ -227,7 +228,7 @@ class Trainer:
         """Save the whole run into the directory `path`, atomically. Every process must make the call."""
         with self._together():
             if self._active is not None:
-                self._run.runner = self._active.session.stepper.state_dict()
+                self._run.runner = self._active.session.step.state_dict()
             facts = {"run": self._run.name, "step": self.step, "epoch": self.epoch}
             state = self._run.state_dict(self._callbacks)
             state["plans"] = self._budgeting and self._budgeting.state_dict()
@@ -252,7 +253,7 @@ class Trainer:
                 session = self._session()
                 self._run.load_callbacks(saved.state, self._callbacks)
                 session.prepare()
-                saved.load_tensors(session.stepper.updater.settle)
+                saved.load_tensors(session.step.policy.settle)
                 self._run.load_state_dict(saved.state)
 
     def predict(
@@ -291,7 +292,7 @@ class Trainer:
                 Loop(self._run, feed, stepping, length, bar, self._epoch_scheduler, *events)()
             finally:
                 self._active = None
-        stepping.session.team.share_buffers(running_averages=True)
+        stepping.session.sync.share_buffers(running_averages=True)
 
     def _plan_early(self, feed: Feed) -> None:
         """So that a budget that is too small fails before anything has changed."""
@@ -320,7 +321,7 @@ class Trainer:
     @contextmanager
     def _together(self) -> Iterator[None]:
         with (
-            without_repeating(self._warnings, quiet=not self.is_main),
+            warning_only_if(self._is_news),
             nullcontext() if self._budgeting is None else without_autotuning(),
             self._processes.together(),
         ):
@@ -335,3 +336,9 @@ class Trainer:
             else:
                 with (session := make_session()).applied(training=False):
                     yield session
+
+    def _is_news(self, finding: Finding) -> bool:
+        """Each warning is given once in a run, and by the main process alone."""
+        is_new = str(finding) not in self._warnings
+        self._warnings.add(str(finding))
+        return is_new and self.is_main

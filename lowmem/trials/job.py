@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from lowmem._torch.modes import active_fake_mode
 from lowmem.base import graph
 from lowmem.base.devices import Device, choose_device
 from lowmem.base.nested import describe, tensors_in, to_device
 from lowmem.base.randomness import RandomState, global_generators
 from lowmem.base.samples import count_samples
+from lowmem.chunked_update.update import ChunkedUpdate
 from lowmem.core.claims import as_strategies
-from lowmem.core.engine import Engine
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.errors import ConfigError
 from lowmem.loss.objective import Objective, Outcome, call_model
@@ -110,6 +111,9 @@ class Altered(Strategy):
     strategy: Strategy
     alter: Callable[[Hooks], Hooks]
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_nesting", self.strategy._nesting)
+
     def hooks(self, context: Context) -> Hooks:
         return self.alter(self.strategy.hooks(context))
 
@@ -161,7 +165,7 @@ class Stage:
         for weight in outside:
             stand_in.exempt(weight)
             undo.callback(setattr, weight, "grad", weight.grad)
-            if torch._guards.detect_fake_mode() is None:
+            if active_fake_mode() is None:
                 undo.callback(setattr, weight, "data", weight.data)
                 weight.data = weight.data.clone()
         undo.enter_context(lent(setup.modules, None if job.inference else setup.optimizer, stand_in))
@@ -192,11 +196,11 @@ class Stage:
 
     @property
     def batches_per_update(self) -> int:
-        return self._session.stepper.batches_per_update
+        return self._session.step.batches_per_update
 
     @property
-    def engine(self) -> Engine | None:
-        return self._session.stepper.updater.engine
+    def chunked(self) -> ChunkedUpdate | None:
+        return self._session.step.policy.chunked
 
     def update(
         self, batches: list[Any] | None = None, before_attempt: Callable[[], None] = lambda: None

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
+from lowmem._torch.autograd import in_backward, next_sequence_number, sequence_number
+from lowmem._torch.compiling import COMPILED_CALL, is_compiled_in_place
+from lowmem._torch.hooks import observer
+from lowmem._torch.modes import NEEDS_VALUES
+from lowmem._torch.tensors import stored_values
 from lowmem.base import graph
 from lowmem.base.devices import CPU, is_out_of_memory
 from lowmem.base.gradients import gradients_of, parameters_of
 from lowmem.base.nested import tensors_in
-from lowmem.base.tensors import in_backward
 from lowmem.core.strategy import Hooks
 from lowmem.errors import ConfigError, LowmemError
 from lowmem.measuring.allocation_log import Allocation, AllocationLog
@@ -24,7 +27,7 @@ from lowmem.measuring.cuda_log import CudaLog
 from lowmem.measuring.dry_run import DryLog, fake_like
 from lowmem.measuring.meter import cuda_views, reset_allocator_peak
 from lowmem.measuring.storage_log import StorageLog
-from lowmem.model.compiling import COMPILED_CALL, all_eager, inside_compiled_code, is_compiled_in_place
+from lowmem.model.compiling import all_eager, inside_compiled_code
 from lowmem.model.patching import patched
 from lowmem.storage.offloaded import counting_offloaded
 from lowmem.trials.job import Altered, Job, Make, Stage, Watcher, staged, undisturbed
@@ -32,7 +35,6 @@ from lowmem.trials.parking import is_lent
 from lowmem.trials.stand_ins import real_copy
 
 Log = AllocationLog | CudaLog | StorageLog
-_NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 
 class Phase(NamedTuple):
@@ -125,7 +127,7 @@ def record_dry(job: Job, first: FirstStep | None = None) -> list[Any]:
         if isinstance(error, LowmemError) or is_out_of_memory(error):
             raise
         cause = f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:200]}"
-        if not isinstance(error, _NEEDS_VALUES):
+        if not isinstance(error, NEEDS_VALUES):
             raise Untraceable(
                 f"estimate cannot trace this model: its step failed with {cause}. Check that the batch "
                 "suits the model. If a real step does work, use lowmem.profile."
@@ -175,8 +177,8 @@ class _Marker(Watcher):
         if self._first is None and is_on_cuda:
             torch.cuda.empty_cache()
             reset_allocator_peak(self._job.device)
-        if stage.engine is not None:
-            stage.engine.observer = lambda _, __, gradient: self._label("gradients", [gradient])
+        if stage.chunked is not None:
+            stage.chunked.observer = lambda _, __, gradient: self._label("gradients", [gradient])
         with self._hooked(), self._first.around if self._first else nullcontext():
             stage.update(before_attempt=partial(self._boundary, stage, "start"))
             self._boundary(stage, "end")
@@ -196,7 +198,7 @@ class _Marker(Watcher):
         for node in graph.upstream(loss.grad_fn):
             if not hasattr(node, "variable"):
                 to_weights = [hasattr(parent, "variable") for parent, _ in node.next_functions]
-                node.register_prehook(partial(self._before_node, node._sequence_nr()))
+                node.register_prehook(partial(self._before_node, sequence_number(node)))
                 node.register_hook(partial(self._after_node, to_weights))
 
     def _before_node(self, sequence: int, _: Any) -> None:
@@ -209,6 +211,7 @@ class _Marker(Watcher):
         )
         self._tell_dry_run(between_nodes=True)
 
+    @observer
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._label("gradients", gradients_of(parameters_of(optimizer)))
         self._log.mark(Phase("update"))
@@ -227,7 +230,7 @@ class _Marker(Watcher):
         self._log.mark(Phase(phase))
 
     def _label(self, category: str, tensors: Iterable[Tensor | None]) -> None:
-        dense = [each._values() if each.is_sparse else each for each in tensors if each is not None]
+        dense = [stored_values(each) if each.is_sparse else each for each in tensors if each is not None]
         if dense:
             self._log.mark(Label(category, [self._log.address(each) for each in dense]))
 
@@ -272,12 +275,14 @@ class _Marker(Watcher):
     def _is_marking(self) -> bool:
         return not torch.compiler.is_compiling() and self._in_forward and not in_backward()
 
+    @observer
     def _enter(self, name: str, module: nn.Module, _: Any) -> None:
         if self._is_marking():
-            self._log.mark(Enter(name, type(module).__name__, torch.autograd._get_sequence_nr()))
+            self._log.mark(Enter(name, type(module).__name__, next_sequence_number()))
 
+    @observer
     def _leave(self, _: Any, __: Any, output: Any) -> None:
         if self._is_marking():
             shapes = [tuple(each.shape) for each in tensors_in(output) if not each.is_nested]
             shape = next((each for each in shapes if each), shapes[0] if shapes else None)
-            self._log.mark(Leave(torch.autograd._get_sequence_nr(), shape))
+            self._log.mark(Leave(next_sequence_number(), shape))

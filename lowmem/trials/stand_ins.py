@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowmem._torch.optimizers import is_hook_table
 from lowmem.base.nested import map_tensors
 from lowmem.base.tensors import storage_of
 from lowmem.model.snapshot import copy_attributes, swapped
@@ -84,7 +85,7 @@ def lent(
 def _optimizer_attributes(optimizer: torch.optim.Optimizer, stand_in: StandIns) -> dict[str, Any]:
     attributes = copy_attributes(vars(optimizer), stand_in, {})
     for name, value in attributes.items():
-        if name.endswith("_hooks"):  # A step hook may update something real, such as an average.
+        if is_hook_table(name):  # A step hook may update something real, such as an average.
             attributes[name] = type(value)()
     attributes["param_groups"] = [map_tensors(stand_in, dict(group)) for group in optimizer.param_groups]
     # Offloaded state may be larger than memory, so trial steps begin that weight's state anew.

@@ -1,14 +1,11 @@
 """Works through a large tensor in chunks, so that temporaries stay small."""
 
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+
+from lowmem._torch.modes import has_values
 
 _ON_CPU = 2**18  # Elements. They stay in the cache from one operation to the next.
 _ON_ACCELERATOR = 2**22  # Enough to hide the launch of each kernel.
-
-
-def has_values(tensor: Tensor) -> bool:
-    return not isinstance(tensor, FakeTensor)
 
 
 def chunks(tensor: Tensor) -> list[slice]:

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
 from lowmem.errors import ConfigError
 from lowmem.strategies.activations.compressor import Compressor
 from lowmem.strategies.activations.quantizer import Quantizer
@@ -27,6 +27,7 @@ class CompressActivations(Strategy):
         bits: 8 or 4, to also round the values that backward does read, at random and without bias.
     """
 
+    _nesting = Nesting.ACTIVATIONS
     bits: int | None = None
 
     def __post_init__(self) -> None:

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from lowmem._torch.modes import has_values, without_dispatch_modes
 from lowmem.saved_tensors.packing import Keep, Restore, Use
 from lowmem.strategies.activations import masks
-from lowmem.strategies.activations.chunks import has_values
 
 aten = torch.ops.aten
 _CLAMPS = {
@@ -93,6 +92,6 @@ def _strictly_within(_: Tensor, values: Tensor, low: float | None, high: float |
 @cache
 def clamps_that_include_bounds() -> dict[str, bool]:
     """Clamping has no backward kernel to ask, and its gradient at a bound is up to the version of torch."""
-    with _disable_current_modes(), torch.inference_mode(False), torch.enable_grad():
+    with without_dispatch_modes(), torch.inference_mode(False), torch.enable_grad():
         bound = torch.zeros((), device="cpu", requires_grad=True)
         return {kind: bool(torch.autograd.grad(clamp(bound), bound)[0]) for kind, clamp in _CLAMPS.items()}

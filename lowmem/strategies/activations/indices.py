@@ -8,8 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lowmem._torch.modes import has_values
 from lowmem.saved_tensors.packing import Keep, Restore, Use
-from lowmem.strategies.activations.chunks import chunks, has_values
+from lowmem.strategies.activations.chunks import chunks
 
 _WINDOWED = {"MaxPool2DWithIndices": 2, "MaxPool3DWithIndices": 3}
 _POOLED_DIMS = {

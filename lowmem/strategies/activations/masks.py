@@ -6,8 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lowmem._torch.modes import has_values
+from lowmem._torch.tensors import version
 from lowmem.saved_tensors.packing import Keep, Restore
-from lowmem.strategies.activations.chunks import chunks, has_values
+from lowmem.strategies.activations.chunks import chunks
 
 # Times this, eight bytes that are each 0 or 1 land as the eight bits of the top byte.
 _GATHER = 0x0102040810204080
@@ -43,7 +45,7 @@ def of_two_values(tensor: Tensor, keep: Keep) -> Restore | None:
         for chunk in chunks(patterns):
             if ((patterns[chunk] != low) & (patterns[chunk] != high)).any():
                 return None
-    elif not tensor._version:  # A dry run goes by how dropout makes its mask: in place.
+    elif not version(tensor):  # A dry run goes by how dropout makes its mask: in place.
         return None
     return as_mask(patterns, lambda chunk: chunk ^ low, torch.stack([low, high]).view(tensor.dtype), keep)
 

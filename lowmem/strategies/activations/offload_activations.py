@@ -1,7 +1,7 @@
 import os
 from dataclasses import dataclass
 
-from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
 from lowmem.storage.files import Directory, check_directory
 from lowmem.strategies.activations.offloader import Offloader
 from lowmem.strategies.activations.tally import PackedBytes
@@ -19,6 +19,7 @@ class OffloadActivations(Strategy):
         directory: A folder on the disk to use, also for a CUDA device. By default, a temporary one.
     """
 
+    _nesting = Nesting.ACTIVATIONS
     directory: Directory = None
 
     def __post_init__(self) -> None:
@@ -28,4 +29,5 @@ class OffloadActivations(Strategy):
 
     def hooks(self, context: Context) -> Hooks:
         tally = PackedBytes(self, context, _ADVICE)
-        return Hooks(pack=Offloader(self.directory, context, tally), around_forward=tally.around_forward)
+        offloader = Offloader(self.directory, context, tally)
+        return InternalHooks(pack=offloader, around_forward=tally.around_forward, on_exit=offloader.release)

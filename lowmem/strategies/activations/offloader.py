@@ -1,12 +1,12 @@
 """Chooses where an activation goes when it leaves the device."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from lowmem._torch.modes import has_values
 from lowmem.base.devices import device_of
 from lowmem.base.tensors import size_in_bytes
 from lowmem.core.strategy import Context
@@ -15,13 +15,12 @@ from lowmem.storage.disk import DiskStore
 from lowmem.storage.files import Directory, scratch_folder
 from lowmem.storage.host import HostStore
 from lowmem.storage.offloaded import note_offloaded
-from lowmem.strategies.activations.chunks import has_values
 from lowmem.strategies.activations.tally import PackedBytes
 
 _SMALLEST_BYTES = 2**12
 
 
-class Offloader(AbstractContextManager["Offloader"]):
+class Offloader:
     moves = True
 
     def __init__(self, directory: Directory, context: Context, tally: PackedBytes) -> None:
@@ -30,7 +29,7 @@ class Offloader(AbstractContextManager["Offloader"]):
         # A folder that cannot serve is refused now, before any step.
         self._disk = None if self._goes_to_host(context.device) else DiskStore(scratch_folder(directory))
 
-    def __exit__(self, *_: object) -> None:
+    def release(self) -> None:
         self._hosts.clear()  # Their pinned memory is released with the last activation in it.
 
     def pack(self, tensor: Tensor, uses: Sequence[Use], keep: Keep, /) -> list[Restore]:

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
+from lowmem._torch.autograd import Node, in_backward
 from lowmem._torch.saved_tensors import is_spent, saved_by
 from lowmem.base import graph
+from lowmem.base.findings import NoSaving, warn
 from lowmem.base.nested import tensors_in
 from lowmem.base.sizes import format_size
-from lowmem.base.tensors import in_backward
 from lowmem.core.strategy import Context, Strategy
 from lowmem.saved_tensors.slots import SavedSlot
-from lowmem.strategies.savings_check import LARGEST_GRAPH_SHARE, warn_of_no_saving, weights_dominate
+from lowmem.strategies.savings_check import LARGEST_GRAPH_SHARE, weights_dominate
 
 _WORTHWHILE_SHARE = 0.05
 
@@ -35,7 +36,7 @@ class PackedBytes:
         if not self._judged and trains and torch.is_grad_enabled() and not in_backward():
             self._judged = True
             if complaint := _in_one_compiled_graph(output) or self._complaint():
-                warn_of_no_saving(self._strategy, complaint)
+                warn(NoSaving(self._strategy, complaint))
         return output
 
     def _complaint(self) -> str | None:
@@ -65,7 +66,7 @@ def _in_one_compiled_graph(output: Any) -> str | None:
     )
 
 
-def _values_kept(node: graph.Node) -> int:
+def _values_kept(node: Node) -> int:
     slots = (getattr(saved, "data", None) for saved in saved_by(node))
     return sum(
         math.prod(slot.shape) for slot in slots if isinstance(slot, SavedSlot) and slot.use is not None

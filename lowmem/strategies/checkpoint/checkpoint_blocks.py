@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from lowmem.core.strategy import Context, Hooks, Strategy, as_code
+from lowmem._torch.compiling import COMPILED_CALL, is_compiled_in_place
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy, as_code
 from lowmem.model.blocks import Block, BlockName, block_names, find_blocks, require_blocks
-from lowmem.model.compiling import COMPILED_CALL, is_compiled_in_place
 from lowmem.model.repeated import repeated_blocks
 from lowmem.strategies.checkpoint.checkpointer import Checkpointer
 from lowmem.strategies.checkpoint.scope import segments_by_member
@@ -20,6 +20,7 @@ class CheckpointBlocks(Strategy):
     or a run of siblings (`"conv1..maxpool"`). With none given, the model's repeated blocks are used.
     """
 
+    _nesting = Nesting.CHECKPOINTS
     blocks: tuple[BlockName, ...]
 
     def __init__(self, *blocks: BlockName | list[Any] | tuple[Any, ...]) -> None:
@@ -31,8 +32,9 @@ class CheckpointBlocks(Strategy):
     def hooks(self, context: Context) -> Hooks:
         blocks = self._find(context.model)
         checkpointer = Checkpointer(self, context, with_glue=any(len(block.modules) > 1 for block in blocks))
-        return Hooks(
+        return InternalHooks(
             around_forward=checkpointer.around_forward,
+            on_exit=checkpointer.graph_breaks.mend,
             recompute={
                 _outside_compiled_code(*member): partial(checkpointer.run, of_member, member, member[0])
                 for member, of_member in segments_by_member(blocks).items()

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from lowmem._torch.autograd import in_backward
 from lowmem.base.nested import tensors_in
-from lowmem.base.tensors import in_backward, size_in_bytes
-from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.base.tensors import size_in_bytes
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
 from lowmem.errors import ConfigError, require_count
 from lowmem.model.blocks import find_module, has_forward
 from lowmem.model.chain import CallKey, Layer, flatten
@@ -33,6 +34,7 @@ class CheckpointSequential(Strategy):
         path: The name of the module whose layers may be recomputed. By default, the whole model.
     """
 
+    _nesting = Nesting.CHECKPOINTS
     segments: int | None = None
     _: KW_ONLY
     path: str | None = None
@@ -56,8 +58,9 @@ class CheckpointSequential(Strategy):
         chain = _Chain(self, checkpointer, context.model, layers)
         # Measuring from further out takes in the memory that the rest of the model holds.
         outer = [m for m in context.model.modules() if m not in layers and holder in set(m.modules())]
-        return Hooks(
+        return InternalHooks(
             around_forward=checkpointer.around_forward,
+            on_exit=checkpointer.graph_breaks.mend,
             recompute={
                 module: partial(chain.call, module) for module in holder.modules() if module in layers
             },
@@ -93,7 +96,7 @@ class _Chain:
         layers: set[nn.Module],
     ) -> None:
         self._strategy, self._checkpointer, self._layers = strategy, checkpointer, layers
-        self.uncompiled = checkpointer.uncompiled
+        self.graph_breaks = checkpointer.graph_breaks
         found = [block.modules[0] for block in repeated_blocks(model) if len(block.modules) == 1]
         self._blocks = {block: Segment((block,), frozenset([block])) for block in found if block in layers}
         self._plans: dict[tuple[nn.Module, bool], _Plan] = {}

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from lowmem.base.findings import NoSaving, warn
 from lowmem.core.strategy import Context, Strategy
 from lowmem.errors import ConfigError
-from lowmem.model.compiling import Notice, stops_compiling
+from lowmem.model.compiling import GraphBreaks, stops_compiling
 from lowmem.model.snapshot import has_lazy_parameters
 from lowmem.strategies.checkpoint import kv_cache
 from lowmem.strategies.checkpoint.frame import Frame
 from lowmem.strategies.checkpoint.savings import Savings
 from lowmem.strategies.checkpoint.scope import Scope, Segment, current_scope, entered, in_tile, without_glue
-from lowmem.strategies.savings_check import warn_of_no_saving
 
 CUT_BY_OWN_BATCH = {
     "shard": "each process would divide the work by its own batch, and they would wait for each other's "
@@ -35,7 +35,7 @@ class Checkpointer:
                 "Pass the model as it was before torch.jit.script or torch.jit.trace."
             )
         self._strategy, self._context, self._with_glue = strategy, context, with_glue
-        self.uncompiled = Notice(strategy, _TO_STAY_COMPILED)
+        self.graph_breaks = GraphBreaks(strategy, context.model, _TO_STAY_COMPILED)
         self._outside_forward = Scope()  # For blocks that the user's loop calls directly.
         self._verified: set[Segment] = set()
         self._savings: Savings | None = None
@@ -59,7 +59,7 @@ class Checkpointer:
         if savings is not None and (savings.frames or self._context.in_step or self._context.model.training):
             self._judged = True
             if complaint := savings.complaint(self._context):
-                warn_of_no_saving(self._strategy, complaint)
+                warn(NoSaving(self._strategy, complaint))
         return output
 
     def note_tiled(self, freed: int) -> None:

@@ -15,10 +15,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from lowmem._torch.compiling import never_compiled
 from lowmem._torch.saved_tensors import peekable
+from lowmem._torch.tensors import is_weight, version
 from lowmem.base.nested import tensors_in
-from lowmem.base.tensors import is_weight, version
-from lowmem.model.compiling import never_compiled
 from lowmem.strategies.checkpoint.kept import Kept
 from lowmem.strategies.checkpoint.record import Produced, Record
 from lowmem.strategies.checkpoint.savings import Savings
@@ -92,12 +92,12 @@ class Frame:
             if id(tensor) in self.model_inputs:
                 self._unchanging.append(source)
             if self.previous is not None and source.held_directly:
-                self.previous._share(tensor, source)
+                self.previous.share(tensor, source)
             if self._savings is not None:
                 self._savings.keep(tensor)
         return source
 
-    def _share(self, tensor: Tensor, kept: Kept) -> None:
+    def share(self, tensor: Tensor, kept: Kept) -> None:
         """Spare this frame from recomputing its own output, since the next frame keeps it."""
         for reference, seen_at, slot_reference in self._latest:
             if reference() is tensor and seen_at == version(tensor) and (slot := slot_reference()):

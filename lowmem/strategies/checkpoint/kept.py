@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem.base.tensors import active_pack_hook, version
+from lowmem._torch.autograd import active_pack_hook
+from lowmem._torch.tensors import version
 from lowmem.errors import LowmemError
 
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lowmem._torch.compiling import oldest_graph_first
 from lowmem.base.nested import tensors_in
 from lowmem.base.randomness import RandomState, generator_types
 from lowmem.errors import LowmemError
-from lowmem.model.compiling import has_compiled_parts, oldest_graph_first
+from lowmem.model.compiling import has_compiled_parts
 from lowmem.model.snapshot import Snapshot, copy_structure
 from lowmem.strategies.checkpoint.autocasting import AutocastState
 from lowmem.strategies.checkpoint.kept import Kept

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.overrides import TorchFunctionMode
 
+from lowmem._torch.autograd import active_pack_hook
+from lowmem._torch.modes import current_function_mode, without_top_function_mode
 from lowmem.base.nested import tensors_in
-from lowmem.base.tensors import active_pack_hook
 from lowmem.model.blocks import Block
 from lowmem.strategies.checkpoint.frame import Frame
 
@@ -149,7 +150,7 @@ class _Glue(TorchFunctionMode):
 @contextmanager
 def without_glue() -> Iterator[None]:
     """For a frame's own work and its modules' insides, which need no watching."""
-    watching = isinstance(_get_current_function_mode(), _Glue)
-    popped: AbstractContextManager[Any] = _pop_mode_temporarily() if watching else nullcontext()
+    watching = isinstance(current_function_mode(), _Glue)
+    popped: AbstractContextManager[Any] = without_top_function_mode() if watching else nullcontext()
     with popped, entered(Scope(in_frame=True)):
         yield

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lowmem.base.tensors import version
+from lowmem._torch.tensors import version
 from lowmem.errors import LowmemError
 from lowmem.strategies.checkpoint.kept import Kept
 

@@ -3,12 +3,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
 from lowmem.errors import ConfigError, require_count
-from lowmem.model.compiling import Notice
+from lowmem.model.compiling import GraphBreaks
 from lowmem.strategies.logits.deferrer import Deferrer
 from lowmem.strategies.logits.heads import find_heads, find_table
-from lowmem.strategies.logits.no_saving import NoSaving
+from lowmem.strategies.logits.no_saving import LogitsSavings
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,6 +23,7 @@ class ChunkedLoss(Strategy):
             of them, from 128 to 1,024, or more where that many would take less than 1 MiB in fp32.
     """
 
+    _nesting = Nesting.LOGITS
     chunk_size: int | None = None
 
     def __post_init__(self) -> None:
@@ -37,13 +38,16 @@ class ChunkedLoss(Strategy):
                 "to run in chunks. Compute the logits with an nn.Linear, which may share an embedding's "
                 "weight, or remove the strategy."
             )
-        notice = Notice(
-            self, "To have both, give lowmem the result of torch.compile(model), or compile each block."
+        notice = GraphBreaks(
+            self,
+            context.model,
+            "To have both, give lowmem the result of torch.compile(model), or compile each block.",
         )
         owners = Counter(weight for _, weight in context.model.named_parameters(remove_duplicate=False))
         tied: set[Tensor] = {weight for weight, count in owners.items() if count > 1}
-        deferrer = Deferrer(NoSaving(self, context, heads), self.chunk_size, table, tied, notice)
-        return Hooks(
+        deferrer = Deferrer(LogitsSavings(self, context, heads), self.chunk_size, table, tied, notice)
+        return InternalHooks(
             around_forward=deferrer.around_forward,
-            wrap=dict.fromkeys(heads, deferrer.run_head),
+            output_layers=dict.fromkeys(heads, deferrer.run_head),
+            on_exit=notice.mend,
         )

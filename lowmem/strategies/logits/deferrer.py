@@ -9,18 +9,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import TorchFunctionMode
 
+from lowmem._torch.autograd import active_pack_hook, in_custom_function, in_function_transform
+from lowmem._torch.compiling import never_compiled
+from lowmem._torch.modes import FakeTensor
+from lowmem._torch.tensors import is_weight
 from lowmem.base.nested import map_tensors
-from lowmem.base.tensors import active_pack_hook, is_weight
+from lowmem.chunked_update.row_linear import weight_by_rows
 from lowmem.core import deferred
-from lowmem.model.compiling import Notice, never_compiled, stops_compiling
+from lowmem.model.compiling import GraphBreaks, stops_compiling
 from lowmem.strategies.logits.family import Family, Origin, entered_a_checkpoint
 from lowmem.strategies.logits.formula import Arithmetic, Formula, rows_per_chunk
-from lowmem.strategies.logits.no_saving import COPIES_IN_PLAIN_BACKWARD, NoSaving
+from lowmem.strategies.logits.no_saving import COPIES_IN_PLAIN_BACKWARD, LogitsSavings
 from lowmem.strategies.logits.nodes import DeferredLinear
-from lowmem.strategies.logits.stand_in import DeferredLogits, in_custom_function
+from lowmem.strategies.logits.stand_in import DeferredLogits
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
@@ -28,13 +31,13 @@ _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 class Deferrer:
     def __init__(
         self,
-        no_saving: NoSaving,
+        no_saving: LogitsSavings,
         chunk_size: int | None,
         table: torch.Size | None,
         tied: set[Tensor],
-        uncompiled: Notice,
+        graph_breaks: GraphBreaks,
     ) -> None:
-        self.uncompiled, self._tied = uncompiled, tied
+        self.graph_breaks, self._tied = graph_breaks, tied
         self._no_saving, self._chunk_size, self._table = no_saving, chunk_size, table
         self._without_graph: list[Family] | None = None  # Of the outermost forward, while there is one.
 
@@ -58,12 +61,18 @@ class Deferrer:
         )
 
     @never_compiled
-    def run_head(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run_head(
+        self, row_layer: nn.Module | None, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """`row_layer` is the layer itself if another strategy forms its weight's gradient in row chunks."""
+        by_rows = None if row_layer is None else weight_by_rows(row_layer)
         # A subclass, a parametrization or another strategy may have its own way to the product.
-        with _InPlaceOfLinear(self._linear):
+        with _InPlaceOfLinear(partial(self._linear, by_rows=by_rows)):
             return call(*args, **kwargs)
 
-    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def _linear(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *, by_rows: Tensor | None = None
+    ) -> Tensor:
         """With a graph, nothing but the arguments may decide, or a recomputation could decide otherwise."""
         hidden, weight, bias = deferred.computed((input, weight, bias))
         product = partial(F.linear, hidden, weight, bias)
@@ -71,7 +80,7 @@ class Deferrer:
         is_inference = not training and self._without_graph is None and not deferred.are_expected()
         if is_inference or in_custom_function() or _is_transformed():
             return product()
-        if (reason := self._why_not(hidden, weight, bias)) is not None:
+        if (reason := self._why_not(hidden, weight, bias, by_rows is weight)) is not None:
             if training:
                 self._no_saving.never_deferred(reason)
             return product()
@@ -84,7 +93,7 @@ class Deferrer:
             self._without_graph.append(family)
         return DeferredLogits.of(family, formula, Origin(None, product, hidden.device))
 
-    def _why_not(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    def _why_not(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, by_rows: bool) -> str | None:
         if not _is_ordinary(hidden, weight, bias):
             return (
                 "the output layer is not a product of ordinary float tensors, so it runs whole. Leave that "
@@ -96,7 +105,6 @@ class Deferrer:
                 f"the logits have only {rows:,} rows of {len(weight):,} classes, which fit in one chunk. It "
                 "is meant for a large output layer. Give a smaller chunk_size, or remove the strategy."
             )
-        by_rows = getattr(_get_current_function_mode(), "weight_by_rows", None) is weight
         if by_rows and weight not in self._tied and COPIES_IN_PLAIN_BACKWARD * rows < weight.shape[1]:
             return (
                 "chunks need the output layer's whole gradient, which is larger than its logits, and which "
@@ -109,8 +117,6 @@ class Deferrer:
 
 
 class _InPlaceOfLinear(TorchFunctionMode):
-    chooses_first = True  # Another strategy's way to the product would make the logits whole.
-
     def __init__(self, linear: Callable[..., Tensor]) -> None:
         super().__init__()
         self._linear = linear
@@ -167,5 +173,4 @@ def _is_ordinary(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def _is_transformed() -> bool:
     """By torch.func, forward-mode differentiation or a trace, none of which knows a stand-in."""
-    in_dual_level = torch.autograd.forward_ad._current_level >= 0
-    return torch._C._are_functorch_transforms_active() or in_dual_level or torch.jit.is_tracing()
+    return in_function_transform() or torch.jit.is_tracing()

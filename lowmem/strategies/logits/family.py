@@ -11,9 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
-from lowmem.base.tensors import active_pack_hook, storage_of, version
+from lowmem._torch.autograd import active_pack_hook
+from lowmem._torch.hooks import is_from_torch
+from lowmem._torch.modes import is_fake
+from lowmem._torch.tensors import version
+from lowmem.base.tensors import storage_of
 from lowmem.errors import LowmemError
 from lowmem.strategies.checkpoint.scope import current_scope
 from lowmem.strategies.logits.formula import with_present_autocast
@@ -25,7 +28,7 @@ def entered_a_checkpoint(earlier_pack_hook: Any) -> bool:
     hook, scope = active_pack_hook(), current_scope()
     if hook is None or hook == earlier_pack_hook:
         return False
-    return (scope is not None and scope.in_frame) or "checkpoint" in getattr(hook, "__module__", "")
+    return (scope is not None and scope.in_frame) or is_from_torch(hook, "utils.checkpoint")
 
 
 class Origin:
@@ -141,5 +144,5 @@ class Family:
 
 
 def _equal(now: Tensor, before: Tensor) -> bool:
-    has_values = not (isinstance(now, FakeTensor) or now.is_meta)
+    has_values = not (is_fake(now) or now.is_meta)
     return not has_values or bool(now.isclose(before, rtol=0, atol=0, equal_nan=True).all())

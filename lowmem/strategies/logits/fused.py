@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
+from lowmem._torch.modes import is_fake
 from lowmem.strategies.logits.formula import Formula
 from lowmem.strategies.logits.passes import Inputs, on_its_own
 
@@ -42,7 +42,7 @@ def sum_and_gradients(
             ignore_index=ignore_index,
             options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=chunk_size),
         )
-        if isinstance(hidden, FakeTensor):  # A dry run cannot see the buffer inside the kernel.
+        if is_fake(hidden):  # A dry run cannot see the buffer inside the kernel.
             hidden.new_empty((min(chunk_size, len(hidden)), len(weight)))
         found = iter(torch.autograd.grad(loss, sought))
     return loss.detach(), Inputs.of([next(found) if wants else None for wants in wanted.flat])

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass
 
+from lowmem._torch.modes import DisableTorchFunctionSubclass
 from lowmem.strategies.logits.family import Family
 from lowmem.strategies.logits.formula import Formula
 from lowmem.strategies.logits.nodes import wanted_gradients

@@ -6,14 +6,15 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from lowmem.base.findings import NoSaving, warn
 from lowmem.core.strategy import Context, Strategy
 from lowmem.strategies.logits.formula import Formula
-from lowmem.strategies.savings_check import warn_of_no_saving, weights_dominate
+from lowmem.strategies.savings_check import weights_dominate
 
 COPIES_IN_PLAIN_BACKWARD = 3  # The log-probabilities, their gradient, and the logits' gradient.
 
 
-class NoSaving:
+class LogitsSavings:
     """Is told of training alone. Only the widest layer matters, since the others may be wrong guesses."""
 
     def __init__(self, strategy: Strategy, context: Context, heads: list[nn.Linear]) -> None:
@@ -68,4 +69,4 @@ class NoSaving:
     def _warn(self, reason: str | None) -> None:
         if reason and not self._warned:
             self._warned = True
-            warn_of_no_saving(self._strategy, reason)
+            warn(NoSaving(self._strategy, reason))

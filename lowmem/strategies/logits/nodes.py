@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem.base.tensors import in_backward
+from lowmem._torch.autograd import in_backward, save_arguments
+from lowmem.base.graph import LayerFunction
 from lowmem.core import deferred
 from lowmem.strategies.logits.passes import ChunkPass, Inputs
 
 _REDUCTION_CODES = {"mean": 1, "sum": 2}
 
 
-class DeferredLinear(torch.autograd.Function):
+class DeferredLinear(LayerFunction):
     """Marks where the output layer was, so that the graph above it reads as the plain one does."""
 
     @staticmethod
@@ -83,10 +84,7 @@ class _InChunks(torch.autograd.Function):
         if reduction.kind == "none":
             return work.values(inputs)
         # As on torch's own loss nodes, which is where accumulation reads a denominator.
-        ctx._saved_reduction, ctx._saved_total_weight = (
-            _REDUCTION_CODES[reduction.kind],
-            reduction.denominator,
-        )
+        save_arguments(ctx, reduction=_REDUCTION_CODES[reduction.kind], total_weight=reduction.denominator)
         values: Any
         if eager and any(wanted.flat):
             if reduction.fused is not None:

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass
 
+from lowmem._torch.autograd import in_custom_function
+from lowmem._torch.compiling import never_compiled
+from lowmem._torch.hooks import is_from_torch, is_observer
+from lowmem._torch.modes import DisableTorchFunctionSubclass
+from lowmem._torch.tensors import AUTOGRAD_ATTRIBUTES, make_wrapper_subclass, version
 from lowmem.base.nested import map_tensors, tensors_in
-from lowmem.base.tensors import version
 from lowmem.core.deferred import Deferred
 from lowmem.errors import LowmemError
-from lowmem.model.compiling import never_compiled
 from lowmem.strategies.logits.family import Family, Origin
 from lowmem.strategies.logits.following import LogitsCall, added, follow
 from lowmem.strategies.logits.formula import Formula
@@ -25,15 +27,10 @@ _READ_NO_VALUES = frozenset(
     {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__", "dtype", "element_size"}
     | {"itemsize", "nbytes", "device", "get_device", "layout", "is_floating_point", "is_complex", "__hash__"}
     | {"is_cpu", "is_cuda", "is_mps", "is_xpu", "is_meta", "is_nested", "is_sparse", "is_quantized", "grad"}
-    | {"requires_grad", "grad_fn", "is_leaf", "is_inference", "_version", "_base", "untyped_storage"}
-    | {"_backward_hooks ="}  # Autograd does this where it cannot pass on an error.
+    | {"requires_grad", "grad_fn", "is_leaf", "is_inference", "untyped_storage"}
+    | AUTOGRAD_ATTRIBUTES
 )
 _READ_THE_GRADIENT = ("register_hook", "retain_grad")
-
-
-def in_custom_function() -> bool:
-    """In an autograd.Function's forward, whose outputs get a history that a stand-in would go around."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 class DeferredLogits(Deferred):
@@ -46,7 +43,7 @@ class DeferredLogits(Deferred):
 
     @staticmethod
     def of(family: Family, formula: Formula, origin: Origin) -> "DeferredLogits":
-        empty = Tensor._make_wrapper_subclass(
+        empty = make_wrapper_subclass(
             DeferredLogits,
             formula.shape,
             [0] * len(formula.shape),
@@ -107,7 +104,9 @@ class DeferredLogits(Deferred):
     def _without_values(self, call: LogitsCall) -> Any:
         """The result of a call that needs no whole logits, or else None."""
         family, formula = self._family, self._formula
-        if call.name == "register_hook" and _is_signal(hook := call.argument(0, "hook")):
+        hook: Any = call.argument(0, "hook") if call.name == "register_hook" else None
+        # FSDP and lowmem put a hook on every output, only to learn that backward has begun.
+        if is_observer(hook) or is_from_torch(hook, "distributed"):
             family.signals.append(hook)
             with DisableTorchFunctionSubclass():
                 return self.register_hook(hook)
@@ -213,9 +212,3 @@ def _with_values(arguments: Any, cause: str | None) -> Any:
 
 def _part(call: LogitsCall, index: int, whole: Tensor) -> Tensor:
     return call(whole)[index]
-
-
-def _is_signal(hook: Any) -> bool:
-    """FSDP and lowmem put a hook on every output, only to learn that backward has begun."""
-    module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    return module.startswith(("torch.distributed.", "lowmem."))

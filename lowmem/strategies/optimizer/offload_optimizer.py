@@ -1,10 +1,10 @@
 from dataclasses import dataclass
 
 from lowmem.chunked_update.optimizer_traits import moments
-from lowmem.chunked_update.update import require_subsets, update_part
-from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
 from lowmem.storage.files import Directory, check_directory, scratch_folder
 from lowmem.storage.stores import FileStore, PinnedStore
+from lowmem.strategies.optimizer.checks import require_subsets, update_part
 from lowmem.strategies.savings_check import judged_by_state
 
 
@@ -19,6 +19,7 @@ class OffloadOptimizer(Strategy):
             CUDA device, and otherwise in temporary files.
     """
 
+    _nesting = Nesting.OPTIMIZER_STATE
     directory: Directory = None
 
     def __post_init__(self) -> None:

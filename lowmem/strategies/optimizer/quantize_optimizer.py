@@ -1,10 +1,10 @@
 from dataclasses import dataclass
 
 from lowmem.chunked_update.optimizer_traits import moments
-from lowmem.chunked_update.update import require_subsets, update_part
-from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
 from lowmem.errors import ConfigError, ConflictError
 from lowmem.storage.rounding import StochasticRounder
+from lowmem.strategies.optimizer.checks import require_subsets, update_part
 from lowmem.strategies.savings_check import judged_by_state
 
 
@@ -18,6 +18,7 @@ class QuantizeOptimizer(Strategy):
         bits: Only 8.
     """
 
+    _nesting = Nesting.OPTIMIZER_STATE
     bits: int = 8
 
     def __post_init__(self) -> None:

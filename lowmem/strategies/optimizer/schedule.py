@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from lowmem._torch.autograd import Node, saved_argument, sequence_number
+from lowmem._torch.hooks import has_gradient_hooks
 from lowmem._torch.saved_tensors import saved_by
 from lowmem.base import graph
-from lowmem.base.graph import Node
 from lowmem.base.tensors import storage_of
 from lowmem.chunked_update.row_linear import is_row_linear
 from lowmem.errors import ConflictError
@@ -51,17 +52,19 @@ def read_schedule(loss: Tensor | None, weights: Sequence[Tensor]) -> Schedule:
         for parent in graph.inputs(node):
             if hasattr(parent, "variable"):
                 users[parent.variable].append(node)
-                if getattr(node, "_saved_sparse", False):
+                if saved_argument(node, "sparse"):
                     late.add(parent.variable)
         for saved in saved_by(node):
             if (constant := _constant_in(saved)) is not None:
                 late.update(sharing.get(storage_of(constant), ()))
     used = [weight for weight in weights if weight in users]
-    order = sorted(used, key=lambda weight: -min(node._sequence_nr() for node in users[weight]))
+    order = sorted(used, key=lambda weight: -min(sequence_number(node) for node in users[weight]))
     linear = {
         weight: users[weight][0]
         for weight in used
-        if len(users[weight]) == 1 and _is_weight_of(users[weight][0], weight) and not _is_hooked(weight)
+        if len(users[weight]) == 1
+        and _is_weight_of(users[weight][0], weight)
+        and not has_gradient_hooks(weight)
     }
     return Schedule(order, late, linear, _mostly_from_one_graph({weight: users[weight] for weight in used}))
 
@@ -83,11 +86,6 @@ def _constant_in(saved: Any) -> Tensor | None:
 
 def _is_weight_of(node: Node, weight: Tensor) -> bool:
     return is_row_linear(node) and getattr(node.next_functions[1][0], "variable", None) is weight
-
-
-def _is_hooked(weight: Tensor) -> bool:
-    """The user's hooks expect the whole gradient."""
-    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
 def _overlap(weights: list[Tensor]) -> bool:

@@ -3,11 +3,12 @@ from functools import partial
 
 from torch import nn
 
+from lowmem.base.findings import WarnOnce
 from lowmem.chunked_update.chunked_step import piece_limit
-from lowmem.chunked_update.row_linear import by_rows, large_layers
-from lowmem.chunked_update.update import require_subsets, update_part
-from lowmem.core.strategy import Context, Hooks, Strategy
-from lowmem.errors import ConflictError, WarnOnce
+from lowmem.chunked_update.row_linear import large_layers
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
+from lowmem.errors import ConflictError
+from lowmem.strategies.optimizer.checks import require_subsets, update_part
 from lowmem.strategies.optimizer.sweep import BackwardSweep
 from lowmem.strategies.savings_check import judged_by_activations
 
@@ -25,6 +26,8 @@ class StepInBackward(Strategy):
     twice: the first pass only measures the gradients.
     """
 
+    _nesting = Nesting.WEIGHTS
+
     def hooks(self, context: Context) -> Hooks:
         if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in context.model.modules()):
             raise ConflictError(
@@ -32,9 +35,9 @@ class StepInBackward(Strategy):
                 "processes would drift apart. Give the bare model to Trainer, which sums each one first."
             )
         require_subsets(self, context)
-        return Hooks(
-            update=update_part(self, context, make_sweep=partial(BackwardSweep, WarnOnce())),
-            wrap={layer: partial(by_rows, layer) for layer in _large_layers(context)},
+        return InternalHooks(
+            update=update_part(self, context, make_sweep=partial(BackwardSweep, self, WarnOnce())),
+            row_layers=_large_layers(context),
             around_forward=judged_by_activations(self, context, "gradients"),
             excludes={
                 "split": _NO_ACCUMULATION,

@@ -10,27 +10,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.hooks import has_users_step_pre_hooks
 from lowmem.base import gradients
+from lowmem.base.findings import NoSaving, WarnOnce
 from lowmem.chunked_update.optimizer_traits import Granularity
 from lowmem.chunked_update.row_linear import Factors
 from lowmem.chunked_update.state_codec import Rows, rows_of
-from lowmem.chunked_update.update import PiecewiseEngine, users_step_hooks
-from lowmem.core.engine import Sweep
+from lowmem.chunked_update.update import ChunkedUpdate
 from lowmem.distributed import replicas
 from lowmem.distributed.processes import Processes, announced
-from lowmem.errors import ConflictError, WarnOnce
+from lowmem.errors import ConflictError
 from lowmem.model.snapshot import awaiting_replay
 from lowmem.strategies.optimizer.schedule import Schedule, read_schedule
-from lowmem.strategies.savings_check import NO_SAVING
 
 Use = Callable[[Tensor, Rows, Tensor], None]
 
 
-class BackwardSweep(Sweep):
+class BackwardSweep:
     def __init__(
-        self, warn: WarnOnce, engine: PiecewiseEngine, loss: Tensor | None, processes: Processes
+        self,
+        strategy: object,
+        warn: WarnOnce,
+        engine: ChunkedUpdate,
+        loss: Tensor | None,
+        processes: Processes,
     ) -> None:
-        if users_step_hooks(engine.optimizer):
+        if has_users_step_pre_hooks(engine.optimizer):
             raise ConflictError(
                 "StepInBackward() frees each gradient once it is used, so the optimizer's step pre-hook "
                 "would see none. Remove the hook (max_grad_norm clips), or the strategy."
@@ -41,8 +46,11 @@ class BackwardSweep(Sweep):
         if self._own.at_once:
             warn(
                 "compiled",
-                f"StepInBackward() {NO_SAVING}: one compiled graph makes most gradients, and hands them "
-                "over all at once. Compile each block in place of the model.",
+                NoSaving(
+                    strategy,
+                    "one compiled graph makes most gradients, and hands them "
+                    "over all at once. Compile each block in place of the model.",
+                ),
             )
         self._shared = self._agreed(self._own)
         self._cut = engine.new_pass(1.0).cut if engine.granularity is Granularity.ROWS else lambda _: [None]

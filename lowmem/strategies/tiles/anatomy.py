@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem.base.tensors import is_weight, size_in_bytes
+from lowmem._torch.tensors import is_weight
+from lowmem.base.tensors import size_in_bytes
 from lowmem.strategies.tiles.program import Slot, slots_in
 from lowmem.strategies.tiles.trial import NormFacts, Trial
 

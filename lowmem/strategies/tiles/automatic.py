@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
+from lowmem._torch.autograd import in_backward
+from lowmem._torch.modules import NormWithStatistics
 from lowmem.base.nested import tensors_in
-from lowmem.base.tensors import in_backward, size_in_bytes
+from lowmem.base.tensors import size_in_bytes
 from lowmem.core.strategy import Context
 from lowmem.model.blocks import has_forward
 from lowmem.model.chain import CallKey
@@ -55,7 +56,7 @@ class _Plan:
 class AutomaticBlocks:
     def __init__(self, tiler: Tiler, context: Context, effort: float) -> None:
         self._tiler, self._context, self._effort = tiler, context, effort
-        self.uncompiled = tiler.uncompiled
+        self.graph_breaks = tiler.graph_breaks
         found = repeated_blocks(context.model)
         self._blocks = {block.modules[0] for block in found if len(block.modules) == 1}
         self._plans: dict[tuple[nn.Module, bool], _Plan] = {}
@@ -113,7 +114,7 @@ class AutomaticBlocks:
             segment = Segment((module,), frozenset([module]))
             return tiler.checkpointer.run([segment], module, module, forward, *args, **kwargs)
         # In an open checkpoint, a BatchNorm call that the plan lacks would update its statistics twice.
-        if isinstance(module, _NormBase):
+        if isinstance(module, NormWithStatistics):
             return self._plainly(forward, args, kwargs)
         return forward(*args, **kwargs)
 

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from lowmem.strategies.tiles.sandbox import has_values
+from lowmem._torch.modes import TorchDispatchMode, has_values
 
 _BY_DIMENSION = (
     *("index_select", "index_add", "index_copy", "index_fill", "index_reduce"),

@@ -6,8 +6,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from lowmem._torch.modules import BatchNorm
 from lowmem.model.chain import flatten
 from lowmem.model.trace import Activation, Call
 from lowmem.strategies.tiles.anatomy import MOST_TILES, TILE_SHARE
@@ -157,5 +157,5 @@ def _large_head(root: Call) -> Call | None:
 def _count_norms(call: Call) -> int:
     modules = (each.module for each in calls_in(call))
     return sum(
-        isinstance(each, _BatchNorm) and (each.training or each.running_mean is None) for each in modules
+        isinstance(each, BatchNorm) and (each.training or each.running_mean is None) for each in modules
     )

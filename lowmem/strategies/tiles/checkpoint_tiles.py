@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lowmem.core.strategy import Context, Hooks, Strategy, as_code
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy, as_code
 from lowmem.errors import ConfigError, require_count
 from lowmem.model.blocks import BlockName, block_names, find_blocks, require_blocks
 from lowmem.strategies.checkpoint.checkpointer import CUT_BY_OWN_BATCH, Checkpointer
@@ -25,6 +25,7 @@ class CheckpointTiles(Strategy):
             Less tiles fewer blocks, and is faster.
     """
 
+    _nesting = Nesting.TILES
     blocks: tuple[BlockName, ...]
     tile_size: int | None
     effort: float
@@ -55,8 +56,9 @@ class CheckpointTiles(Strategy):
         model = context.model
         if not self.blocks:
             tiler = Tiler(Checkpointer(self, context), self.tile_size)
-            return Hooks(
+            return InternalHooks(
                 around_forward=tiler.around_forward,
+                on_exit=tiler.graph_breaks.mend,
                 recompute=AutomaticBlocks(tiler, context, self.effort).wrappers(),
                 excludes=CUT_BY_OWN_BATCH,
             )
@@ -65,8 +67,9 @@ class CheckpointTiles(Strategy):
         )
         has_runs = any(len(block.modules) > 1 for block in blocks)
         tiler = Tiler(Checkpointer(self, context, with_glue=has_runs), self.tile_size)
-        return Hooks(
+        return InternalHooks(
             around_forward=tiler.around_forward,
+            on_exit=tiler.graph_breaks.mend,
             recompute=NamedBlocks(self, tiler, model, blocks).wrappers(),
             excludes=CUT_BY_OWN_BATCH,
         )

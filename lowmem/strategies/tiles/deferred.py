@@ -9,6 +9,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from lowmem._torch.hooks import observer
+from lowmem._torch.modes import DisableTorchFunction, DisableTorchFunctionSubclass
+from lowmem._torch.tensors import make_wrapper_subclass
 from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.errors import LowmemError
 from lowmem.strategies.tiles.anatomy import Form
@@ -43,8 +46,8 @@ class PendingOutput(Tensor):
 
     @staticmethod
     def __new__(cls, source: Source, slot: Slot, shape: tuple[int, ...], form: Form) -> "PendingOutput":
-        with torch._C.DisableTorchFunction():
-            made = Tensor._make_wrapper_subclass(
+        with DisableTorchFunction():
+            made = make_wrapper_subclass(
                 cls, shape, dtype=form.dtype, device=form.device, requires_grad=form.requires_grad
             )
             if form.requires_grad:
@@ -59,7 +62,7 @@ class PendingOutput(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _READ_NO_VALUES:
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         first, *others = tensors_in((args, kwargs))
         joins = not others and isinstance(first, PendingOutput) and may_join(func) and torch.is_grad_enabled()
@@ -79,6 +82,7 @@ def computed(value: Any) -> Any:
     )
 
 
+@observer
 def _refuse_gradient(_: Tensor) -> None:
     raise _unseen()
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 import torch
-from torch.nn.modules.conv import _ConvNd
 
+from lowmem._torch.modules import Convolution
 from lowmem.model.chain import Layer
 from lowmem.model.trace import Activation, Call
 from lowmem.strategies.checkpoint.cuts import working_bytes
@@ -23,7 +23,7 @@ def calls_in(call: Call) -> Iterator[Call]:
 def deep_working_bytes(layer: Layer) -> int:
     """Also counts each layer inside a block, where a convolution copies its operands."""
     inner = (
-        bytes_of({*call.inputs, *call.outputs}) * (2 if isinstance(call.module, _ConvNd) else 1)
+        bytes_of({*call.inputs, *call.outputs}) * (2 if isinstance(call.module, Convolution) else 1)
         for call in calls_in(layer.call)
         if not call.children
     )

@@ -5,12 +5,13 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lowmem._torch.hooks import is_from_torch, is_observer
+from lowmem._torch.operators import PADDING_FUNCTIONS
 from lowmem.base.tensors import storage_of
 from lowmem.strategies.tiles.program import Untileable
 
 _SPLITS = ("split", "chunk", "tensor_split")
 _LOOKUPS = ("embedding", "embedding_bag")
-_PADS_TO_THE_LONGEST = ("_pad_packed_sequence", "pad_sequence")
 
 
 class GroupCheck(TorchFunctionMode):
@@ -24,9 +25,9 @@ class GroupCheck(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _PADS_TO_THE_LONGEST:  # The first few are often equally long.
+        if name in PADDING_FUNCTIONS:  # The first few are often equally long.
             raise Untileable("it pads sequences to the longest, which differs from tile to tile")
-        if func is Tensor.register_hook and not _only_watches(args[1]):
+        if func is Tensor.register_hook and not (is_observer(args[1]) or is_from_torch(args[1])):
             raise Untileable("a tensor inside it has a hook, which would be handed the gradients of tiles")
         if name in _LOOKUPS and kwargs.get("scale_grad_by_freq"):
             raise Untileable("its embedding scales gradients by each index's frequency in the whole batch")
@@ -44,9 +45,3 @@ def _takes_first_group(name: str, args: Any, kwargs: dict[str, Any], output: Any
         return False
     rows = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
     return isinstance(rows, slice) and isinstance(rows.stop, int) and rows.stop > len(args[0])
-
-
-def _only_watches(hook: Any) -> bool:
-    """As lowmem's and torch's own hooks do, such as those of its FLOP counter."""
-    origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    return origin.startswith(("lowmem.", "torch."))

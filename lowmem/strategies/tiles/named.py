@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lowmem.base.findings import NoSaving, warn
 from lowmem.core.strategy import Strategy
 from lowmem.errors import ConfigError
 from lowmem.model.blocks import Block
@@ -14,7 +15,6 @@ from lowmem.model.compiling import stops_compiling
 from lowmem.model.patching import Wrapper
 from lowmem.model.snapshot import has_lazy_parameters
 from lowmem.strategies.checkpoint.scope import Member, in_tile, segments_by_member
-from lowmem.strategies.savings_check import warn_of_no_saving
 from lowmem.strategies.tiles.deferred import computed
 from lowmem.strategies.tiles.program import Untileable
 from lowmem.strategies.tiles.tiler import Tiler
@@ -23,7 +23,7 @@ from lowmem.strategies.tiles.tiler import Tiler
 class NamedBlocks:
     def __init__(self, strategy: Strategy, tiler: Tiler, model: nn.Module, blocks: list[Block]) -> None:
         self._strategy, self._tiler, self._model = strategy, tiler, model
-        self.uncompiled = tiler.uncompiled
+        self.graph_breaks = tiler.graph_breaks
         self._segments = segments_by_member(blocks)
         self._awaited: list[Any] = []
         self._judged = False
@@ -65,10 +65,12 @@ class NamedBlocks:
     def _note_one_tile(self) -> None:
         if not self._judged:
             self._judged = True
-            warn_of_no_saving(
-                self._strategy,
-                "the first dimension of a block's input fits in one tile, so the block is only checkpointed. "
-                "Set tile_size below the batch size, and put the samples first.",
+            warn(
+                NoSaving(
+                    self._strategy,
+                    "the first dimension of a block's input fits in one tile, so the block is only "
+                    "checkpointed. Set tile_size below the batch size, and put the samples first.",
+                )
             )
 
     def _name_of(self, member: Member) -> str:

@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.autograd import backward_retains_graph
+from lowmem._torch.compiling import never_compiled
+from lowmem.base.graph import LayerFunction
 from lowmem.errors import LowmemError
-from lowmem.model.compiling import never_compiled
 from lowmem.strategies.tiles.passes import Passes
 from lowmem.strategies.tiles.program import Slot
 
 
-class TilesAndBatchNorm(torch.autograd.Function):
-    """core.graph goes by this name to know that the results come from a layer."""
+class TiledCall(LayerFunction):
+    """One node from a tiled call's inputs and weights to its results."""
 
     @staticmethod
     def forward(ctx: Any, passes: Passes, wanted: list[Slot], *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -34,7 +36,7 @@ class TilesAndBatchNorm(torch.autograd.Function):
                 f"{passes.program.name} is tiled, and its backward makes no graph, so create_graph=True "
                 "cannot differentiate it again. Use CheckpointBlocks() or CheckpointSequential(), which can."
             )
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not backward_retains_graph():
             ctx.passes = None  # While its snapshot lives, the block counts as one that may run again.
         given = {slot: each for slot, each in zip(ctx.wanted, gradients, strict=True) if each is not None}
         return (None, None, *passes.backward(inputs, given)) if given else (None,) * len(ctx.needs_input_grad)
@@ -55,5 +57,5 @@ def _saved_inputs(ctx: Any) -> list[Tensor]:
 
 def compute(passes: Passes, inputs: list[Tensor], wanted: list[Slot]) -> dict[Slot, Tensor]:
     with torch.enable_grad():
-        outputs = TilesAndBatchNorm.apply(passes, wanted, *inputs, *passes.sandbox.weights)
+        outputs = TiledCall.apply(passes, wanted, *inputs, *passes.sandbox.weights)
     return dict(zip(wanted, outputs, strict=True))

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.modes import has_values
 from lowmem.errors import LowmemError
 from lowmem.strategies.checkpoint.record import weights_changed
 from lowmem.strategies.checkpoint.slots import Dropped
@@ -22,7 +23,7 @@ from lowmem.strategies.tiles.anatomy import Anatomy, count_rows, rows_of
 from lowmem.strategies.tiles.memo import Memo
 from lowmem.strategies.tiles.norms import NormCall, Norms
 from lowmem.strategies.tiles.program import Program, Slot
-from lowmem.strategies.tiles.sandbox import Sandbox, discard, has_values, tile_graph
+from lowmem.strategies.tiles.sandbox import Sandbox, discard, tile_graph
 from lowmem.strategies.tiles.statistics import GradientSums, Moments, WholeBatchNorm
 from lowmem.strategies.tiles.tiles import Tiles
 from lowmem.strategies.tiles.totals import Joined, Summed

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowmem._torch.modules import PARAMETERS
 from lowmem.errors import LowmemError
 from lowmem.model.snapshot import copy_structure
 from lowmem.strategies.checkpoint.autocasting import AutocastState
@@ -62,7 +63,7 @@ class Step:
 def _mode_of(module: nn.Module) -> Hashable:
     # A rate counts only as on or off, so that one which is scheduled does not make every call new.
     switches = [bool(value) for value in vars(module).values() if isinstance(value, bool | float)]
-    trained = [weight.requires_grad for weight in module._parameters.values() if weight is not None]
+    trained = [weight.requires_grad for weight in vars(module)[PARAMETERS].values() if weight is not None]
     return *switches, *trained
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lowmem._torch.tensors import is_weight
 from lowmem.base.devices import is_out_of_memory
-from lowmem.base.tensors import is_weight
 from lowmem.model.snapshot import copy_structure
 from lowmem.model.trace import Activation, Call, NeedsBackward, trace
 from lowmem.strategies.checkpoint.scope import Scope, entered

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowmem.base.tensors import size_in_bytes, version
+from lowmem._torch.tensors import version
+from lowmem.base.tensors import size_in_bytes
 from lowmem.errors import LowmemError
 from lowmem.model.snapshot import copy_structure
 from lowmem.strategies.tiles.anatomy import Anatomy, count_rows

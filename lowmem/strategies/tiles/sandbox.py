@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from lowmem._torch.hooks import is_from_torch, is_observer
+from lowmem._torch.modules import BACKWARD_HOOKS, FORWARD_HOOKS, FORWARD_PRE_HOOKS
 from lowmem.base.randomness import RandomState, generator_types
 from lowmem.errors import LowmemError
 from lowmem.model.compiling import all_eager
@@ -18,28 +18,18 @@ from lowmem.strategies.checkpoint.scope import Scope, entered, without_glue
 from lowmem.strategies.checkpoint.slots import Held
 from lowmem.strategies.tiles.program import Program, leaves_of
 
-# lowmem's own hooks only watch, and torch's utilities compute a weight from other weights.
-_HARMLESS_HOOKS = ("lowmem.", "torch.nn.utils.")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
-
-def has_values(tensor: Tensor) -> bool:
-    """False in a dry run."""
-    return not (isinstance(tensor, FakeTensor) or tensor.is_meta)
+_HOOKS = (FORWARD_HOOKS, FORWARD_PRE_HOOKS, *BACKWARD_HOOKS)
 
 
 def has_hooks(module: nn.Module) -> bool:
     hooks = (hook for kind in _HOOKS for hook in getattr(module, kind).values())
-    return any(not _origin(hook).startswith(_HARMLESS_HOOKS) for hook in hooks)
+    # The hooks of torch's utilities only compute a weight from other weights.
+    return not all(is_observer(hook) or is_from_torch(hook, "nn.utils") for hook in hooks)
 
 
 def has_inner_hooks(module: nn.Module) -> bool:
     """Whether a hook on a module beneath this one would be handed tiles, where it expects the batch."""
     return any(has_hooks(inner) for inner in module.modules() if inner is not module)
-
-
-def _origin(hook: Any) -> str:
-    return getattr(hook.func if isinstance(hook, partial) else hook, "__module__", None) or ""
 
 
 def discard(_: Tensor) -> None:
@@ -101,8 +91,6 @@ class Sandbox:
             for module in self._modules:
                 for kind in _HOOKS[:2]:
                     if hooks := getattr(module, kind):
-                        kept = {
-                            key: hook for key, hook in hooks.items() if _origin(hook).startswith("torch.")
-                        }
+                        kept = {key: hook for key, hook in hooks.items() if is_from_torch(hook)}
                         vars(module)[kind] = type(hooks)(kept)
             yield

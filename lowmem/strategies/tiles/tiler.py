@@ -20,7 +20,7 @@ from lowmem.strategies.tiles.run import Run, Settings
 class Tiler:
     def __init__(self, checkpointer: Checkpointer, tile_size: int | None) -> None:
         self.checkpointer, self.tile_size = checkpointer, tile_size
-        self.uncompiled = checkpointer.uncompiled
+        self.graph_breaks = checkpointer.graph_breaks
         self._examiner = Examiner()
         self._run: Run | None = None
         self._referred_to: weakref.WeakSet[Run] = weakref.WeakSet()
@@ -68,7 +68,7 @@ class Tiler:
     ) -> Any:
         """Unless it is the `last` of its run, the result is deferred. May raise Untileable."""
         if has_compiled_parts(module):
-            self.uncompiled.say_that_a_strategy_stops_compiling()
+            self.graph_breaks.say_that_a_strategy_stops_compiling()
         if (scope := current_scope()) is not None:
             scope.close()
         with without_glue():

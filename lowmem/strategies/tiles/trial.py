@@ -10,21 +10,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from lowmem._torch.autograd import Node, active_pack_hook
+from lowmem._torch.hooks import observer
+from lowmem._torch.modes import TorchDispatchMode, has_values
+from lowmem._torch.modules import FORWARD_PRE_HOOKS
+from lowmem._torch.operators import COLLECTIVE_NAMESPACES
+from lowmem._torch.tensors import is_weight, version
 from lowmem.base import graph
 from lowmem.base.constant_noise import ConstantNoise
 from lowmem.base.nested import tensors_in
 from lowmem.base.randomness import generator_state
 from lowmem.base.samples import is_time_first
-from lowmem.base.tensors import active_pack_hook, is_weight, size_in_bytes, storage_of, version
+from lowmem.base.tensors import size_in_bytes, storage_of
 from lowmem.model.snapshot import copy_attributes
 from lowmem.strategies.tiles.bounds import BoundsCheck
 from lowmem.strategies.tiles.groups import GroupCheck
 from lowmem.strategies.tiles.memo import PRODUCTS
 from lowmem.strategies.tiles.norms import NormCall, Norms
 from lowmem.strategies.tiles.program import Program, Slot, Untileable
-from lowmem.strategies.tiles.sandbox import Sandbox, has_values, tile_graph
+from lowmem.strategies.tiles.sandbox import Sandbox, tile_graph
 from lowmem.strategies.tiles.statistics import GradientSums, Moments, WholeBatchNorm
 
 
@@ -93,9 +98,9 @@ def run_trial(
         versions, others = list(map(version, copies)), _other_generators(sandbox)
         for module in filter(is_time_first, program.modules):
             # The sandbox drops this with all else that is written to the module.
-            module._forward_pre_hooks = module._forward_pre_hooks.copy()
+            vars(module)[FORWARD_PRE_HOOKS] = vars(module)[FORWARD_PRE_HOOKS].copy()
             module.register_forward_pre_hook(
-                lambda _, args: trial.lengths.extend(map(len, tensors_in(args[:1])))
+                observer(lambda _, args: trial.lengths.extend(map(len, tensors_in(args[:1]))))
             )
         with BoundsCheck(), steady, watcher, groups, Norms(normalize):
             trial.result, trial.values = program.run(copies, watch_arguments=True)
@@ -124,7 +129,7 @@ class _Watcher(TorchDispatchMode):
                 self._after[storage] = norm
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace in ("c10d", "_c10d_functional"):
+        if func.namespace in COLLECTIVE_NAMESPACES:
             raise Untileable("it talks to other processes, as SyncBatchNorm does")
         if func.overloadpacket is torch.ops.aten.randperm:
             raise Untileable("it draws a permutation, which may shuffle the samples")
@@ -140,7 +145,7 @@ class _Watcher(TorchDispatchMode):
 
 def _check_graph(trial: Trial, own: set[int]) -> None:
     roots = [tensor.grad_fn for tensor in trial.values.values() if tensor.grad_fn is not None]
-    seen: set[graph.Node] = set()
+    seen: set[Node] = set()
     for root in roots:
         seen.update(list(graph.upstream(root, stop=seen.__contains__)))
     leaves = [node.variable for node in seen if hasattr(node, "variable")]

@@ -8,14 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowmem._torch.autograd import in_backward
 from lowmem._torch.fsdp import reduce_unused_too
-from lowmem.base.tensors import in_backward, is_sharded, size_in_bytes
+from lowmem._torch.hooks import observer
+from lowmem._torch.tensors import is_sharded
+from lowmem.base.findings import warn
+from lowmem.base.tensors import size_in_bytes
 from lowmem.chunked_update.optimizer_traits import Granularity, granularity
 from lowmem.core import deferred
-from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
 from lowmem.distributed.launching import launched_count
 from lowmem.distributed.replicas import note_used
-from lowmem.errors import ConfigError, ConflictError, warn
+from lowmem.errors import ConfigError, ConflictError
 from lowmem.model.blocks import has_forward
 from lowmem.model.repeated import repeated_blocks
 from lowmem.storage.optimizer_state import beside
@@ -33,6 +37,8 @@ class Shard(Strategy):
     Each block's weights are gathered only while it runs. The model stays sharded on exit, and the
     optimizer holds the sharded weights.
     """
+
+    _nesting = Nesting.WEIGHTS
 
     def hooks(self, context: Context) -> Hooks:
         if launched_count() == 1:
@@ -145,6 +151,7 @@ def _rebind(optimizer: torch.optim.Optimizer, successors: dict[Any, Tensor]) -> 
                     optimizer.state[new][name] = beside(value, name, new, group) if is_tensor else value
 
 
+@observer
 def _watch_uses(unit: nn.Module, unwatched: dict[str, nn.Parameter], *_: Any) -> None:
     """Gradients arrive at the gathered weights, which are the same objects in every step."""
     for name in list(unwatched):
@@ -169,6 +176,7 @@ def _forward(model: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs
     return output
 
 
+@observer
 def _reshard_without_backward(model: Any, *_: Any) -> None:
     """FSDP keeps the outermost weights whole for a backward that will not come."""
     if not (torch.is_grad_enabled() or model in _in_forward_fn or deferred.are_expected()):

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from lowmem._torch.loaders import forget_persistent_workers, has_persistent_workers, workers_of
 from lowmem.base.randomness import RandomState, generator_types, global_generators, reseed
 from lowmem.distributed.processes import Processes
 from lowmem.training.data.fingerprints import differs_between, fingerprint, of_first_sample
@@ -62,13 +63,13 @@ class DataSharder:
 
     @property
     def has_live_workers(self) -> bool:
-        return getattr(self._data if self._picking is None else self._picking, "_iterator", None) is not None
+        return has_persistent_workers(self._data if self._picking is None else self._picking)
 
     def set_live_workers(self, live: bool) -> None:
         """A loader draws its workers' seed only as it starts them, which shifts the next shuffle."""
         if getattr(self._data, "persistent_workers", False):
             loader = self._picker(slice(0)) if self._by_index and self._processes.count > 1 else self._data
-            loader._iterator = None
+            forget_persistent_workers(loader)
             if live:
                 iter(loader)
 
@@ -196,9 +197,8 @@ def _index_source(loader: "DataLoader[Any]") -> Any:
 
 def _with_indices(loader: "DataLoader[Any]", indices: Iterable[Any]) -> "DataLoader[Any]":
     other = copy.copy(loader)
-    vars(other).update(
-        {"sampler" if loader.batch_sampler is None else "batch_sampler": indices, "_iterator": None}
-    )
+    vars(other)["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
+    forget_persistent_workers(other)
     return other
 
 
@@ -214,7 +214,7 @@ def _without_padding(loader: "DataLoader[Any]") -> "DataLoader[Any]":
 def _started(data: Iterable[Any]) -> Iterator[Any]:
     """A loader's workers leave the process group, whose SIGTERM would kill them before the run is saved."""
     batches = iter(data)
-    for worker in getattr(batches, "_workers", ()) if hasattr(os, "setpgid") else ():
+    for worker in workers_of(batches) if hasattr(os, "setpgid") else ():
         with suppress(OSError):  # One that was not forked cannot be moved.
             os.setpgid(worker.pid, worker.pid)
     return batches

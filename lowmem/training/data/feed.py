@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
+from lowmem.base.findings import warn
 from lowmem.base.nested import describe
 from lowmem.base.randomness import RandomState, global_generators
 from lowmem.distributed.processes import Processes
-from lowmem.errors import ConfigError, require_instance, warn
+from lowmem.errors import ConfigError, require_instance
 from lowmem.step.gradient_sync import NO_BATCH
 from lowmem.training.data.data_sharding import END, DataSharder, generators_in, parts_of
 

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.tensors import local
 from lowmem.base.gradients import HALF_DTYPES, parameters_of
 from lowmem.base.nested import children, map_leaves, rebuild
-from lowmem.base.tensors import is_plain, local
+from lowmem.base.tensors import is_plain
 from lowmem.errors import ConfigError
 from lowmem.storage.eight_bit import is_scales
 from lowmem.storage.optimizer_state import beside, is_per_element

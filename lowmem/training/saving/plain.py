@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.tensors import is_sharded
 from lowmem.base.nested import map_leaves, tensors_in
 from lowmem.base.randomness import without_numpy
-from lowmem.base.tensors import is_plain, is_sharded
+from lowmem.base.tensors import is_plain
 from lowmem.errors import ConfigError
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lowmem.errors import ConfigError, DamagedFile, warn
+from lowmem.base.findings import warn
+from lowmem.errors import ConfigError, DamagedFile
 from lowmem.training.saving import disk, folder
 
 _NAME = re.compile(r"(\d{6,})-step-\d+")

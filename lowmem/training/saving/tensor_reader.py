@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.tensors import offset_in_file
 from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.base.tensors import is_plain
 from lowmem.errors import ConfigError, DamagedFile
@@ -92,7 +93,7 @@ def _entries(path: Path, **options: Any) -> dict[str, Any]:
 
 def _has_offset(tensor: Tensor) -> bool:
     """An older torch leaves it as None."""
-    return is_plain(tensor) and getattr(tensor.untyped_storage(), "_checkpoint_offset", None) is not None
+    return is_plain(tensor) and offset_in_file(tensor) is not None
 
 
 def _read_at_offset(path: Path, entries: dict[str, Any], name: str) -> Any:
@@ -101,9 +102,7 @@ def _read_at_offset(path: Path, entries: dict[str, Any], name: str) -> Any:
         span = 1 + sum((size - 1) * stride for size, stride in strides) if layout.numel() else 0
         flat = torch.empty(span, dtype=layout.dtype, device="cpu")
         with path.open("rb") as file:
-            file.seek(
-                layout.untyped_storage()._checkpoint_offset + layout.storage_offset() * flat.element_size()
-            )
+            file.seek(offset_in_file(layout) + layout.storage_offset() * flat.element_size())
             if file.readinto(flat.view(torch.uint8).numpy().data) != flat.nbytes:
                 raise _damaged(path, f"it ends inside {name!r}")
         return flat.as_strided(layout.shape, layout.stride())

@@ -12,8 +12,9 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.tensors import is_sharded
 from lowmem.base.gradients import row_slices
-from lowmem.base.tensors import is_plain, is_sharded, size_in_bytes
+from lowmem.base.tensors import is_plain, size_in_bytes
 
 _DTYPES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},

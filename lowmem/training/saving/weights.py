@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowmem._torch.modules import EXTRA_STATE
+from lowmem._torch.tensors import is_sharded, local
 from lowmem.base.devices import device_of
-from lowmem.base.tensors import has_shards, is_plain, is_sharded, local
+from lowmem.base.tensors import has_shards, is_plain
 from lowmem.distributed import launching
 from lowmem.distributed.processes import ALONE
 from lowmem.errors import ConfigError
@@ -137,7 +139,7 @@ def _pair_names(entries: dict[str, Any], shapes: dict[str, Any], path: Path) -> 
             f"{name} ({shapes[source]} in the file, {tuple(entries[name].shape)} in the model)"
             for name, source in sources.items()
             if isinstance(entries[name], Tensor)
-            and not (nn.parameter.is_lazy(entries[name]) or name.endswith("_extra_state"))
+            and not (nn.parameter.is_lazy(entries[name]) or name.endswith(EXTRA_STATE))
             and entries[name].shape != shapes[source]
         ],
     }

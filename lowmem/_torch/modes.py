@@ -1,0 +1,54 @@
+"""Modes that see every operator or torch function, and fake tensors, which have shapes but no memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from lowmem._torch.lookup import private
+
+_FAKE, _DISPATCH = "torch._subclasses.fake_tensor", "torch.utils._python_dispatch"
+_DRY_RUNS, _WATCHING = "estimates and budgets", "watching the operators of a forward"
+
+TorchDispatchMode = private(f"{_DISPATCH}:TorchDispatchMode", _WATCHING)
+without_dispatch_modes = private(f"{_DISPATCH}:_disable_current_modes", _WATCHING)
+current_function_mode = private("torch.overrides:_get_current_function_mode", _WATCHING)
+without_top_function_mode = private("torch.overrides:_pop_mode_temporarily", _WATCHING)
+DisableTorchFunction = private("torch._C:DisableTorchFunction", _WATCHING)
+DisableTorchFunctionSubclass = private("torch._C:DisableTorchFunctionSubclass", "tiles and ChunkedLoss")
+
+FakeTensor = private(f"{_FAKE}:FakeTensor", _DRY_RUNS)
+FakeTensorMode = private(f"{_FAKE}:FakeTensorMode", _DRY_RUNS)
+without_fake_mode = private(f"{_FAKE}:unset_fake_temporarily", _DRY_RUNS)
+active_fake_mode = private("torch._guards:detect_fake_mode", _DRY_RUNS)
+FAKE_TENSOR_LOGGER = _FAKE
+NEEDS_VALUES = tuple(
+    private(f"{_FAKE}:{name}", _DRY_RUNS)
+    for name in ("DataDependentOutputException", "DynamicOutputShapeException")
+)
+_FOREACH_TYPES: list[Any] = [
+    private(f"{module}:_foreach_supported_types", _DRY_RUNS)
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils")
+]
+
+
+def is_fake(tensor: object) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False in a dry run, and on the meta device."""
+    return not (is_fake(tensor) or tensor.is_meta)
+
+
+@contextmanager
+def fake_tensors_in_foreach_kernels() -> Iterator[None]:
+    """On a GPU, torch steps all weights at once, with temporaries for all, if it knows their type."""
+    for table in _FOREACH_TYPES:
+        table.append(FakeTensor)
+    try:
+        yield
+    finally:
+        for table in _FOREACH_TYPES:
+            table.remove(FakeTensor)

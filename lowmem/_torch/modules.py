@@ -1,0 +1,26 @@
+"""The private base classes and tables of nn.Module."""
+
+from typing import Any
+
+from torch import nn
+
+from lowmem._torch.lookup import private
+
+BatchNorm = private("torch.nn.modules.batchnorm:_BatchNorm", "recognising BatchNorm")
+NormWithStatistics = private("torch.nn.modules.batchnorm:_NormBase", "recognising BatchNorm")
+Convolution = private("torch.nn.modules.conv:_ConvNd", "recognising convolutions")
+
+# The keys in a module's `__dict__`.
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
+FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+EXTRA_STATE = "_extra_state"  # How the key of `get_extra_state` ends in a state dict.
+
+
+def child_slots(module: nn.Module) -> dict[str, Any]:
+    """Its children by name, with those that are repeated or None."""
+    return module._modules
+
+
+def is_persistent(owner: nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in owner._non_persistent_buffers_set

@@ -1,0 +1,98 @@
+"""The second part of a step: gives a micro-batch its share of the loss, and adds up its gradients."""
+
+import math
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from lowmem.base.samples import count_samples
+from lowmem.core.strategy import Hooks
+from lowmem.loss.loss_share import LossShares, PendingShare
+from lowmem.loss.objective import Outcome, own_scalar
+from lowmem.loss.probe import Adding
+from lowmem.step.gradient_sync import GradientSync, idle_backward
+from lowmem.step.setup import Setup
+from lowmem.step.update import UpdatePolicy
+from lowmem.step.window import AccumulationWindow, RunningLoss
+
+
+class Backward:
+    """Runs the backward pass of each micro-batch, and keeps the window that they add up in."""
+
+    def __init__(self, setup: Setup, parts: Hooks, policy: UpdatePolicy, sync: GradientSync) -> None:
+        self._policy, self._sync = policy, sync
+        self.shares = LossShares(parts.weight_fn)
+        self.window = AccumulationWindow()
+        self._postponed: Tensor | None = None  # The loss whose backward the update will run.
+        self._in_fp16 = bool(parts.loss_scale) or any(each.dtype == torch.float16 for each in setup.weights)
+
+    def __call__(
+        self,
+        outcome: Outcome,
+        micro_batch: Any,
+        of_batch: RunningLoss,
+        expected_passes: int,
+        probe: Callable[[], Adding | None],
+    ) -> Tensor:
+        """Add the loss to the window and to `of_batch`, and return a detached copy of it.
+
+        `expected_passes` is how many micro-batches the update is likely to have, in all processes.
+        """
+        window, loss, samples = self.window, outcome.loss, count_samples(micro_batch)
+        value = own_scalar(loss)
+        found: tuple[float, bool] | PendingShare = 1.0, True
+        if expected_passes > 1:
+            is_first = not window.running.micro_batches
+            found = self.shares.weigh(
+                loss, micro_batch, samples, is_first, probe, self._largest_unread_share()
+            )
+        if isinstance(found, PendingShare):
+            kept = cast(Tensor, found.or_zero(value))
+            of_batch.add(kept, found.share, counted=True)
+            self._policy.watch(kept)
+            window.add_unread(kept, found, outcome.scalars, samples)
+            window.unit = window.unit or found.most * expected_passes
+            self._scaled(loss, found.share / window.unit).backward()
+            return value
+        share, counted = found
+        if share:  # A fully masked micro-batch has no share, and its loss is 0/0.
+            of_batch.add(value, share, counted)
+            self._policy.watch(value)
+            window.add(value, share, counted, outcome.scalars, samples)
+        self.run(loss, share, counted, expected_passes)
+        return value
+
+    def run(self, loss: Tensor, share: float, counted: bool, expected_passes: int) -> None:
+        """With a share of 0, it only takes part in the other processes' communication."""
+        largest, counted = self._sync.heaviest(share, counted)
+        if largest:
+            self.window.fit_unit(largest, counted, expected_passes, self._policy.parameters())
+        if share and self._policy.in_backward:
+            self._postponed = loss
+        elif share:
+            self._scaled(loss, share / self.window.unit).backward()
+        elif self._sync.in_lockstep:
+            idle_backward(loss)
+
+    def take_postponed(self, joined: AccumulationWindow) -> Tensor | None:
+        """The loss for an update in backward, scaled to its share among all processes."""
+        loss, self._postponed = self._postponed, None
+        return None if loss is None else self._scaled(loss, self.window.running.total_share / joined.unit)
+
+    def reset(self) -> None:
+        self._policy.clear_gradients()
+        self.window, self._postponed = AccumulationWindow(), None
+
+    def _largest_unread_share(self) -> float:
+        """The largest share that backward can run with before the host has read it."""
+        if self._sync.in_lockstep or self._policy.in_backward:
+            return 0.0
+        # fp16 gradients need a true unit, so the first share is read, and any that may outgrow it.
+        return self.window.unit if self._in_fp16 else math.inf
+
+    @torch.enable_grad()
+    def _scaled(self, loss: Tensor, factor: float | Tensor) -> Tensor:
+        loss = loss * factor if isinstance(factor, Tensor) or factor != 1 else loss
+        return self._policy.scaler.scale(loss) if self._policy.scaler else loss

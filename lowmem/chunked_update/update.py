@@ -107,8 +107,12 @@ class ChunkedUpdate:
                 synchronize(self.device)  # The caller may read the state, whose copies were not awaited.
 
         run_as_step(self.optimizer, step)
-        for rounder in filter(None, (self.narrower, self.quantizer)):
+        for rounder in self.rounders:
             rounder.finish_round()
+
+    @property
+    def rounders(self) -> list[StochasticRounder]:
+        return [each for each in (self.narrower, self.quantizer) if each is not None]
 
     @cached_property
     def granularity(self) -> Granularity:

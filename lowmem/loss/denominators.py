@@ -126,6 +126,10 @@ class _Reader:
         if (total_weight := saved_argument(node, "total_weight")) is not None:
             # The operand has a row of classes, or of features, for each label.
             labels = math.prod(shape) // max(1, shape[min(1, len(shape) - 1)]) if shape else 1
+            if total_weight.is_cuda and saved_argument(node, "weight") is not None:
+                # Backward runs before the host knows that every class weight was 0, and would give 0/0.
+                divisor, total_weight = total_weight.data, total_weight.clone()
+                divisor.masked_fill_(divisor == 0, 1)
             return _counted_by(Term(node, standard=True), total_weight, labels)
         per_sample = graph.kind(node) in _MARGIN_LOSSES and len(shape) > 1
         return Term(node, shape[0] if per_sample else math.prod(shape), counted=True, standard=True)

@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 import torch
 
 from lowmem._torch.allocators import cuda_history_is_on, cuda_snapshot, record_cuda_history
-from lowmem.errors import ConfigError
 from lowmem.measuring.allocation_log import Allocation, Overhead, address_of
 from lowmem.measuring.cuda_workspaces import held_by_cublas, in_whole_blocks
 
 _LARGEST_SMALL_BLOCK = 2**20  # From a larger one, the allocator splits off no remainder of up to this size.
 _UNEXPLAINED = -1  # The address of what the allocator counts beyond the blocks as they are read here.
 _COUNTED = ("alloc", "free_requested")
+
+
+class HistoryTooShort(Exception):
+    """The history that the user is recording has kept too few events."""
 
 
 class _Mark(NamedTuple):
@@ -84,10 +87,7 @@ def _latest(history: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
     """From just after the last allocation or free that is not among the latest `count`."""
     counted = [-1, *(index for index, entry in enumerate(history) if entry["action"] in _COUNTED)]
     if len(counted) <= count:
-        raise ConfigError(
-            "lowmem reads CUDA's memory history, and the one that is being recorded has dropped some of this "
-            "step. Raise max_entries in _record_memory_history, or measure before or after recording."
-        )
+        raise HistoryTooShort
     return history[counted[-count - 1] + 1 :]
 
 

@@ -1,5 +1,6 @@
 """Memory that CUDA's allocator and libraries take beside a kernel's outputs, which a dry run cannot see."""
 
+import gc
 import os
 import re
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.modes import DisableTorchFunction
 from lowmem._torch.operators import FUSED_ADDMM
-from lowmem.base.tensors import size_in_bytes
+from lowmem.base.tensors import is_plain, size_in_bytes
+from lowmem.measuring.allocation_log import address_of
 
 aten = torch.ops.aten
 _THREADS = 2  # cuBLAS has workspaces for each thread, and backward runs on one of its own.
@@ -39,9 +42,17 @@ def cublas_workspaces(device: torch.device) -> list[int]:
 
 
 def held_by_cublas(device: torch.device) -> dict[int, int]:
-    """The size at each address. Nothing tells a workspace from a tensor but the size that was asked for."""
+    """The size at each address. A workspace is a block of its size that no tensor owns."""
     segments = [each for each in torch.cuda.memory_snapshot() if each["device"] == device.index]
-    blocks = [block for each in segments for block in each["blocks"] if block["state"] == "active_allocated"]
+    with DisableTorchFunction():
+        tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor) and is_plain(each)]
+        owned = {address_of(each) for each in tensors if each.is_cuda}
+    blocks = [
+        block
+        for each in segments
+        for block in each["blocks"]
+        if block["state"] == "active_allocated" and block["address"] not in owned
+    ]
     return {
         block["address"]: block["size"]
         for size in cublas_workspaces(device)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem._torch.autograd import in_backward
 from lowmem._torch.modes import (
     FAKE_TENSOR_LOGGER,
     FakeTensorMode,
@@ -20,17 +19,14 @@ from lowmem._torch.modes import (
 )
 from lowmem._torch.operators import READ_SCALAR
 from lowmem._torch.shape_rules import MISSING_RULES
-from lowmem.measuring.allocation_log import Allocation, Overhead
-from lowmem.measuring.cuda_workspaces import cublas_workspaces, uses_cublas
 from lowmem.measuring.storage_log import StorageLog
-from lowmem.measuring.workspaces import with_kept_workspace, workspace_bytes
+from lowmem.measuring.workspaces import with_kept_workspace
 
 aten = torch.ops.aten
-_WORKSPACE_ADDRESS = -1
 
 
 class DryLog(StorageLog):
-    """Adds the workspaces that kernels would take, by rule.
+    """The log of a run on fake tensors.
 
     Attributes:
         in_model: Whether the user's forward is running. A value that it reads may steer it, and so
@@ -41,7 +37,6 @@ class DryLog(StorageLog):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.in_model = self.between_nodes = False
-        self._multiplying: set[bool] = set()  # Whether forward has used cuBLAS, and whether backward has.
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -57,16 +52,6 @@ class DryLog(StorageLog):
                 yield
         finally:
             logger.disabled = was_disabled
-
-    def note_call(self, func: Any, args: Any, output: Any) -> None:
-        super().note_call(func, args, output)
-        if self.device.type == "cuda" and uses_cublas(func) and in_backward() not in self._multiplying:
-            self._multiplying.add(in_backward())
-            self.events.append(Overhead(sum(cublas_workspaces(self.device))))
-        if extra := workspace_bytes(func, args, output, self.device):
-            self.events += [
-                Allocation(_WORKSPACE_ADDRESS, size, self._operations) for size in (extra, -extra)
-            ]
 
 
 class _Tracker(TorchDispatchMode):

@@ -8,21 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.autograd import in_backward
 from lowmem._torch.modes import TorchDispatchMode
 from lowmem.base.nested import tensors_in
 from lowmem.base.tensors import storage_of
-from lowmem.measuring.allocation_log import Allocation
-from lowmem.measuring.cuda_workspaces import in_whole_blocks
+from lowmem.measuring.allocation_log import Allocation, Overhead
+from lowmem.measuring.cuda_workspaces import cublas_workspaces, in_whole_blocks, uses_cublas
+from lowmem.measuring.workspaces import workspace_bytes
+
+_WORKSPACE_ADDRESS = -1
 
 
 class StorageLog:
-    """Stands in for an AllocationLog. It cannot see what a kernel takes and frees again."""
+    """Stands in for an AllocationLog. It cannot see kernels' workspaces, and adds them by rule."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.events: list[Any] = []
         self._live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._operations = 0
+        self._multiplying: set[bool] = set()  # Whether forward has used cuBLAS, and whether backward has.
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -47,6 +52,13 @@ class StorageLog:
                 self._live.add(storage)
                 self.events.append(Allocation(id(storage), size, self._operations))
                 weakref.finalize(storage, self.events.append, Allocation(id(storage), -size))
+        if self.device.type == "cuda" and uses_cublas(func) and in_backward() not in self._multiplying:
+            self._multiplying.add(in_backward())
+            self.events.append(Overhead(sum(cublas_workspaces(self.device))))
+        if extra := workspace_bytes(func, args, output, self.device):
+            self.events += [
+                Allocation(_WORKSPACE_ADDRESS, size, self._operations) for size in (extra, -extra)
+            ]
 
 
 class _Noting(TorchDispatchMode):

@@ -127,6 +127,9 @@ class UpdatePolicy:
         step, self._unconfirmed = self._unconfirmed, None
         if made := step is not None and step.was_made():
             self._count_update()
+        elif self.chunked is not None:
+            for rounder in self.chunked.rounders:
+                rounder.take_back_round()
         return made
 
     def _apply(self, factor: float | Tensor, norm: Tensor | None, sweep: Sweep | None) -> None:

@@ -22,6 +22,10 @@ class StochasticRounder:
         self._rounds += 1
         self._noise, self._uses = {}, 0
 
+    def take_back_round(self) -> None:
+        """For an update that turned out to be skipped."""
+        self._rounds -= 1
+
     def rounded(self, exact: Tensor, dtype: torch.dtype) -> Tensor:
         """Round fp32 `exact` in place to values that `dtype` holds: up or down, by how near each is."""
         limits = torch.finfo(dtype)

@@ -10,7 +10,7 @@ from lowmem.base.samples import SPLIT_FN_ADVICE, count_samples, is_time_first, s
 from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
 from lowmem.errors import ConfigError, require_count, require_function
 from lowmem.loss.loss_share import EXACT_ALTERNATIVE
-from lowmem.strategies.savings_check import judged_once
+from lowmem.strategies.savings_check import SavingsCheck
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -50,7 +50,7 @@ class GradientAccumulation(Strategy):
             split=splitter.split,
             batches_per_update=steps,
             weight_fn=self.weight_fn,
-            around_forward=judged_once(self, context, splitter.freed),
+            around_forward=SavingsCheck(self, context).of_activations(splitter.freed),
             wrap=dict.fromkeys(time_first, splitter.refuse_split_sequences),
         )
 

@@ -22,7 +22,7 @@ from lowmem.model.compiling import has_compiled_parts
 from lowmem.model.patching import Wrapper
 from lowmem.storage.rounding import StochasticRounder
 from lowmem.strategies.optimizer.checks import update_part
-from lowmem.strategies.savings_check import judged_once
+from lowmem.strategies.savings_check import SavingsCheck
 
 _AUTOCAST_SCALE = 2.0**16  # GradScaler's default.
 
@@ -61,8 +61,8 @@ class Autocast(Strategy):
                 "into NaN. Call model.float() first, or use Half(), which trains fp16 weights safely."
             )
         # Each 16-bit activation frees its own size, and each weight's cast copy is new.
-        judge = judged_once(
-            self, context, lambda activations, cast_weights: activations - cast_weights, dtype
+        judge = SavingsCheck(self, context).of_activations(
+            lambda activations, cast_weights: activations - cast_weights, dtype
         )
         return Hooks(
             autocast=dtype,

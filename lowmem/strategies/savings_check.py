@@ -1,11 +1,11 @@
-"""Judges from a first forward whether a strategy that shrinks activations can be worth its while."""
+"""Warns, once, if a strategy's first forward in training shows that it saves next to nothing."""
 
 from collections import Counter
 from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lowmem._torch.saved_tensors import is_spent, saved_by
 from lowmem._torch.tensors import is_weight
@@ -18,121 +18,114 @@ from lowmem.base.tensors import size_in_bytes, storage_of
 from lowmem.core.strategy import Context, Strategy
 from lowmem.model.patching import Wrapper
 
-_WORTHWHILE_SHARE = 0.05
-_NOTICEABLE_BYTES = 8 * 2**20
+WORTHWHILE_SHARE = 0.05
 LARGEST_GRAPH_SHARE = 0.75  # Nothing is freed inside a compiled graph, so one that holds more sets the peak.
-_NO_STATE = "this optimizer keeps no state of the weights' size. Remove the strategy."
+_NOTICEABLE_BYTES = 8 * 2**20
 
 
-def weights_and_state(context: Context) -> int:
-    settings = context.optimizer.defaults if context.optimizer is not None else {}
-    moments = 2 if "betas" in settings else int(bool(settings.get("momentum")))
-    weights = context.model.parameters()
-    return sum(size_in_bytes(weight) * (2 + moments if weight.requires_grad else 1) for weight in weights)
+class SavingsCheck:
+    """Decides when one strategy is judged and what counts as a saving. The strategy says what it freed."""
 
+    def __init__(self, strategy: Strategy, context: Context) -> None:
+        self._strategy, self._context = strategy, context
+        self.is_done = False
 
-def weights_dominate(freed: int, context: Context) -> str | None:
-    fixed = weights_and_state(context)
-    if freed >= _WORTHWHILE_SHARE * (fixed + freed):
-        return None
-    return (
-        f"it frees {format_size(max(freed, 0))} of activations, while weights, gradients and optimizer state "
-        f"take {format_size(fixed)}. Where weights dominate, use StepInBackward(), OffloadOptimizer() "
-        "or Half(torch.bfloat16)."
-    )
+    @property
+    def in_training(self) -> bool:
+        """A call in eval mode may run under NoGrad, which is no fault of this strategy."""
+        return self._context.in_step or self._context.model.training
 
+    def conclude(self, complaint: str | None) -> None:
+        """`complaint` says why nothing was saved and what to do. Only the first conclusion counts."""
+        was_done, self.is_done = self.is_done, True
+        if complaint and not was_done:
+            warn(NoSaving(self._strategy, complaint))
 
-def judged_once(
-    strategy: Strategy,
-    context: Context,
-    freed: Callable[[int, int], int | None],
-    unless_in: torch.dtype | None = None,
-) -> Wrapper:
-    """A forward wrapper for a strategy that narrows activations, unless the model is in that dtype already.
+    def after_first_forward(
+        self, complain: Callable[[Any], str | None], is_due: Callable[[], Any]
+    ) -> Wrapper:
+        """A wrapper that concludes with `complain(output)` after the first forward for which `is_due`."""
 
-    `freed` is given the bytes kept for backward: activations, and cast weights.
-    """
-    judged = False
+        def forward(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            output = call(*args, **kwargs)
+            if not self.is_done and torch.is_grad_enabled() and is_due():
+                self.conclude(complain(output))
+            return output
 
-    def forward(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal judged
-        output = call(*args, **kwargs)
-        if not judged and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            judged = True
-            if {weight.dtype for weight in context.model.parameters()} == {unless_in}:
-                warn(NoSaving(strategy, f"the model is in {unless_in} already. Remove the strategy."))
-                return output
-            if unless_in is not None and torch.is_autocast_enabled(device_of(context.model).type):
-                warn(NoSaving(strategy, "the loop runs under autocast already. Remove one of the two."))
-                return output
-            kept = (
-                _kept_for_backward(output, context)
-                if weights_and_state(context) >= _NOTICEABLE_BYTES
-                else None
-            )
+        return forward
+
+    def known_in_advance(self, complaint: str) -> Wrapper:
+        return self.after_first_forward(lambda _: complaint, lambda: self.in_training)
+
+    def of_activations(
+        self, freed: Callable[[int, int], int | None], to_dtype: torch.dtype | None = None
+    ) -> Wrapper:
+        """For a strategy that frees `freed(activations, cast_weights)` of the bytes kept for backward."""
+        model = self._context.model
+
+        def complain(output: Any) -> str | None:
+            if {weight.dtype for weight in model.parameters()} == {to_dtype}:
+                return f"the model is in {to_dtype} already. Remove the strategy."
+            if to_dtype is not None and torch.is_autocast_enabled(device_of(model).type):
+                return "the loop runs under autocast already. Remove one of the two."
+            kept = _kept_for_backward(output, model) if self.fixed_bytes() >= _NOTICEABLE_BYTES else None
             saving = freed(*kept) if kept else None
-            if saving is not None and (reason := weights_dominate(saving, context)):
-                warn(NoSaving(strategy, reason))
-        return output
+            return None if saving is None else self.weights_dominate(saving)
 
-    return forward
+        return self.after_first_forward(complain, lambda: not torch.compiler.is_compiling())
 
+    def of_weight_copies(self, what: str, copies: int = 1) -> Wrapper:
+        """For a strategy that frees `what`, which is `copies` times as large as the trained weights."""
+        model = self._context.model
 
-def judged_by_activations(strategy: Strategy, context: Context, what: str, copies: int = 1) -> Wrapper:
-    """A forward wrapper for a strategy that lowers no peak that activations set.
-
-    It frees at most `what`, which is `copies` times as large as the trained weights.
-    """
-    judged = False
-
-    def forward(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal judged
-        output = call(*args, **kwargs)
-        if not judged and context.in_step and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            judged = True
-            activations = sum(_kept_for_backward(output, context) or ())
-            freed = copies * sum(
-                size_in_bytes(each) for each in context.model.parameters() if each.requires_grad
+        def complain(output: Any) -> str | None:
+            activations = sum(_kept_for_backward(output, model) or ())
+            freed = copies * sum(size_in_bytes(each) for each in model.parameters() if each.requires_grad)
+            if activations < _NOTICEABLE_BYTES or freed >= WORTHWHILE_SHARE * activations:
+                return None
+            return (
+                f"it frees {format_size(freed)} of {what}, while activations take "
+                f"{format_size(activations)}. Where activations dominate, use CheckpointSequential()."
             )
-            if activations >= _NOTICEABLE_BYTES and freed < _WORTHWHILE_SHARE * activations:
-                warn(
-                    NoSaving(
-                        strategy,
-                        f"it frees {format_size(freed)} of {what}, while activations take "
-                        f"{format_size(activations)}. Where activations dominate, use "
-                        "CheckpointSequential().",
-                    )
-                )
-        return output
 
-    return forward
+        return self.after_first_forward(
+            complain, lambda: self._context.in_step and not torch.compiler.is_compiling()
+        )
 
+    def of_optimizer_state(self, moments: Sized | None) -> Wrapper | None:
+        """`moments` is None where the optimizer's state is unknown."""
+        if moments is None:
+            return None
+        if not len(moments):
+            return self.known_in_advance(
+                "this optimizer keeps no state of the weights' size. Remove the strategy."
+            )
+        return self.of_weight_copies("optimizer state", len(moments))
 
-def judged_by_state(strategy: Strategy, context: Context, moments: Sized | None) -> Wrapper | None:
-    """For a strategy that frees optimizer state. `moments` is None where that state is unknown."""
-    if moments is None:
-        return None
-    if not len(moments):
-        return warning_in_first_step(strategy, context, _NO_STATE)
-    return judged_by_activations(strategy, context, "optimizer state", len(moments))
+    def weights_dominate(self, freed: int) -> str | None:
+        """The complaint, if freeing this many bytes of activations is not worthwhile."""
+        fixed = self.fixed_bytes()
+        if freed >= WORTHWHILE_SHARE * (fixed + freed):
+            return None
+        return (
+            f"it frees {format_size(max(freed, 0))} of activations, while weights, gradients and optimizer "
+            f"state take {format_size(fixed)}. Where weights dominate, use StepInBackward(), "
+            "OffloadOptimizer() or Half(torch.bfloat16)."
+        )
 
-
-def warning_in_first_step(strategy: Strategy, context: Context, reason: str) -> Wrapper:
-    """A forward wrapper for a strategy that is known from the start to save nothing."""
-    warned = False
-
-    def forward(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal warned
-        if not warned and (context.in_step or (context.model.training and torch.is_grad_enabled())):
-            warned = True
-            warn(NoSaving(strategy, reason))
-        return call(*args, **kwargs)
-
-    return forward
+    def fixed_bytes(self) -> int:
+        """Those of the weights, their gradients and their optimizer state."""
+        optimizer, weights = self._context.optimizer, self._context.model.parameters()
+        settings = optimizer.defaults if optimizer is not None else {}
+        moments = 2 if "betas" in settings else int(bool(settings.get("momentum")))
+        return sum(size_in_bytes(weight) * (2 + moments if weight.requires_grad else 1) for weight in weights)
 
 
-def _kept_for_backward(output: Any, context: Context) -> tuple[int, int] | None:
-    """None where hooks, such as a checkpoint's, hide what is kept, or a backward has freed it."""
+def _kept_for_backward(output: Any, model: nn.Module) -> tuple[int, int] | None:
+    """The bytes of activations and of cast weights that the output's graph keeps.
+
+    None where hooks, such as a checkpoint's, hide what is kept, or a backward has freed it.
+    """
     tensors = list(tensors_in(output))
     roots = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
     for node in {node for root in roots for node in graph.upstream(root)}:
@@ -143,7 +136,7 @@ def _kept_for_backward(output: Any, context: Context) -> tuple[int, int] | None:
                 return None
             if isinstance(saved.data, Tensor):
                 tensors.append(saved.data)
-    weights = list(context.model.parameters())
+    weights = list(model.parameters())
     own = {storage_of(weight) for weight in weights}
     uncast = Counter(tuple(sorted(weight.shape)) for weight in weights)
     sizes = [0, 0]

@@ -83,7 +83,7 @@ class Loop:
             step_before = self.run.step
             self.stepping.step(feed.peek())
             feed.advance()
-            if self.is_watched or self.run.step + 1 == self.length.max_steps:
+            if self.is_watched or feed.may_read_the_run or self.run.step + 1 == self.length.max_steps:
                 self.stepping.confirm()  # Otherwise the next batch is loaded first, while the device works.
             self.bar.advance(self.run.history)
             self._after_any_update(step_before)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from lowmem.base.nested import tensors_in
 from lowmem.core.strategy import Hooks
 from lowmem.errors import ConfigError, LowmemError
 from lowmem.measuring.allocation_log import Allocation, AllocationLog
-from lowmem.measuring.cuda_log import CudaLog
+from lowmem.measuring.cuda_log import CudaLog, HistoryTooShort
 from lowmem.measuring.dry_run import DryLog, fake_like
 from lowmem.measuring.meter import cuda_views, reset_allocator_peak
 from lowmem.measuring.storage_log import StorageLog
@@ -85,8 +85,15 @@ def record_real(
     job: Job, first: FirstStep | None = None, make: Make = real_copy
 ) -> tuple[list[Any], dict[str, int] | None]:
     """The events of real steps, and on CUDA the allocator's and driver's own figures."""
-    log, views = _log_for(job.device), None
-    marker = _Marker(job, log, first)
+    with suppress(HistoryTooShort):
+        return _record_in(_log_for(job.device), job, first, make)
+    return _record_in(StorageLog(job.device), job, first, make)
+
+
+def _record_in(
+    log: Log, job: Job, first: FirstStep | None, make: Make
+) -> tuple[list[Any], dict[str, int] | None]:
+    marker, views = _Marker(job, log, first), None
     with undisturbed(job), log.recording(), counting_offloaded() as away, staged(job, marker, make) as stage:
         lent: Counter[int | None] = Counter()  # A batch that is on the GPU already is not copied.
         for tensor in {each for each in tensors_in(stage.batch) if is_lent(each)}:

@@ -132,3 +132,26 @@ def test_the_default_optimizer_is_fused_where_the_weights_allow():
     assert not is_fused(mlp(), "cpu")
     assert not is_fused(transposed, "cuda")
     assert not is_fused(nn.Linear(4, 4, dtype=torch.cfloat), "cuda")
+
+
+@pytest.mark.filterwarnings("ignore:An update was skipped")
+def test_a_generator_sees_the_run_as_it_is_after_a_skip():
+    model, seen = network(), []
+    trainer = lowmem.Trainer(model, forward_fn=norm_of_output)
+
+    def data():
+        for batch in batches(["good", "bad loss", "good"]):
+            seen.append((trainer.step, bool(model[1].running_mean.isfinite().all())))
+            yield batch
+
+    trainer.fit(data())
+    assert seen == [(0, True), (1, True), (1, True)]
+
+
+@pytest.mark.filterwarnings("ignore::lowmem.LowmemWarning")
+def test_a_skip_does_not_shift_later_rounding():
+    start, (first, bad, last), ends = network(), batches(["good", "bad loss", "good"]), []
+    for data in ([first, bad, last], [first, last]):
+        ends.append(copy.deepcopy(start))
+        lowmem.Trainer(ends[-1], [lowmem.Half(torch.bfloat16)], forward_fn=norm_of_output).fit(data)
+    assert all(map(torch.equal, *(each.parameters() for each in ends)))

@@ -14,8 +14,9 @@ import lowmem
 from lowmem.base.cuda_settings import without_tf32
 from lowmem.measuring.allocation_log import Allocation, Overhead
 from lowmem.measuring.cuda_log import CudaLog
+from lowmem.measuring.cuda_workspaces import cublas_workspaces, held_by_cublas
 from lowmem.trials import parking
-from tests.cuda.support import MIB, from_nothing, on_cuda, real_only, workspace_bytes
+from tests.cuda.support import MIB, from_nothing, on_cuda, real_only, take_workspaces, workspace_bytes
 from tests.cuda.test_contract import convolutions, language
 from tests.support import assert_same_state, classify, labelled, mlp, peak_of, squared_output, tiny_model
 
@@ -254,3 +255,24 @@ def test_autotuning_stays_out_of_a_budgets_peak(monkeypatch):
             [batch, [each[:61] for each in batch]]
         )
     assert peak() <= budget
+
+
+def test_a_tensor_of_a_workspaces_size_is_not_taken_for_one():
+    with from_nothing():
+        lookalike = torch.empty(cublas_workspaces(CUDA)[0], dtype=torch.uint8, device="cuda")
+        assert held_by_cublas(CUDA) == {}
+        take_workspaces()
+        assert len(held_by_cublas(CUDA)) >= 2
+        assert lookalike.data_ptr() not in held_by_cublas(CUDA)
+
+
+@pytest.mark.parametrize("settings", [{"enabled": "state"}, {"max_entries": 20}], ids=str)
+def test_a_history_that_keeps_too_little_does_not_stop_a_report(settings):
+    model, batch, forward_fn = mlp(4, 64), labelled(2048), classify
+    expected = lowmem.profile(model, batch, forward_fn=forward_fn).peak_bytes
+    torch.cuda.memory._record_memory_history(context=None, **settings)
+    try:
+        found = lowmem.profile(model, batch, forward_fn=forward_fn).peak_bytes
+    finally:
+        torch.cuda.memory._record_memory_history(None)
+    assert found == pytest.approx(expected, rel=0.1)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.data import DataLoader
 
 import lowmem
 from tests.cuda.support import counting_waits, gpu, on_cuda, simulated_only
@@ -64,6 +65,9 @@ LOSSES = {
     "cross-entropy": classify,
     "class weights": lambda model, batch: F.cross_entropy(
         model(batch[0]), batch[1], torch.arange(1.0, 5, device=batch[0].device)
+    ),
+    "a class weight of 0": lambda model, batch: F.cross_entropy(
+        model(batch[0]), batch[1].clamp(min=0), torch.arange(4.0, device=batch[0].device)
     ),
     "smoothing": lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], label_smoothing=0.1),
     "two terms": lambda model, batch: (
@@ -185,11 +189,12 @@ def test_the_next_batch_is_loaded_while_the_device_works(fused):
         gpu.runtime.launch(torch.cuda.current_stream().cuda_stream, 0.1)
         ends.append(torch.cuda.current_stream().record_event())
 
-    def data():
-        for _ in range(3):
-            busy.extend(not end.query() for end in ends[-1:])
-            yield batch
+    def collate(_):
+        busy.extend(not end.query() for end in ends[-1:])
+        return batch
 
     optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
-    lowmem.Trainer(model, forward_fn=classify, optimizer=optimizer).fit(data())
+    lowmem.Trainer(model, forward_fn=classify, optimizer=optimizer).fit(
+        DataLoader(range(3), collate_fn=collate)
+    )
     assert busy == [True, True]

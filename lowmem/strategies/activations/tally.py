@@ -1,22 +1,20 @@
 """Counts what a packer freed in the first forward, to warn where that is next to nothing."""
 
 import math
-from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from lowmem._torch.autograd import Node, in_backward
 from lowmem._torch.saved_tensors import is_spent, saved_by
 from lowmem.base import graph
-from lowmem.base.findings import NoSaving, warn
 from lowmem.base.nested import tensors_in
 from lowmem.base.sizes import format_size
 from lowmem.core.strategy import Context, Strategy
 from lowmem.saved_tensors.slots import SavedSlot
-from lowmem.strategies.savings_check import LARGEST_GRAPH_SHARE, weights_dominate
-
-_WORTHWHILE_SHARE = 0.05
+from lowmem.strategies.savings_check import (
+    LARGEST_GRAPH_SHARE,
+    WORTHWHILE_SHARE,
+    SavingsCheck,
+)
 
 
 class PackedBytes:
@@ -25,19 +23,12 @@ class PackedBytes:
     """
 
     def __init__(self, strategy: Strategy, context: Context, advice: str) -> None:
-        self._strategy, self._context, self._advice = strategy, context, advice
-        self._judged = False
+        self._check, self._advice = SavingsCheck(strategy, context), advice
         self.seen = self.kept = 0
-
-    def around_forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        output = call(*args, **kwargs)
-        # An eval-mode call may have run under NoGrad, which is no fault of this strategy.
-        trains = self.seen or self._context.in_step or self._context.model.training
-        if not self._judged and trains and torch.is_grad_enabled() and not in_backward():
-            self._judged = True
-            if complaint := _in_one_compiled_graph(output) or self._complaint():
-                warn(NoSaving(self._strategy, complaint))
-        return output
+        self.around_forward = self._check.after_first_forward(
+            lambda output: _in_one_compiled_graph(output) or self._complaint(),
+            is_due=lambda: (self.seen or self._check.in_training) and not in_backward(),
+        )
 
     def _complaint(self) -> str | None:
         if not self.seen:
@@ -47,9 +38,9 @@ class PackedBytes:
                 "first. Remove those, or this strategy."
             )
         freed = self.seen - self.kept
-        if freed < _WORTHWHILE_SHARE * self.seen:
+        if freed < WORTHWHILE_SHARE * self.seen:
             return f"it frees {format_size(freed)} of {format_size(self.seen)}. {self._advice}"
-        return weights_dominate(freed, self._context)
+        return self._check.weights_dominate(freed)
 
 
 def _in_one_compiled_graph(output: Any) -> str | None:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowmem.base.findings import NoSaving, warn
 from lowmem.core.strategy import Context, Strategy
 from lowmem.errors import ConfigError
 from lowmem.model.compiling import GraphBreaks, stops_compiling
@@ -16,6 +15,7 @@ from lowmem.strategies.checkpoint import kv_cache
 from lowmem.strategies.checkpoint.frame import Frame
 from lowmem.strategies.checkpoint.savings import Savings
 from lowmem.strategies.checkpoint.scope import Scope, Segment, current_scope, entered, in_tile, without_glue
+from lowmem.strategies.savings_check import SavingsCheck
 
 CUT_BY_OWN_BATCH = {
     "shard": "each process would divide the work by its own batch, and they would wait for each other's "
@@ -34,12 +34,12 @@ class Checkpointer:
                 f"{strategy!r} cannot recompute TorchScript modules, whose state is out of Python's reach. "
                 "Pass the model as it was before torch.jit.script or torch.jit.trace."
             )
-        self._strategy, self._context, self._with_glue = strategy, context, with_glue
+        self._context, self._with_glue = context, with_glue
         self.graph_breaks = GraphBreaks(strategy, context.model, _TO_STAY_COMPILED)
         self._outside_forward = Scope()  # For blocks that the user's loop calls directly.
         self._verified: set[Segment] = set()
         self._savings: Savings | None = None
-        self._judged = False
+        self.check = SavingsCheck(strategy, context)
         self._lazy = has_lazy_parameters(context.model)
         self._skips_cache = context.forward_fn is None and kv_cache.builds_cache(context.model)
 
@@ -49,17 +49,14 @@ class Checkpointer:
             return call(*args, **kwargs)
         if self._skips_cache and self._context.in_step:
             kwargs = kv_cache.turned_off(args, kwargs)
-        savings = self._savings = None if self._judged or self.is_lazy else Savings()
+        savings = self._savings = None if self.check.is_done or self.is_lazy else Savings()
         try:
             with entered(Scope(model_inputs=(args, kwargs)), with_glue=self._with_glue):
                 output = call(*args, **kwargs)
         finally:
             self._savings = None
-        # An eval-mode call with no frames may have run under NoGrad, which is no fault of this strategy.
-        if savings is not None and (savings.frames or self._context.in_step or self._context.model.training):
-            self._judged = True
-            if complaint := savings.complaint(self._context):
-                warn(NoSaving(self._strategy, complaint))
+        if savings is not None and (savings.frames or self.check.in_training):
+            self.check.conclude(savings.complaint(self._context.model, self.check))
         return output
 
     def note_tiled(self, freed: int) -> None:

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lowmem.base.tensors import storage_of
-from lowmem.core.strategy import Context
-from lowmem.strategies.savings_check import weights_dominate
+from lowmem.strategies.savings_check import SavingsCheck
 
 
 class Savings:
@@ -29,7 +28,7 @@ class Savings:
         if storage is not None and tensor.grad_fn is not None:
             self._kept.add(storage)
 
-    def complaint(self, context: Context) -> str | None:
+    def complaint(self, model: nn.Module, check: SavingsCheck) -> str | None:
         """Why nothing was saved, and what to do. Ask at the end of the forward."""
         if not (self.frames or self.tiled_bytes):
             return (
@@ -37,7 +36,7 @@ class Savings:
                 "that do run, with CheckpointBlocks(...), or remove the strategy."
             )
         inside = {weight for frame in self.frames[:1] for module in frame for weight in module.parameters()}
-        if len(self.frames) == 1 and not self.tiled_bytes and inside.issuperset(context.model.parameters()):
+        if len(self.frames) == 1 and not self.tiled_bytes and inside.issuperset(model.parameters()):
             return (
                 "its one checkpoint spans the whole model, so backward recomputes everything at once. "
                 "Name smaller blocks, or use CheckpointSequential()."
@@ -50,4 +49,4 @@ class Savings:
                 "single operation, and around blocks that checkpoint themselves. Checkpoint runs of several "
                 "layers, such as 'first..last', or turn off the model's own gradient_checkpointing."
             )
-        return weights_dominate(freed, context)
+        return check.weights_dominate(freed)

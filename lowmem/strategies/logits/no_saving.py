@@ -6,10 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from lowmem.base.findings import NoSaving, warn
 from lowmem.core.strategy import Context, Strategy
 from lowmem.strategies.logits.formula import Formula
-from lowmem.strategies.savings_check import weights_dominate
+from lowmem.strategies.savings_check import SavingsCheck
 
 COPIES_IN_PLAIN_BACKWARD = 3  # The log-probabilities, their gradient, and the logits' gradient.
 
@@ -18,13 +17,13 @@ class LogitsSavings:
     """Is told of training alone. Only the widest layer matters, since the others may be wrong guesses."""
 
     def __init__(self, strategy: Strategy, context: Context, heads: list[nn.Linear]) -> None:
-        self._strategy, self._context = strategy, context
+        self._check = SavingsCheck(strategy, context)
         self._widest = max((head.out_features for head in heads), default=0)
         self._freed_bytes = 0
         self._why_never_deferred: str | None = None
         self._why_computed: dict[int, str] = {}  # By the number of classes.
         self._forwards = 0
-        self._in_forward = self._warned = False
+        self._in_forward = False
 
     def deferred(self, formula: Formula) -> None:
         self._widest = max(self._widest, formula.classes)
@@ -51,13 +50,13 @@ class LogitsSavings:
         finally:
             self._in_forward = False
         self._warn(self._why_computed.get(self._widest))
-        if torch.is_grad_enabled() and (self._context.in_step or self._context.model.training):
+        if torch.is_grad_enabled() and self._check.in_training:
             self._forwards += 1
             self._judge()
 
     def _judge(self) -> None:
         if self._forwards == 1 and self._freed_bytes:
-            self._warn(weights_dominate(self._freed_bytes, self._context))
+            self._warn(self._check.weights_dominate(self._freed_bytes))
         elif self._forwards == 1:
             self._warn(self._why_never_deferred)
         elif self._forwards == 2 and not self._freed_bytes:  # After the first, the loss could still run it.
@@ -67,6 +66,5 @@ class LogitsSavings:
             )
 
     def _warn(self, reason: str | None) -> None:
-        if reason and not self._warned:
-            self._warned = True
-            warn(NoSaving(self._strategy, reason))
+        if reason:
+            self._check.conclude(reason)

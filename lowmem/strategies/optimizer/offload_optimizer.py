@@ -5,7 +5,7 @@ from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
 from lowmem.storage.files import Directory, check_directory, scratch_folder
 from lowmem.storage.stores import FileStore, PinnedStore
 from lowmem.strategies.optimizer.checks import require_subsets, update_part
-from lowmem.strategies.savings_check import judged_by_state
+from lowmem.strategies.savings_check import SavingsCheck
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +32,6 @@ class OffloadOptimizer(Strategy):
         known = None if context.optimizer is None else moments(context.optimizer)
         return Hooks(
             update=update_part(self, context, store=store),
-            around_forward=judged_by_state(self, context, known),
+            around_forward=SavingsCheck(self, context).of_optimizer_state(known),
             excludes={"shard": "sharded state cannot leave its device"},
         )

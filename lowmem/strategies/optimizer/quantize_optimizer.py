@@ -5,7 +5,7 @@ from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
 from lowmem.errors import ConfigError, ConflictError
 from lowmem.storage.rounding import StochasticRounder
 from lowmem.strategies.optimizer.checks import require_subsets, update_part
-from lowmem.strategies.savings_check import judged_by_state
+from lowmem.strategies.savings_check import SavingsCheck
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,6 +49,6 @@ class QuantizeOptimizer(Strategy):
         return Hooks(
             update=update_part(self, context, quantizer=rounder),
             state=rounder,
-            around_forward=judged_by_state(self, context, known),
+            around_forward=SavingsCheck(self, context).of_optimizer_state(known),
             excludes={"shard": "blocks of 8-bit state cannot be divided among processes"},
         )

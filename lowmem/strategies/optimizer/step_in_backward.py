@@ -10,7 +10,7 @@ from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strateg
 from lowmem.errors import ConflictError
 from lowmem.strategies.optimizer.checks import require_subsets, update_part
 from lowmem.strategies.optimizer.sweep import BackwardSweep
-from lowmem.strategies.savings_check import judged_by_activations
+from lowmem.strategies.savings_check import SavingsCheck
 
 _NO_ACCUMULATION = (
     "accumulating must keep whole gradients, which it frees. To run a few samples at a time within one "
@@ -38,7 +38,7 @@ class StepInBackward(Strategy):
         return InternalHooks(
             update=update_part(self, context, make_sweep=partial(BackwardSweep, self, WarnOnce())),
             row_layers=_large_layers(context),
-            around_forward=judged_by_activations(self, context, "gradients"),
+            around_forward=SavingsCheck(self, context).of_weight_copies("gradients"),
             excludes={
                 "split": _NO_ACCUMULATION,
                 "batches_per_update": _NO_ACCUMULATION,

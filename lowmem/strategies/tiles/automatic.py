@@ -22,7 +22,6 @@ from lowmem.model.patching import Wrapper
 from lowmem.model.repeated import repeated_blocks
 from lowmem.model.trace import Call
 from lowmem.strategies.checkpoint.scope import Scope, Segment, current_scope, entered, without_glue
-from lowmem.strategies.savings_check import weights_and_state
 from lowmem.strategies.tiles.anatomy import count_rows
 from lowmem.strategies.tiles.candidates import Candidates, Treatment
 from lowmem.strategies.tiles.choice import choose_parts
@@ -164,7 +163,7 @@ class AutomaticBlocks:
         )
         layers = candidates.layers
         fixed = (
-            weights_and_state(self._context)
+            self._tiler.checkpointer.check.fixed_bytes()
             - sum(layer.gradient_bytes for layer in layers)
             + plan.input_bytes
         )

@@ -24,7 +24,7 @@ from lowmem.model.blocks import has_forward
 from lowmem.model.repeated import repeated_blocks
 from lowmem.storage.optimizer_state import beside
 from lowmem.strategies.logits.heads import find_heads
-from lowmem.strategies.savings_check import warning_in_first_step
+from lowmem.strategies.savings_check import SavingsCheck
 
 _WITH_WHOLE_WEIGHTS = "_lowmem_with_whole_weights"
 _in_forward_fn: set[nn.Module] = set()
@@ -43,7 +43,7 @@ class Shard(Strategy):
     def hooks(self, context: Context) -> Hooks:
         if launched_count() == 1:
             reason = "there is only one process. Start several with torchrun or accelerate launch."
-            return Hooks(around_forward=warning_in_first_step(self, context, reason))
+            return Hooks(around_forward=SavingsCheck(self, context).known_in_advance(reason))
         if not has_forward(context.model) and isinstance(context.model, nn.ModuleList | nn.ModuleDict):
             raise ConfigError(
                 f"{self!r} cannot shard a bare container. Make it an attribute of an nn.Module."

@@ -1,10 +1,10 @@
 """The position in the data, which lasts from one call of `fit` to the next, and through a save."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lowmem.base.findings import warn
 from lowmem.base.nested import describe
@@ -40,17 +40,26 @@ def length_of(data: Any) -> int | None:
         return None
 
 
+def _loads_apart(data: Any) -> bool:
+    """Whether it is a loader that only looks samples up, or whose workers have their own copy of all."""
+    return isinstance(data, DataLoader) and (
+        data.num_workers > 0 or not isinstance(data.dataset, IterableDataset)
+    )
+
+
 class Feed:
     """One epoch after another of the same data. All processes move through it together.
 
     Attributes:
         epoch: The number that samplers with `set_epoch` are given. None leaves them alone.
+        may_read_the_run: Whether making a batch may use the model or the step count, as a generator may.
     """
 
     def __init__(self, data: Iterable[Any], name: str, processes: Processes, *, training: bool) -> None:
         check_data(name, data)
         self.data, self._name, self._processes = data, name, processes
         self.epoch: int | None = None
+        self.may_read_the_run = not (isinstance(data, Sequence) or _loads_apart(data))
         self._dealer = DataSharder(data, processes, each_sample_once=not training)
         self._generators = generators_in(parts_of(data))
         self._used = 0  # Batches of this epoch, counted over all processes, as `_total` is.

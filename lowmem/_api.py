@@ -10,8 +10,7 @@ from lowmem.reports.profiling import estimate, profile
 from lowmem.reports.report import MemoryReport
 from lowmem.reports.verdict import Verdict
 from lowmem.reports.verification import verify
-from lowmem.step.applied import apply
-from lowmem.step.runner import Runner
+from lowmem.step.applied import Runner, apply
 from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.strategies.activations.compress_activations import CompressActivations
 from lowmem.strategies.activations.offload_activations import OffloadActivations

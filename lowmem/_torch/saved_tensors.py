@@ -22,7 +22,7 @@ _NOTHING = torch.empty(0, device="cpu")
 
 
 class _Saved(NamedTuple):
-    """As torch's SavedTensor. Without a hook, `data` is the tensor. With one, it is what was packed."""
+    """Stands in for torch's SavedTensor. `data` is the tensor, or what a hook made of it."""
 
     data: Any
     unpack_hook: object = None
@@ -32,7 +32,7 @@ _HIDDEN = _Saved(None, unpack_hook="someone else's")
 
 
 def saved_by(node: Node) -> Iterator[Any]:
-    """Each has `data` and `unpack_hook`."""
+    """What the node keeps for backward. Each entry has `data` and `unpack_hook`."""
     for name in _raw_names(type(node)):  # type: ignore[arg-type]
         saved = getattr(node, name) if _TORCH_SHOWS else _peek_with_care(node, name.removeprefix(_RAW))
         yield from (each for each in (saved if isinstance(saved, tuple) else [saved]) if each is not None)
@@ -59,7 +59,7 @@ def packed_as(node: Node, name: str) -> object:
 
 
 def peekable(unpack: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
-    """For an unpack hook that does work, or that may run only once."""
+    """Wrap an unpack hook that does work or may run only once, so that `saved_by` does not run it."""
     if _TORCH_SHOWS:
         return unpack
 

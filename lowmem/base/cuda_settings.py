@@ -9,7 +9,7 @@ import torch
 
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
-    """TF32 keeps 10 bits of each factor, so the mere order of a sum would show as a difference of 1e-3."""
+    """Turn off TF32, whose 10 bits would make the mere order of a sum show as a difference of 1e-3."""
     backends: Any = torch.backends
     with ExitStack() as undo:
         if device.type == "cuda":
@@ -36,7 +36,7 @@ def _put_back(kernels: Any, precision: str) -> None:
 
 @contextmanager
 def without_autotuning() -> Iterator[None]:
-    """`cudnn.benchmark` tries each new shape in the largest workspace that fits, whatever the budget."""
+    """Turn off `cudnn.benchmark`, which tries each new shape in the largest workspace that fits."""
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     try:
         yield

@@ -48,7 +48,7 @@ def fast_low_precision(device: torch.device) -> torch.dtype:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has a type for it. A CPU and MPS raise a plain RuntimeError."""
+    """Whether an allocation failed. Only CUDA has a type for that; a CPU and MPS raise RuntimeError."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "alloc_failed")
     by_text = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
     # All that oneDNN says. With "descriptor" after it, it is about the operation's settings.

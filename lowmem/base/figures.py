@@ -41,6 +41,8 @@ def new_figure(path: PlotPath, height: float) -> "Figure":
     from matplotlib.figure import Figure
 
     class ShownInNotebooks(Figure):
+        """A figure that a notebook shows without pyplot."""
+
         def _repr_png_(self) -> bytes:
             picture = io.BytesIO()
             self.savefig(picture, format="png")

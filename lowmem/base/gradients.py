@@ -9,7 +9,7 @@ from torch import Tensor
 from lowmem._torch.tensors import is_sharded, local, multiply_all, stored_values
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-_NORM_PIECE = 2**20
+_NORM_CHUNK = 2**20
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -55,12 +55,12 @@ def norm_of(gradients: list[Tensor]) -> Tensor:
     norms = [torch.nn.utils.get_total_norm(full)] if full or not gradients else []
     for gradient in gradients:
         if gradient.dtype in HALF_DTYPES:
-            norms += [torch.linalg.vector_norm(piece, dtype=torch.float32) for piece in _pieces(gradient)]
+            norms += [torch.linalg.vector_norm(chunk, dtype=torch.float32) for chunk in _row_chunks(gradient)]
     return norms[0] if len(norms) == 1 else torch.nn.utils.get_total_norm(norms)
 
 
 class RunningNorm:
-    """Of gradients that come one by one. A list of their norms would pin holes in a CPU's heap."""
+    """The norm of gradients that come one by one. A list of their norms would fragment a CPU's heap."""
 
     def __init__(self) -> None:
         self._squares: Tensor | None = None
@@ -87,9 +87,9 @@ def row_slices(tensor: Tensor, elements: int) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(tensor), rows)]
 
 
-def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+def _row_chunks(tensor: Tensor) -> Iterator[Tensor]:
     # A CPU makes an fp32 copy of whatever it takes the norm of.
-    if tensor.device.type == "cpu" and tensor.numel() > _NORM_PIECE:
-        yield from (tensor[rows] for rows in row_slices(tensor, _NORM_PIECE))
+    if tensor.device.type == "cpu" and tensor.numel() > _NORM_CHUNK:
+        yield from (tensor[rows] for rows in row_slices(tensor, _NORM_CHUNK))
     else:
         yield tensor

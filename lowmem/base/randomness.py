@@ -25,7 +25,7 @@ def global_generators() -> list[Any]:
 
 
 def has_cudnn_dropout(module: torch.nn.Module) -> bool:
-    """cuDNN draws an RNN's masks from a state of its own, and seeds it anew when the generator is set."""
+    """Whether cuDNN would draw its masks, from a state that it seeds anew when the generator is set."""
     return (
         isinstance(module, torch.nn.RNNBase)
         and module.training
@@ -84,7 +84,7 @@ class RandomState:
 
 
 def draws_undone() -> AbstractContextManager[None]:
-    """For importing rich, which draws a number from Python's generator and so would shift a seeded run."""
+    """Undo draws from Python's generator. Importing rich makes one, which would shift a seeded run."""
     return RandomState((), [random]).rewound()
 
 

@@ -25,9 +25,9 @@ def count_samples(batch: Any) -> int:
 
 
 def split_evenly(batch: Any, limit: int, *, smallest: int = 1) -> list[Any]:
-    """Pieces of at most `limit` samples that differ by at most one.
+    """Micro-batches of at most `limit` samples that differ by at most one.
 
-    The limit gives way where it would leave a piece below `smallest`.
+    The limit gives way where it would leave a micro-batch below `smallest`.
     """
     sizes = _possible_sizes(batch, outermost=True)
     if sizes and max(sizes) <= limit:

@@ -16,6 +16,8 @@ from lowmem.errors import ConfigError
 
 @dataclass
 class Table:
+    """Rows of text under headings."""
+
     headings: list[str]
     alignment: str  # "<" or ">" for each column.
     rows: list[list[str]] = field(default_factory=list)

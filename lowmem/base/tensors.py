@@ -21,7 +21,7 @@ def size_in_bytes(tensor: Tensor) -> int:
 
 
 def has_shards(model: nn.Module) -> bool:
-    """Also while FSDP has gathered them."""
+    """Whether FSDP has divided the model's weights, even if it has gathered them for now."""
     return hasattr(model, "unshard") or any(map(is_sharded, model.parameters()))
 
 

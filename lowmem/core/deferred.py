@@ -13,6 +13,8 @@ _expected: ContextVar[bool] = ContextVar("deferred_expected", default=False)
 
 
 class Deferred(Tensor):
+    """A tensor whose values are computed only if they are read."""
+
     def computed(self) -> Tensor:
         """The ordinary tensor that this stands for."""
         raise NotImplementedError
@@ -33,7 +35,7 @@ def are_expected() -> bool:
 
 @contextmanager
 def expecting() -> Iterator[None]:
-    """For a caller that wants a loss but no gradient, and is done with the outputs before any update."""
+    """Allow deferred outputs without a graph, for a caller that is done with them before any update."""
     token = _expected.set(True)
     try:
         yield

@@ -19,6 +19,8 @@ Target = nn.Module | tuple[nn.Module, str]
 
 
 class Stateful(Protocol):
+    """Anything that has state to save with the runner's."""
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
@@ -55,9 +57,9 @@ class Hooks:
         recompute: Wrappers that may run their target again. They go outside those of `wrap`.
         wrap: Wrappers that run their target once.
         pack: Stores the activations that backward needs. One strategy may shrink them, and one move them.
-        split: Cuts a batch into pieces, which run one after another.
+        split: Cuts a batch into micro-batches, which run one after another.
         batches_per_update: How many batches make one update.
-        weight_fn: Gives the denominator of a piece's loss.
+        weight_fn: Gives the denominator of a micro-batch's loss.
         loss_scale: Turns on dynamic loss scaling, starting from this value.
         update: Replaces `optimizer.step()`. The true gradients are `.grad` times its argument.
         state: Is saved and loaded with the runner's state.

@@ -47,7 +47,7 @@ def launched_count() -> int:
 
 
 def join(device: torch.device) -> Processes:
-    """Every process must call this. A process group that the script has started is used as it is."""
+    """Join the other processes, which must all call this. A group that the script has started is kept."""
     if launched_count() == 1:
         return ALONE
     if not dist.is_initialized():

@@ -13,7 +13,7 @@ _ANNOUNCED = "_lowmem_announced"
 
 
 class Processes:
-    """By default, this process alone.
+    """The processes of a run, as one of them sees them. By default there is only this one.
 
     Attributes:
         host_group: Carries messages and CPU tensors, so that they never wait for a GPU.

@@ -21,6 +21,7 @@ from lowmem.model.snapshot import has_lazy_parameters
 
 _LARGEST_BUCKET = 16 * 2**20
 _FEWEST_BUCKETS = 32
+# It belongs to no job, since a model stays sharded, with its hooks, from one job to the next.
 _used_shards = WeakTensorKeyDictionary()
 
 

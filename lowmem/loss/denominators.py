@@ -1,4 +1,4 @@
-"""Reads what a loss was divided by, so that pieces of a batch add up to the whole batch's loss.
+"""Reads what a loss was divided by, so that micro-batches of a batch add up to the whole batch's loss.
 
 A loss is read as a sum of terms with constant factors. Each term is a sum over some items (samples,
 tokens, pixels) and has a denominator: their count, their class weights' total, or none at all.
@@ -32,7 +32,7 @@ class Term:
         node: The operation that reduces it to a scalar.
         denominator: What it was divided by.
         counted: Whether the denominator is known to grow with the batch. If not, it is a constant
-            unless it is seen to change from one piece to the next.
+            unless it is seen to change from one micro-batch to the next.
         items: How many numbers a plain sum added up.
         understood: False for an operation that is not a mean or a sum, such as a square root.
         standard: Whether it is one of torch's losses with nothing done to it, which leaves no doubt.
@@ -59,7 +59,7 @@ class Term:
         return 2 < self.denominator <= self.items
 
     def read(self) -> "Term":
-        """With its whole denominator, which waits for the device if some of that is there."""
+        """This term with its whole denominator. That waits for the device if some of it is there."""
         return self.given(self.denominator * math.prod(abs(float(each)) for each in self.unread))
 
     def given(self, denominator: float) -> "Term":
@@ -72,13 +72,13 @@ class Term:
         return whole
 
 
-def read_terms(loss: Tensor, piece: Any, samples: int) -> list[Term]:
-    return [term.read() for term in find_terms(loss, piece, samples)]
+def read_terms(loss: Tensor, micro_batch: Any, samples: int) -> list[Term]:
+    return [term.read() for term in find_terms(loss, micro_batch, samples)]
 
 
-def find_terms(loss: Tensor, piece: Any, samples: int) -> list[Term]:
+def find_terms(loss: Tensor, micro_batch: Any, samples: int) -> list[Term]:
     """The terms that depend on the data. A penalty on the weights has no denominator to find."""
-    reader = _Reader(piece, samples)
+    reader = _TermReader(micro_batch, samples)
     terms = reader.terms(loss.grad_fn) if loss.grad_fn else []
     of_data = [term for term in terms if graph.from_data(term.node)] or terms if len(terms) > 1 else terms
     if len(of_data) < len(terms) or reader.saw_penalty:
@@ -90,11 +90,13 @@ def lead_term(terms: list[Term]) -> Term:
     return max(terms, key=lambda term: term.denominator)
 
 
-class _Reader:
-    def __init__(self, piece: Any, samples: int) -> None:
+class _TermReader:
+    """Walks back from a loss through its graph, and finds each term's denominator."""
+
+    def __init__(self, micro_batch: Any, samples: int) -> None:
         self.samples = samples
         self.saw_penalty = False
-        self.shared_scalars = [tensor for tensor in tensors_in(piece) if tensor.ndim == 0]
+        self.shared_scalars = [tensor for tensor in tensors_in(micro_batch) if tensor.ndim == 0]
 
     def unknown(self, node: Node) -> Term:
         return Term(node, self.samples, counted=True, understood=False)
@@ -155,14 +157,14 @@ class _Reader:
             return [self.unknown(node)]
         terms = self.terms(from_data[0])
         if len(graph.inputs(node)) > 1:
-            # Read now, since a fully masked piece's backward would give the learned weight a NaN.
+            # Read now, since a fully masked micro-batch's backward would give the learned weight a NaN.
             return [replace(term.read(), standard=False) for term in terms]
         factor = saved_argument(node, "other" if from_data[0] is edges[0] else "self")
         if not isinstance(factor, Tensor):  # Only torch's own losses scale by a bare number.
             counted = {"denominator": factor, "counted": True} if kind == "Div" else {}
             return [replace(term, standard=True, items=0, **counted) for term in terms]
         if any(factor.untyped_storage() is scalar.untyped_storage() for scalar in self.shared_scalars):
-            return terms  # It came with the batch, and is the same for each piece.
+            return terms  # It came with the batch, and is the same for each micro-batch.
         return [self._divided(replace(term, standard=False), factor, node) for term in terms]
 
     def _divided(self, term: Term, factor: Tensor, node: Node) -> Term:
@@ -172,7 +174,6 @@ class _Reader:
             is_number = type(factor) is Tensor and _is_python_number(factor)
             value = float(factor) if is_number else 0.0
         if kind == "Div" and not is_number:
-            # An epsilon or a clamp that guards an empty mask leaves next to no weight, as it should.
             return _counted_by(replace(term, divisions=(*term.divisions, node)), factor, term.items)
         if not is_number:
             if term.counted:  # A factor on a mean changes nothing, so it need not be read.

@@ -1,4 +1,4 @@
-"""Finds each piece's weight, and warns where no weight could make the pieces add up."""
+"""Finds each micro-batch's share of the loss, and warns where no shares could add up to the batch's loss."""
 
 import math
 from collections.abc import Callable
@@ -24,22 +24,22 @@ EXACT_ALTERNATIVE = (
 _GIVE_WEIGHT_FN = "pass weight_fn=lambda batch: ... to GradientAccumulation, to give the loss's denominator."
 _MIXES = Inexact(
     "The loss mixes the samples of a batch, as contrastive and Dice losses do, so accumulating over "
-    "pieces trains on a different loss.",
+    "micro-batches trains on a different loss.",
     EXACT_ALTERNATIVE,
 )
 _DOES_NOT_ADD_UP = Inexact(
-    "The losses of a batch's pieces do not add up to the batch's loss, so accumulating trains on a "
+    "The losses of a batch's micro-batches do not add up to the batch's loss, so accumulating trains on a "
     "different loss.",
     f"If it is a weighted mean, {_GIVE_WEIGHT_FN} If it mixes samples, as contrastive and "
-    f"Dice losses do, no weight can help. {EXACT_ALTERNATIVE}",
+    f"Dice losses do, no share can help. {EXACT_ALTERNATIVE}",
 )
 _UNREADABLE = Inexact(
-    "lowmem cannot read the loss as a mean or a sum, so it weights each piece by its samples.",
+    "lowmem cannot read the loss as a mean or a sum, so it weights each micro-batch by its samples.",
     f"Unless it is a mean over samples, {_GIVE_WEIGHT_FN} {EXACT_ALTERNATIVE}",
 )
 _MIXED_TERMS = Inexact(
     "The loss adds terms with different denominators, such as tokens and sentences, or a sum and a mean "
-    "or a penalty, so no one weight for each piece gives the whole batch's gradients.",
+    "or a penalty, so no one share for each micro-batch gives the whole batch's gradients.",
     f"Reduce all terms alike. {EXACT_ALTERNATIVE}",
 )
 _GUESSED = Inexact(
@@ -51,25 +51,32 @@ _MOST_PROBES = 3
 
 
 class PendingShare:
-    """A piece's weight that is still on a GPU, where reading it would leave the device idle.
+    """A micro-batch's share that is still on a GPU, where reading it would leave the device idle.
 
     Attributes:
         share: The largest of the terms' `denominators`.
         most: What it is if no label is masked.
-        weigh: Gives the weight as a number, from the denominators on their way to the host.
+        share_of: Gives the share as a number, from the denominators on their way to the host.
     """
 
-    def __init__(self, denominators: Tensor, most: float, weigh: Callable[[LateRead], float]) -> None:
-        self.denominators, self.share, self.most, self.weigh = denominators, denominators.amax(), most, weigh
+    def __init__(self, denominators: Tensor, most: float, share_of: Callable[[LateRead], float]) -> None:
+        self.denominators, self.share, self.most, self.share_of = (
+            denominators,
+            denominators.amax(),
+            most,
+            share_of,
+        )
 
     def or_zero(self, value: Tensor | float) -> Tensor | float:
-        """The loss of a fully masked piece is 0/0."""
+        """The loss of a fully masked micro-batch is 0/0."""
         if isinstance(value, Tensor):
             return torch.where(self.share > 0, value, 0)
         return value * (self.share > 0).double()
 
 
 class LossShares:
+    """Finds the share of each micro-batch in a run, and remembers how its loss was seen to add up."""
+
     def __init__(self, weight_fn: Callable[[Any], float | Tensor] | None) -> None:
         self._weight_fn = weight_fn
         self._warn = WarnOnce()
@@ -78,10 +85,10 @@ class LossShares:
         self._probes = 0
         self.adding: Adding | None = None
 
-    def weigh(
+    def share_of(
         self,
         loss: Tensor,
-        piece: Any,
+        micro_batch: Any,
         samples: int,
         opens_window: bool,
         probe: Callable[[], Adding | None],
@@ -93,9 +100,9 @@ class LossShares:
         """
         if self._weight_fn is not None:
             if not self._checked_coupling:
-                self._check_coupling(find_terms(loss, piece, samples), samples)
-            return given_weight(self._weight_fn(piece)), True
-        terms = find_terms(loss, piece, samples)
+                self._check_coupling(find_terms(loss, micro_batch, samples), samples)
+            return given_weight(self._weight_fn(micro_batch)), True
+        terms = find_terms(loss, micro_batch, samples)
         doubtful = any(not term.standard or may_pair_samples(term, samples) for term in terms)
         if doubtful and opens_window and self.adding is None and self._probes < _MOST_PROBES:
             self._probes += 1
@@ -111,7 +118,7 @@ class LossShares:
         self._check(terms, samples, opens_window)
         # Where terms disagree, follow the one with the most items, such as tokens over sentences.
         lead = terms[self._first.index(max(self._first))] if len(self._first) == len(terms) else terms[0]
-        return weight_of(lead if lead.denominator else lead_term(terms), samples, self.adding)
+        return _share_from(lead if lead.denominator else lead_term(terms), samples, self.adding)
 
     def _count(
         self, terms: list[Term], device: torch.device, most: float, samples: int, opens_window: bool
@@ -123,23 +130,23 @@ class LossShares:
         # These wait for the numbers, and must hold neither the graph nor any of the device's memory.
         bare = [replace(term.given(0.0), node=None) for term in terms]
 
-        def weigh(arriving: LateRead) -> float:
+        def share_of(arriving: LateRead) -> float:
             read = [term.given(each) for term, each in zip(bare, arriving.value(), strict=True)]
             self._check(read, samples, opens_window or not any(self._first))
             return lead_term(read).denominator
 
-        return PendingShare(denominators, most, weigh)
+        return PendingShare(denominators, most, share_of)
 
-    def check_precision(self, pieces: int, parameters: list[Tensor]) -> None:
-        if pieces <= 32 or "rounding" in self._warn.given:
+    def check_precision(self, micro_batches: int, parameters: list[Tensor]) -> None:
+        if micro_batches <= 32 or "rounding" in self._warn.given:
             return
         for dtype in {gradient.dtype for gradient in gradients.gradients_of(parameters)}:
-            if pieces * torch.finfo(dtype).eps > 0.25:
+            if micro_batches * torch.finfo(dtype).eps > 0.25:
                 cause = (
-                    f"{pieces} pieces are summed into {dtype} gradients, whose rounding loses more of each "
-                    "piece as the sum grows."
+                    f"{micro_batches} micro-batches are summed into {dtype} gradients, whose rounding "
+                    "loses more of each as the sum grows."
                 )
-                remedy = "Use fewer, larger pieces, or fp32 weights with Autocast()."
+                remedy = "Use fewer, larger micro-batches, or fp32 weights with Autocast()."
                 self._warn("rounding", Inexact(cause, remedy))
 
     def _check_coupling(self, terms: list[Term], samples: int) -> None:
@@ -154,7 +161,7 @@ class LossShares:
         if opens_window:
             self._first = [term.denominator for term in terms]
         read = self.adding in (None, Adding.BY_DENOMINATOR, Adding.NOT_AT_ALL)
-        penalty_repeats = any(t.beside_penalty and not weight_of(t, samples, self.adding)[1] for t in terms)
+        penalty_repeats = any(t.beside_penalty and not _share_from(t, samples, self.adding)[1] for t in terms)
         if not all(term.understood for term in terms) and self.adding is not Adding.AS_A_SUM:
             self._warn("loss", _UNREADABLE)
         elif self.adding is Adding.NOT_AT_ALL:
@@ -166,11 +173,11 @@ class LossShares:
 
 
 def _zero_where(masked: Tensor, gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
-    """A fully masked piece runs backward too, since the host cannot know. Its gradients would be 0/0."""
+    """Zero the 0/0 gradients of a fully masked micro-batch, whose backward runs before the host can know."""
     return tuple(None if each is None else each.masked_fill(masked, 0) for each in gradients)
 
 
-def weight_of(term: Term, samples: int, adding: Adding | None) -> tuple[float, bool]:
+def _share_from(term: Term, samples: int, adding: Adding | None) -> tuple[float, bool]:
     if not term.denominator:
         return 0.0, True
     if adding is Adding.AS_A_SUM:
@@ -182,15 +189,15 @@ def weight_of(term: Term, samples: int, adding: Adding | None) -> tuple[float, b
 
 def given_weight(given: Any) -> float:
     try:
-        weight = float(given)
+        share = float(given)
     except (TypeError, ValueError, RuntimeError):
-        weight = math.nan
-    if not 0 <= weight < math.inf:
+        share = math.nan
+    if not 0 <= share < math.inf:
         raise ConfigError(
             f"weight_fn returned {given!r}, which cannot be a denominator. "
             "Return one number from 0 up, such as the count of labelled tokens."
         )
-    return weight
+    return share
 
 
 def _in_proportion(terms: list[Term], first: list[float], probed: bool) -> bool:

@@ -18,6 +18,8 @@ _NAME_THE_LOSS = (
 
 @dataclass
 class Outcome:
+    """What one forward gave: the loss, the scalars to log, and the output and target for metrics."""
+
     loss: Tensor
     scalars: dict[str, Tensor | float]
     output: Any = None
@@ -26,6 +28,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Objective:
+    """The user's way from a batch to a loss: `loss_fn`, `forward_fn`, or the model's own loss."""
+
     loss_fn: Callable[..., Any] | None = None
     forward_fn: Callable[[Any, Any], Any] | None = None
 

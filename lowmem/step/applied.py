@@ -1,9 +1,9 @@
-"""Puts strategies on a model, and takes them off again."""
+"""`apply` and `Runner`: puts strategies on a model, and takes them off again."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,14 +18,41 @@ from lowmem.errors import ConfigError
 from lowmem.loss.objective import Objective
 from lowmem.model.patching import patched
 from lowmem.step.foreign_loops import UpdateWatch, check_before_casting, entry_points
-from lowmem.step.runner import Runner
 from lowmem.step.setup import Setup
 from lowmem.step.step import Step
 from lowmem.storage.optimizer_state import beside, loading_unchanged
 
 
+class Runner:
+    """Runs training steps under a set of strategies. `lowmem.apply` gives you one."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    @property
+    def updates(self) -> int:
+        """How many updates were made. One that the loss scaler skipped does not count."""
+        return self._step.policy.updates
+
+    def step(self, batch: Any) -> Tensor:
+        """Run forward, backward and, when it is due, the update. Returns the batch's detached loss."""
+        return self._step(batch)
+
+    def flush(self) -> None:
+        """Update now from the batches gathered so far, if there are any."""
+        self._step.flush()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The runner's own state. Save the model, optimizer and scheduler beside it."""
+        return self._step.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Carry on from `state_dict()`, also in the middle of an accumulation window."""
+        self._step.load_state_dict(state)
+
+
 class AppliedStrategies:
-    """Strategies resolved for a set-up. Building one checks everything and changes nothing."""
+    """A set of strategies, resolved for one model. Building it checks everything and changes nothing."""
 
     def __init__(
         self, setup: Setup, strategies: Any, move_to: torch.device | None = None, processes: Processes = ALONE
@@ -75,18 +102,14 @@ class AppliedStrategies:
             self.parts.cast_weights()
         if processes.count > 1:
             replicas.copy_from_main([*setup.weights, *replicas.saved_buffers(setup.modules)], processes)
-        if training or self.parts.cast_weights is not None:
-            self._settle_state()
+        if setup.optimizer is not None and (training or self.parts.cast_weights is not None):
+            for parameter in filter(torch.is_tensor, list(setup.optimizer.state)):
+                policy.settle(parameter)
         if self.parts.shard is not None:
             self.parts.shard(self.claims.recomputed)
         if self._move_to is not None:
             _move(setup, self._move_to)
         self._is_prepared = True
-
-    def _settle_state(self) -> None:
-        for weight in list(self._setup.optimizer.state) if self._setup.optimizer is not None else ():
-            if isinstance(weight, Tensor):
-                self.step.policy.settle(weight)
 
     @contextmanager
     def applied(self, *, training: bool = True) -> Iterator[Runner]:
@@ -127,15 +150,15 @@ def _move(setup: Setup, device: torch.device) -> None:
                 state.update({name: beside(value, name, weight, group) for name, value in tensors.items()})
 
 
-class _Application(AbstractContextManager[Runner]):
-    def __init__(self, applied: AbstractContextManager[Runner]) -> None:
-        self._applied = applied
+class _Application(ExitStack):
+    """What `apply` returns. It explains itself to a user who leaves out the `with`."""
 
-    def __enter__(self) -> Runner:
-        return self._applied.__enter__()
+    def __init__(self, strategies: AppliedStrategies) -> None:
+        super().__init__()
+        self._strategies = strategies
 
-    def __exit__(self, *error: Any) -> bool | None:
-        return self._applied.__exit__(*error)
+    def __enter__(self) -> Any:
+        return self.enter_context(self._strategies.applied())
 
     def step(self, batch: Any) -> NoReturn:
         raise ConfigError(
@@ -164,6 +187,6 @@ def apply(
     scheduler steps once per update. A clean exit updates from a part-filled accumulation window.
     """
     setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, scheduler, max_grad_norm)
-    session = AppliedStrategies(setup, strategies)
-    check_before_casting(model, optimizer, session.claims)
-    return _Application(session.applied())
+    resolved = AppliedStrategies(setup, strategies)
+    check_before_casting(model, optimizer, resolved.claims)
+    return cast(AbstractContextManager[Runner], _Application(resolved))

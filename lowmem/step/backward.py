@@ -45,7 +45,7 @@ class Backward:
         found: tuple[float, bool] | PendingShare = 1.0, True
         if expected_passes > 1:
             is_first = not window.running.micro_batches
-            found = self.shares.weigh(
+            found = self.shares.share_of(
                 loss, micro_batch, samples, is_first, probe, self._largest_unread_share()
             )
         if isinstance(found, PendingShare):
@@ -66,7 +66,7 @@ class Backward:
 
     def run(self, loss: Tensor, share: float, counted: bool, expected_passes: int) -> None:
         """With a share of 0, it only takes part in the other processes' communication."""
-        largest, counted = self._sync.heaviest(share, counted)
+        largest, counted = self._sync.largest_share(share, counted)
         if largest:
             self.window.fit_unit(largest, counted, expected_passes, self._policy.parameters())
         if share and self._policy.in_backward:

@@ -71,7 +71,7 @@ class UpdateWatch:
 
     @never_compiled
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
-        """Not before, since Lightning runs the forward as the update's closure."""
+        """Warn if the model was not called. Lightning's forward runs inside the update, so ask after it."""
         if self._needing_forward is None or self._was_called() or not self._goes_around(optimizer):
             return
         strategy, self._needing_forward = self._needing_forward, None

@@ -64,7 +64,7 @@ class Forward:
 
     @observer
     def _refuse_outside_step(self, *_: Any) -> None:
-        """A hook for backward."""
+        """Raise in a backward that the user's own loop has begun."""
         if not activity.in_step():
             raise needs_runner(self._claims)
 

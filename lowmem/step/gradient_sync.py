@@ -20,9 +20,11 @@ NO_BATCH: Any = object()  # What a process steps on when only others have a batc
 
 
 class GradientSync:
-    """Attributes:
-    in_lockstep: Whether forward and backward themselves communicate. Then all processes must make
-        the same passes, and one that has too few pieces makes idle passes, which count for nothing.
+    """Keeps the processes' passes in step, and sums their gradients and losses for each update.
+
+    Attributes:
+        in_lockstep: Whether forward and backward themselves communicate. Then all processes must make
+            the same passes, and one that has too few micro-batches makes idle passes, which add nothing.
     """
 
     def __init__(self, processes: Processes, modules: Sequence[nn.Module], sharded: bool) -> None:
@@ -31,25 +33,25 @@ class GradientSync:
             sharded or any(isinstance(each, nn.SyncBatchNorm) for root in modules for each in root.modules())
         )
 
-    def turns(self, pieces: list[Any]) -> list[tuple[Any, bool]]:
-        """The piece of each pass, and whether the pass counts."""
-        turns = [(piece, True) for piece in pieces]
+    def turns(self, micro_batches: list[Any]) -> list[tuple[Any, bool]]:
+        """The micro-batch of each pass, and whether the pass counts."""
+        turns = [(micro_batch, True) for micro_batch in micro_batches]
         if not self.in_lockstep:
             return turns
-        counts = self.processes.exchange(len(pieces))
+        counts = self.processes.exchange(len(micro_batches))
         if not all(counts):
             lender = counts.index(max(counts))
-            lent = to_device(pieces[-1], CPU) if self.processes.rank == lender else None
-            pieces = self.processes.exchange([lent])[lender] + pieces
-        return turns + [(pieces[-1], False)] * (max(counts) - len(turns))
+            lent = to_device(micro_batches[-1], CPU) if self.processes.rank == lender else None
+            micro_batches = self.processes.exchange([lent])[lender] + micro_batches
+        return turns + [(micro_batches[-1], False)] * (max(counts) - len(turns))
 
-    def heaviest(self, weight: float, counted: bool) -> tuple[float, bool]:
-        """Sharded gradients are summed in backward, so all processes must scale theirs alike."""
-        return max(self.processes.exchange((weight, counted))) if self.in_lockstep else (weight, counted)
+    def largest_share(self, share: float, counted: bool) -> tuple[float, bool]:
+        """Sharded gradients are summed in backward, so all processes must scale theirs by the same one."""
+        return max(self.processes.exchange((share, counted))) if self.in_lockstep else (share, counted)
 
     @contextmanager
     def passing(self, counts: bool = True) -> Iterator[None]:
-        """Around one pass."""
+        """Surround one pass. One that does not count leaves the buffers as they were."""
         guard = None if counts else BufferGuard(self._modules)
         try:
             yield
@@ -61,7 +63,7 @@ class GradientSync:
             guard.restore()
 
     def share_buffers(self, *, running_averages: bool) -> None:
-        """The main process's buffers count, as under DDP. Training never reads BatchNorm's."""
+        """Copy the main process's buffers to all, as DDP does. Training never reads BatchNorm's averages."""
         if self.processes.count > 1 and (buffers := replicas.saved_buffers(self._modules, running_averages)):
             replicas.copy_from_main(buffers, self.processes)
 

@@ -17,6 +17,8 @@ from lowmem.loss.objective import Objective
 
 @dataclass(frozen=True)
 class Setup:
+    """A model with its loss, optimizer, scheduler and clipping, checked against each other."""
+
     model: nn.Module
     objective: Objective
     optimizer: torch.optim.Optimizer | None = None
@@ -84,7 +86,7 @@ class Setup:
 
 
 def default_optimizer(setup: Setup, device: torch.device) -> torch.optim.Optimizer | None:
-    """Fused on a GPU, where AdamW would otherwise take a temporary as large as all the weights."""
+    """AdamW. It is fused on a GPU, where it would otherwise take a temporary as large as all the weights."""
     weights = list(dict.fromkeys(weight for module in setup.modules for weight in module.parameters()))
     fused = device.type in ("cuda", "mps") and all(map(_suits_fused_kernels, weights))
     return torch.optim.AdamW(weights, fused=fused or None) if weights else None

@@ -15,8 +15,7 @@ from lowmem.chunked_update.update import ChunkedUpdate, Sweep
 from lowmem.core.strategy import Hooks
 from lowmem.distributed.processes import Processes
 from lowmem.errors import HALF_UPDATED, ConfigError, LowmemError
-from lowmem.step.finite import ConditionalStep, FiniteGuard
-from lowmem.step.scaling import LossScaler
+from lowmem.step.finite import ConditionalStep, FiniteGuard, LossScaler
 from lowmem.step.setup import Setup
 from lowmem.storage.optimizer_state import restore_plain_state
 
@@ -72,7 +71,7 @@ class UpdatePolicy:
             restore_plain_state(self.optimizer.state[weight], weight)
 
     def watch(self, loss: Tensor) -> None:
-        """Note a piece's loss, before its backward. With several processes, only their joint one counts."""
+        """Note a micro-batch's loss before its backward. Several processes check only their joint loss."""
         if self._guard is not None and self._alone and not self.skips_on_device:
             self._guard.watch(loss)
 
@@ -115,7 +114,7 @@ class UpdatePolicy:
         return True
 
     def queue_update(self, factor: float | Tensor, loss: Tensor) -> None:
-        """In place of `update`, where it `skips_on_device`. `confirm` must follow."""
+        """Queue an update that the device may skip by itself. `confirm` must follow."""
         norm = self._norm()
         step = ConditionalStep(self.optimizer, loss, norm)
         with step.queuing():
@@ -159,6 +158,7 @@ class UpdatePolicy:
             raise
 
     def update_with(self, closure: Callable[[], Any]) -> bool:
+        """Step an optimizer that evaluates the loss itself, as LBFGS does."""
         # Such an optimizer moves the weights between evaluations, so only a copy can undo a bad step.
         before = [weight.detach().clone() for weight in self.parameters()] if self._guard else None
         try:
@@ -206,12 +206,12 @@ class UpdatePolicy:
 
     def _is_finite(self, guard: FiniteGuard, loss: Tensor, norm: Tensor | None) -> bool:
         passes = (norm is None or LateRead(norm).is_finite()) & guard.loss_passes(loss)
-        if guard.strikes >= _MOST_SKIPS_IN_A_ROW:
+        if guard.zeroed_in_a_row >= _MOST_SKIPS_IN_A_ROW:
             raise LowmemError(
                 f"The gradients were not finite in {_MOST_SKIPS_IN_A_ROW} updates in a row, and were set to "
                 "zero. The weights are finite. Look for an infinite slope, such as sqrt's at 0."
             )
-        if guard.strikes:
+        if guard.zeroed_in_a_row:
             self._warn("zeroed", "Gradients that were not finite were set to zero for an update.")
         return passes
 

@@ -1,4 +1,4 @@
-"""The pieces that make one update, weighted so that they equal one large batch."""
+"""The micro-batches that make one update, each with the share that makes them equal one large batch."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,18 +14,20 @@ from lowmem.loss.loss_share import PendingShare
 
 
 class _Unread(NamedTuple):
+    """A micro-batch whose share is still on its way from the GPU."""
+
     arriving: LateRead
-    weigh: Callable[[LateRead], float]
+    share_of: Callable[[LateRead], float]
     samples: int
-    names: list[str]  # Of its scalars.
+    names: list[str]  # The names of its logged scalars.
 
 
 @dataclass
 class RunningLoss:
-    """A running loss over pieces, equal to the loss of the pieces joined."""
+    """A running loss over micro-batches, equal to the loss of the micro-batches joined."""
 
     weighted_sum: Any = 0.0
-    total_share: Any = 0.0  # A tensor while any weight is on the device.
+    total_share: Any = 0.0  # A tensor while any share is on the device.
     constant: float | None = None  # The denominator, as long as it may be the same for any batch size.
     micro_batches: int = 0
 
@@ -56,9 +58,9 @@ class RunningLoss:
 
 @dataclass
 class AccumulationWindow:
-    """What has been gathered towards the next update.
+    """The micro-batches that have been accumulated towards the next update.
 
-    The gradients hold the sum of `weight * loss / unit` over the pieces. `unit` is a guess at the
+    The gradients hold the sum of `share * loss / unit` over the micro-batches. `unit` is a guess at the
     final denominator, so that they have their true size from the start, which fp16 needs.
     """
 
@@ -78,21 +80,21 @@ class AccumulationWindow:
         self._log(scalars, samples)
 
     def add_unread(self, loss: Tensor, count: PendingShare, scalars: dict[str, Any], samples: int) -> None:
-        """Until `read`, the piece counts as if it had labels."""
+        """Add a micro-batch whose share is unknown. Until `read`, it counts as if it had labels."""
         if not self._unread:
             self._share_read = self.running.total_share
-        self._unread.append(_Unread(LateRead(count.denominators), count.weigh, samples, list(scalars)))
+        self._unread.append(_Unread(LateRead(count.denominators), count.share_of, samples, list(scalars)))
         self.running.add(loss, count.share, counted=True)
         self._log({name: count.or_zero(value) for name, value in scalars.items()}, samples)
 
     def read(self) -> "AccumulationWindow":
-        """Bring the weights to the host. That waits for the last forward, while its backward runs."""
+        """Bring the shares to the host. That waits for the last forward, while its backward runs."""
         unread, self._unread = self._unread, []
         if unread:
             unread[-1].arriving.value()
             self.running.total_share = self._share_read
         for micro_batch in unread:
-            self.running.total_share += (share := micro_batch.weigh(micro_batch.arriving))
+            self.running.total_share += (share := micro_batch.share_of(micro_batch.arriving))
             if not share:
                 self.running.micro_batches -= 1
                 self.samples -= micro_batch.samples
@@ -103,7 +105,7 @@ class AccumulationWindow:
         return self
 
     def fit_unit(self, share: float, counted: bool, expected_passes: int, parameters: list[Tensor]) -> None:
-        """Set or grow `unit` for a piece of this weight."""
+        """Set or grow `unit` for a micro-batch with this share."""
         if not self.unit:
             self.unit = share * (expected_passes if counted else 1)
         if share > self.unit:

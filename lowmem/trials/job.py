@@ -23,8 +23,7 @@ from lowmem.errors import ConfigError
 from lowmem.loss.objective import Objective, Outcome, call_model
 from lowmem.model.modes import start_training
 from lowmem.model.snapshot import copy_structure, generators_of, has_lazy_parameters
-from lowmem.step.applied import AppliedStrategies
-from lowmem.step.runner import Runner
+from lowmem.step.applied import AppliedStrategies, Runner
 from lowmem.step.setup import Setup, default_optimizer
 from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.trials.parking import lending, parked, shared_if_on_host

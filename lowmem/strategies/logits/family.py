@@ -1,6 +1,6 @@
 """The stand-ins that come from one call of an output layer.
 
-They turn real together, by a replay of all that was done to them. So views share memory as they
+They are materialized together, by a replay of all that was done to them. So views share memory as they
 would have, and an in-place change reaches exactly those that it would have reached.
 """
 
@@ -19,8 +19,8 @@ from lowmem._torch.tensors import version
 from lowmem.base.tensors import storage_of
 from lowmem.errors import LowmemError
 from lowmem.strategies.checkpoint.scope import current_scope
+from lowmem.strategies.logits.chunk_pass import unseen_by_hooks
 from lowmem.strategies.logits.formula import with_present_autocast
-from lowmem.strategies.logits.passes import unseen_by_hooks
 
 
 def entered_a_checkpoint(earlier_pack_hook: Any) -> bool:
@@ -32,7 +32,7 @@ def entered_a_checkpoint(earlier_pack_hook: Any) -> bool:
 
 
 class Origin:
-    """How plain training would have made a tensor, from its parent if it has one."""
+    """A recipe for one tensor as plain training would have made it, from its parent if it has one."""
 
     def __init__(self, parent: "Origin | None", make: Callable[..., Tensor], device: torch.device) -> None:
         self._parent, self._make = parent, with_present_autocast(device, make)
@@ -47,26 +47,28 @@ class Origin:
 
 
 class Family:
-    """Attributes:
-    is_real: Whether the logits have been computed.
-    is_reduced: Whether a result was taken from them in chunks, so that its gradient passes them by.
-    has_loss: Whether that result was a loss.
-    signals: Hooks that only want to know when backward gets here.
+    """The stand-ins that come from one call of an output layer, which are materialized together.
+
+    Attributes:
+        is_real: Whether the logits have been computed.
+        is_reduced: Whether a result was taken from them in chunks, so that its gradient passes them by.
+        has_loss: Whether that result was a loss.
+        signals: Hooks that only want to know when backward gets here.
     """
 
     def __init__(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, on_real: Callable[[str], None] | None
     ) -> None:
-        self.is_real = self.is_reduced = self.has_loss = self._turning = False
+        self.is_materialized = self.is_reduced = self.has_loss = self._materializing = False
         self.signals: list[Callable[..., Any]] = []
         self._on_real = on_real
         self._members: list[weakref.ref[Any]] = []
-        self._followers: weakref.WeakSet[Family] = weakref.WeakSet()
+        self.followers: weakref.WeakSet[Family] = weakref.WeakSet()
         self._pack_hook = active_pack_hook()
-        self._versions: list[tuple[Tensor, int]] = []
+        self.versions: list[tuple[Tensor, int]] = []
         parts = [weight.detach()[:, 0], *([] if bias is None else [bias.detach()])]
         # Fused optimizers and writes to `.data` do not show in a version.
-        self._samples = [(part, part.clone()) for part in parts]
+        self.weight_samples = [(part, part.clone()) for part in parts]
         self.depend_on([hidden, *parts])
 
     @property
@@ -77,23 +79,23 @@ class Family:
         self._members.append(weakref.ref(member))
 
     def depend_on(self, tensors: Iterable[Tensor]) -> None:
-        self._versions += [(tensor, version(tensor)) for tensor in tensors]
+        self.versions += [(tensor, version(tensor)) for tensor in tensors]
 
     def take_in(self, other: "Family") -> None:
-        """A member is made from one of `other`'s, whose values nothing may change before that is done."""
-        other._followers.add(self)
-        self._versions += other._versions
-        self._samples += other._samples
+        """Note that a member is made from one of `other`'s, which must therefore be materialized first."""
+        other.followers.add(self)
+        self.versions += other.versions
+        self.weight_samples += other.weight_samples
         self.signals += other.signals
 
     def may_take_in(self, other: "Family") -> bool:
-        """Only in a line, so that no two wait for each other to turn real."""
+        """Whether `take_in` keeps the families in a line, so that no two wait for each other."""
         is_free = other is not self and not (self.is_taken_in or other.is_taken_in)
-        return is_free and not (other.is_real or other.entered_a_checkpoint)
+        return is_free and not (other.is_materialized or other.entered_a_checkpoint)
 
     @property
     def is_taken_in(self) -> bool:
-        return bool(self._followers)
+        return bool(self.followers)
 
     def signal_from(self, tensor: Tensor) -> None:
         for hook in self.signals if tensor.requires_grad else ():
@@ -101,44 +103,44 @@ class Family:
 
     @property
     def entered_a_checkpoint(self) -> bool:
-        """Its recomputation would be handed real logits, so its first run must be too."""
+        """Whether a checkpoint has begun since, which must get real logits as its replay will."""
         return entered_a_checkpoint(self._pack_hook)
 
     def require_unchanged(self, *, by_value: bool) -> None:
-        """Comparing values waits for the device."""
-        storage = storage_of(self._samples[0][0])
+        """Raise if the layer's weights or input have changed. Comparing `by_value` waits for the device."""
+        storage = storage_of(self.weight_samples[0][0])
         if storage is not None and not storage.nbytes():
             raise LowmemError(
                 "ChunkedLoss needs the output layer's weight after that layer has run, but its memory has "
                 "been freed. With FSDP, leave the layer in the outermost group, and do not reshard that "
                 "group after forward."
             )
-        changed = any(version(tensor) != before for tensor, before in self._versions)
-        if changed or (by_value and not all(_equal(*pair) for pair in self._samples)):
+        changed = any(version(tensor) != before for tensor, before in self.versions)
+        if changed or (by_value and not all(_equal(*pair) for pair in self.weight_samples)):
             raise LowmemError(
                 "These logits were never computed, because of ChunkedLoss, and now they cannot be: the "
                 "output layer's weights or input have changed since. Read them before the optimizer's "
                 "step, as in `predictions = logits.argmax(-1)`, or run forward again."
             )
 
-    def turn_real(self, cause: str | None) -> None:
-        if self.is_real or self._turning:
+    def materialize(self, cause: str | None) -> None:
+        if self.is_materialized or self._materializing:
             return
         self.require_unchanged(by_value=True)
         members: list[Any] = self.members
         made: dict[Origin, Tensor] = {}
-        self._turning = True
+        self._materializing = True
         try:
             with unseen_by_hooks() if self.entered_a_checkpoint else nullcontext():
-                values = [member._origin.replay(made) for member in members]
+                values = [member.origin.replay(made) for member in members]
         finally:
-            self._turning = False
+            self._materializing = False
         for member, value in zip(members, values, strict=True):
-            member._become(value)
+            member.become(value)
             self.signal_from(value)
-        self.is_real = True
-        for follower in list(self._followers):
-            follower.turn_real(cause)
+        self.is_materialized = True
+        for follower in list(self.followers):
+            follower.materialize(cause)
         if cause is not None and self._on_real is not None:
             self._on_real(cause)
 

@@ -1,7 +1,7 @@
 """Logits written as a formula, from which any few of their rows can be computed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -11,7 +11,8 @@ from torch import Tensor
 
 # Changes a chunk of shape (rows, classes), each row by itself. It is also handed those rows' extra
 # features, and the formula's operands.
-Step = Callable[[Tensor, Tensor, Sequence[Tensor]], Tensor]
+RowStep = Callable[[Tensor, Tensor, Sequence[Tensor]], Tensor]
+EarlyGradients = MutableMapping[int, Any]
 
 _CHUNKS = 8
 _FEWEST_ROWS, _MOST_ROWS = 128, 1024  # Products are slow with fewer rows, and gain little from more.
@@ -47,6 +48,7 @@ class Arithmetic:
         product_dtype: What the output layer multiplies in.
         hidden_learns: Whether anything before the output layer wants a gradient.
         through_fp16: Whether gradients pass through fp16, and so underflow until the loss is scaled.
+        early_gradients: Gradients that were computed with a loss and wait for backward, by the weight's id.
         steps: What is done to the layer's output.
     """
 
@@ -54,12 +56,13 @@ class Arithmetic:
     product_dtype: torch.dtype
     hidden_learns: bool
     through_fp16: bool
-    steps: tuple[Step, ...] = ()
+    early_gradients: EarlyGradients
+    steps: tuple[RowStep, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """`steps(linear(hidden, weight, bias))`.
+    """Logits written as `steps(linear(hidden, weight, bias))`.
 
     Whatever rearranges the logits' rows is done to `hidden` instead. So it has the logits' shape,
     except at `axis`, where it has its features and they have their classes. Features beyond those that
@@ -104,8 +107,8 @@ class Formula:
     def from_rows(self, matrix: Tensor) -> Tensor:
         return matrix.reshape(*self.row_shape, matrix.shape[1]).movedim(-1, self.axis)
 
-    def then(self, step: Step, operands: Sequence[Tensor] = ()) -> Self:
-        """With one more step, whose `operands` follow the present ones."""
+    def then(self, step: RowStep, operands: Sequence[Tensor] = ()) -> Self:
+        """This formula with one more step, whose `operands` follow the present ones."""
         step, operands = with_present_autocast(self.hidden.device, step), (*self.operands, *operands)
         with torch.no_grad():
             row = self.hidden.new_zeros((1, self.classes), dtype=self.dtype)

@@ -17,11 +17,11 @@ from lowmem._torch.tensors import AUTOGRAD_ATTRIBUTES, make_wrapper_subclass, ve
 from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.core.deferred import Deferred
 from lowmem.errors import LowmemError
+from lowmem.strategies.logits.deferred_operations import LogitsCall, added, follow
 from lowmem.strategies.logits.family import Family, Origin
-from lowmem.strategies.logits.following import LogitsCall, added, follow
 from lowmem.strategies.logits.formula import Formula
-from lowmem.strategies.logits.links import link_to_formula, link_to_real
-from lowmem.strategies.logits.reducing import LOSSES, reduce
+from lowmem.strategies.logits.functions import link_to_formula, link_to_real
+from lowmem.strategies.logits.reductions import LOSSES, reduce
 
 _READ_NO_VALUES = frozenset(
     {"shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__", "dtype", "element_size"}
@@ -34,10 +34,12 @@ _READ_THE_GRADIENT = ("register_hook", "retain_grad")
 
 
 class DeferredLogits(Deferred):
-    _family: Family
-    _formula: Any  # These two are None once `_real` is known.
-    _origin: Any
-    _real: Any = None
+    """A stand-in for logits. It records what is done to it, and computes them only where it must."""
+
+    family: Family
+    formula: Any  # These two are None once the logits are materialized.
+    origin: Any
+    materialized: Any = None
     _real_version: int
     _node: Any
 
@@ -51,20 +53,20 @@ class DeferredLogits(Deferred):
             device=formula.hidden.device,
         )
         new: Any = link_to_formula(empty, formula, family)
-        new._family, new._formula, new._origin = family, formula, origin
-        new._note_node()
+        new.family, new.formula, new.origin = family, formula, origin
+        new.note_node()
         family.add(new)
         return new
 
     def computed(self) -> Tensor:
-        return self._value(cause=None)
+        return self.value_for(cause=None)
 
     def with_graph(self, start: Callable[[Tensor], Tensor]) -> Tensor:
-        if self._family.is_real:
-            return start(self._real)
-        formula = self._formula.detached()
+        if self.family.is_materialized:
+            return start(self.materialized)
+        formula = self.formula.detached()
         arithmetic = replace(formula.arithmetic, hidden_learns=True)
-        return self._child(replace(formula, hidden=start(formula.hidden), arithmetic=arithmetic), start)
+        return self.child(replace(formula, hidden=start(formula.hidden), arithmetic=arithmetic), start)
 
     @classmethod
     @never_compiled
@@ -73,26 +75,30 @@ class DeferredLogits(Deferred):
         stand_ins = [each for each in tensors_in((args, kwargs)) if isinstance(each, DeferredLogits)]
         if name in _READ_NO_VALUES and args and isinstance(args[0], DeferredLogits):
             with DisableTorchFunctionSubclass():
-                return func(args[0] if args[0]._real is None else args[0]._real, *args[1:], **kwargs)
-        if len(stand_ins) == 1 and not stand_ins[0]._family.is_real:
+                return func(
+                    args[0] if args[0].materialized is None else args[0].materialized, *args[1:], **kwargs
+                )
+        if len(stand_ins) == 1 and not stand_ins[0].family.is_materialized:
             call = _without(stand_ins[0], func, name, args, kwargs)
-            if call is not None and (result := stand_ins[0]._without_values(call)) is not None:
+            if call is not None and (result := stand_ins[0].without_values(call)) is not None:
                 return result
         is_sum = name in ("add", "__add__") and len(stand_ins) == 2 and not kwargs
-        if is_sum and (result := stand_ins[0]._plus(stand_ins[1])) is not None:
+        if is_sum and (result := stand_ins[0].plus(stand_ins[1])) is not None:
             return result
         if func is torch.autograd.grad or name in _READ_THE_GRADIENT:
             for each in stand_ins:
-                each._require_gradient()
+                each.require_gradient()
         real_args, real_kwargs = _with_values((args, kwargs), name)
         # One that lies in an unknown container is left to __torch_dispatch__.
         with nullcontext() if stand_ins else DisableTorchFunctionSubclass():
             result = func(*real_args, **real_kwargs)
         # An in-place operation returns the very tensor that it was given.
-        result = next((each for each in stand_ins if each._real is result and each._was_changed()), result)
-        for member in (member for each in stand_ins for member in each._family.members):
-            if torch.is_grad_enabled() and (member._was_changed() or name in _READ_THE_GRADIENT):
-                member._follow_real()
+        result = next(
+            (each for each in stand_ins if each.materialized is result and each.was_changed()), result
+        )
+        for member in (member for each in stand_ins for member in each.family.members):
+            if torch.is_grad_enabled() and (member.was_changed() or name in _READ_THE_GRADIENT):
+                member.follow_real()
         return result
 
     @classmethod
@@ -101,9 +107,9 @@ class DeferredLogits(Deferred):
         args, kwargs = _with_values((args, kwargs or {}), func.__name__)
         return func(*args, **kwargs)
 
-    def _without_values(self, call: LogitsCall) -> Any:
+    def without_values(self, call: LogitsCall) -> Any:
         """The result of a call that needs no whole logits, or else None."""
-        family, formula = self._family, self._formula
+        family, formula = self.family, self.formula
         hook: Any = call.argument(0, "hook") if call.name == "register_hook" else None
         # FSDP and lowmem put a hook on every output, only to learn that backward has begun.
         if is_observer(hook) or is_from_torch(hook, "distributed"):
@@ -119,8 +125,8 @@ class DeferredLogits(Deferred):
         if (followed := follow(formula, call)) is not None:
             family.depend_on(call.tensors)
             if isinstance(followed, tuple):
-                return tuple(self._child(part, partial(_part, call, i)) for i, part in enumerate(followed))
-            return self._change(followed, call) if call.in_place else self._child(followed, call)
+                return tuple(self.child(part, partial(_part, call, i)) for i, part in enumerate(followed))
+            return self._change(followed, call) if call.in_place else self.child(followed, call)
         family.require_unchanged(by_value=call.name not in LOSSES)
         result = reduce(formula, call)
         family.has_loss |= result is not None and call.name in LOSSES
@@ -129,29 +135,29 @@ class DeferredLogits(Deferred):
             family.signal_from(result)
         return result
 
-    def _plus(self, other: "DeferredLogits") -> Tensor | None:
-        family = self._family
-        if family.is_real or family.entered_a_checkpoint or in_custom_function():
+    def plus(self, other: "DeferredLogits") -> Tensor | None:
+        family = self.family
+        if family.is_materialized or family.entered_a_checkpoint or in_custom_function():
             return None
-        if not family.may_take_in(other._family):
+        if not family.may_take_in(other.family):
             return None
-        other = other._child(other._formula, torch.clone)  # Its values as they are now.
-        if (formula := added(self._formula, other._formula)) is None:
+        other = other.child(other.formula, torch.clone)  # Its values as they are now.
+        if (formula := added(self.formula, other.formula)) is None:
             return None
-        family.take_in(other._family)
+        family.take_in(other.family)
         formula = formula if torch.is_grad_enabled() else formula.detached()
-        return self._child(formula, lambda logits: logits + other.computed())
+        return self.child(formula, lambda logits: logits + other.computed())
 
-    def _child(self, formula: Formula, make: Callable[[Tensor], Tensor]) -> "DeferredLogits":
-        return self.of(self._family, formula, Origin(self._origin, make, formula.hidden.device))
+    def child(self, formula: Formula, make: Callable[[Tensor], Tensor]) -> "DeferredLogits":
+        return self.of(self.family, formula, Origin(self.origin, make, formula.hidden.device))
 
     def _change(self, formula: Formula, call: LogitsCall) -> "DeferredLogits":
-        self._formula, self._origin = formula, Origin(self._origin, call, formula.hidden.device)
-        link_to_formula(self, formula, self._family)
-        self._note_node()
+        self.formula, self.origin = formula, Origin(self.origin, call, formula.hidden.device)
+        link_to_formula(self, formula, self.family)
+        self.note_node()
         return self
 
-    def _value(self, cause: str | None) -> Tensor:
+    def value_for(self, cause: str | None) -> Tensor:
         with DisableTorchFunctionSubclass():
             node = self.grad_fn
         if node is not self._node:
@@ -159,28 +165,28 @@ class DeferredLogits(Deferred):
                 "An autograd.Function changed the logits in place, which ChunkedLoss cannot follow. "
                 "Write that function out of place, or remove the strategy."
             )
-        self._family.turn_real(cause)
-        return self._real
+        self.family.materialize(cause)
+        return self.materialized
 
-    def _become(self, real: Tensor) -> None:
-        self._real, self._real_version, self._formula, self._origin = real, version(real), None, None
+    def become(self, real: Tensor) -> None:
+        self.materialized, self._real_version, self.formula, self.origin = real, version(real), None, None
 
-    def _was_changed(self) -> bool:
-        return version(self._real) != self._real_version
+    def was_changed(self) -> bool:
+        return version(self.materialized) != self._real_version
 
-    def _follow_real(self) -> None:
+    def follow_real(self) -> None:
         """Its own node knows only the formula, so from now on gradients go through the real tensor."""
-        self._real_version = version(self._real)
-        if self._real.requires_grad:
-            link_to_real(self, self._real)
-            self._note_node()
+        self._real_version = version(self.materialized)
+        if self.materialized.requires_grad:
+            link_to_real(self, self.materialized)
+            self.note_node()
 
-    def _note_node(self) -> None:
+    def note_node(self) -> None:
         with DisableTorchFunctionSubclass():
             self._node = self.grad_fn
 
-    def _require_gradient(self) -> None:
-        if self._family.is_reduced:
+    def require_gradient(self) -> None:
+        if self.family.is_reduced:
             raise LowmemError(
                 "The gradient of these logits is asked for, but ChunkedLoss has computed their loss in "
                 "chunks, so it never exists. Call retain_grad() or register_hook() on them before the "
@@ -207,7 +213,7 @@ def _without(
 
 
 def _with_values(arguments: Any, cause: str | None) -> Any:
-    return map_tensors(lambda x: x._value(cause) if isinstance(x, DeferredLogits) else x, arguments)
+    return map_tensors(lambda x: x.value_for(cause) if isinstance(x, DeferredLogits) else x, arguments)
 
 
 def _part(call: LogitsCall, index: int, whole: Tensor) -> Tensor:

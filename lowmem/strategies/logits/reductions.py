@@ -9,11 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowmem.strategies.logits import fused
-from lowmem.strategies.logits.following import LogitsCall
+from lowmem.strategies.logits.chunk_pass import (
+    ChunkPass,
+    Finish,
+    PassTensors,
+    fused_kernel_serves,
+    fused_sum_and_gradients,
+)
+from lowmem.strategies.logits.deferred_operations import LogitsCall
 from lowmem.strategies.logits.formula import Formula, with_present_autocast
-from lowmem.strategies.logits.nodes import Reduction, in_chunks
-from lowmem.strategies.logits.passes import ChunkPass, Finish, Inputs
+from lowmem.strategies.logits.functions import Reduction, in_chunks
 
 LOSSES = ("cross_entropy", "nll_loss")
 
@@ -32,7 +37,7 @@ def _run(
 ) -> Tensor:
     work = ChunkPass(formula.arithmetic, with_present_autocast(formula.hidden.device, finish))
     hidden = formula.as_rows(formula.hidden)
-    inputs = Inputs(hidden, formula.weight, formula.bias, target, (*formula.operands, *operands))
+    inputs = PassTensors(hidden, formula.weight, formula.bias, target, (*formula.operands, *operands))
     return in_chunks(work, reduction or Reduction(), inputs)
 
 
@@ -59,8 +64,8 @@ def _loss(formula: Formula, call: LogitsCall) -> Tensor | None:
         return function(logits, target, operands[-1] if is_weighted else None, reduction="none", **settings)
 
     faster = None
-    if function is F.cross_entropy and fused.serves(formula, target, settings["label_smoothing"]):
-        faster = partial(fused.sum_and_gradients, ignore_index, formula.arithmetic.chunk_size)
+    if function is F.cross_entropy and fused_kernel_serves(formula, target, settings["label_smoothing"]):
+        faster = partial(fused_sum_and_gradients, ignore_index, formula.arithmetic.chunk_size)
     denominator = _denominator(formula, target, class_weights, ignore_index) if kind == "mean" else None
     operands = [class_weights] if is_weighted else []
     loss = _run(formula, finish, target, operands, Reduction(kind, denominator, faster))
@@ -105,7 +110,7 @@ def copy_of(formula: Formula) -> Tensor:
 
 
 def _copied(formula: Formula, call: LogitsCall) -> Any:
-    """A look at a few rows need not bring the others into being."""
+    """Compute a few rows that are only read, without materializing the others."""
     is_copy = call.name != "to" or call.kwargs.get("copy")
     return call(copy_of(formula)) if is_copy and formula.rows <= formula.arithmetic.chunk_size else None
 

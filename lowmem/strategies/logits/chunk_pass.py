@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
+from lowmem._torch.modes import is_fake
 from lowmem.strategies.checkpoint.slots import Held
-from lowmem.strategies.logits.formula import Arithmetic
+from lowmem.strategies.logits.formula import Arithmetic, Formula
 
 # Given a chunk of logits, the same rows of the target, and the operands. Gives a result for each row.
 Finish = Callable[[Tensor, Any, Sequence[Tensor]], Tensor]
@@ -20,8 +21,11 @@ _MOST_SUMS_IN_16_BITS = 16
 _BLOCKS_OF_CLASSES = 16
 
 
-class Inputs(NamedTuple):
-    """The tensors of a pass, or their gradients. `hidden` and `target` have one row for each of logits."""
+class PassTensors(NamedTuple):
+    """The tensors of a pass, or their gradients.
+
+    `hidden` is (rows, features), `weight` is (classes, features), and `target` is (rows, ...).
+    """
 
     hidden: Any
     weight: Any
@@ -30,7 +34,7 @@ class Inputs(NamedTuple):
     operands: Sequence[Any]
 
     @classmethod
-    def of(cls, flat: Sequence[Any]) -> "Inputs":
+    def of(cls, flat: Sequence[Any]) -> "PassTensors":
         return cls(flat[0], flat[1], flat[2], flat[3], flat[4:])
 
     @property
@@ -39,13 +43,13 @@ class Inputs(NamedTuple):
 
 
 def unseen_by_hooks() -> AbstractContextManager[Any]:
-    """What is saved inside is not for a checkpoint to count, nor for compression to round."""
+    """Hide what is saved inside from a checkpoint's count, and from compression."""
     return saved_tensors_hooks(Held, Held.unpack)
 
 
 @contextmanager
-def on_its_own(device: torch.device) -> Iterator[None]:
-    """Steps bring their own autocast."""
+def without_autocast_or_hooks(device: torch.device) -> Iterator[None]:
+    """Turn off the caller's autocast and saved-tensor hooks. Each step brings its own autocast."""
     casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     with torch.autocast(device.type, enabled=False) if casting else nullcontext(), unseen_by_hooks():
         yield
@@ -61,12 +65,14 @@ class _Product(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class ChunkPass:
+    """One pass over the chunks of logits, which applies `finish` to each."""
+
     arithmetic: Arithmetic
     finish: Finish
 
-    def values(self, inputs: Inputs) -> Tensor:
-        """Differentiable in grad mode, where it keeps what plain training would."""
-        with on_its_own(inputs.hidden.device):
+    def values(self, inputs: PassTensors) -> Tensor:
+        """The result for each row. In grad mode it has a graph, which keeps what plain training would."""
+        with without_autocast_or_hooks(inputs.hidden.device):
             weight, bias = self._cast(inputs.weight), self._cast(inputs.bias)
             values = []
             for rows in self._chunks(inputs):
@@ -74,7 +80,9 @@ class ChunkPass:
                 values.append(self._rest(F.linear(hidden, weight, bias), extra, inputs, rows))
             return torch.cat(values)
 
-    def gradients(self, inputs: Inputs, wanted: Inputs, upstream: Tensor) -> tuple[Tensor | None, Inputs]:
+    def gradients(
+        self, inputs: PassTensors, wanted: PassTensors, upstream: Tensor
+    ) -> tuple[Tensor | None, PassTensors]:
         """`upstream` is the values' gradient. If one number serves all rows, they are returned too."""
         if torch.is_grad_enabled():
             return None, self._differentiable_gradients(inputs, wanted, upstream)
@@ -86,7 +94,7 @@ class ChunkPass:
         learned = [each for each in operands if each.requires_grad]
         totals = [torch.zeros_like(each, dtype=_wide(each.dtype)) for each in learned]
         sums = _Sums(inputs, wanted, len(chunks))
-        with on_its_own(inputs.hidden.device):
+        with without_autocast_or_hooks(inputs.hidden.device):
             weight, bias = self._cast(inputs.weight), self._cast(inputs.bias)
             anchor = torch.empty(0, requires_grad=True)
             for rows in chunks:
@@ -110,30 +118,32 @@ class ChunkPass:
         del weight
         remaining = iter(totals)
         placed = [next(remaining).to(each.dtype) if each.requires_grad else None for each in operands]
-        return torch.cat(values) if values else None, Inputs(*sums.result(), None, placed)
+        return torch.cat(values) if values else None, PassTensors(*sums.result(), None, placed)
 
-    def _differentiable_gradients(self, inputs: Inputs, wanted: Inputs, upstream: Tensor) -> Inputs:
+    def _differentiable_gradients(
+        self, inputs: PassTensors, wanted: PassTensors, upstream: Tensor
+    ) -> PassTensors:
         # Aliases, or a tied weight's gradient would be sought through the whole model too.
         aliases = [None if each is None else each.view_as(each) for each in inputs.flat]
-        values = self.values(Inputs.of(aliases))
+        values = self.values(PassTensors.of(aliases))
         sought: list[Any] = [each for each, wants in zip(aliases, wanted.flat, strict=True) if wants]
         seed = upstream.to(values.dtype).expand(values.shape)
         found = iter(torch.autograd.grad(values, sought, seed, create_graph=True))
-        return Inputs.of([next(found) if wants else None for wants in wanted.flat])
+        return PassTensors.of([next(found) if wants else None for wants in wanted.flat])
 
-    def _chunks(self, inputs: Inputs) -> list[slice]:
+    def _chunks(self, inputs: PassTensors) -> list[slice]:
         size = self.arithmetic.chunk_size
         return [slice(start, start + size) for start in range(0, max(1, len(inputs.hidden)), size)]
 
     def _cast(self, tensor: Tensor | None) -> Any:
         return None if tensor is None else tensor.to(self.arithmetic.product_dtype)
 
-    def _features(self, inputs: Inputs, rows: slice) -> tuple[Tensor, Tensor]:
-        """The output layer's, and the extra ones."""
+    def _features(self, inputs: PassTensors, rows: slice) -> tuple[Tensor, Tensor]:
+        """These rows' input to the output layer, and their extra features."""
         width = inputs.weight.shape[1]
         return self._cast(inputs.hidden[rows, :width]), inputs.hidden[rows, width:]
 
-    def _rest(self, logits: Tensor, extra: Tensor, inputs: Inputs, rows: slice) -> Tensor:
+    def _rest(self, logits: Tensor, extra: Tensor, inputs: PassTensors, rows: slice) -> Tensor:
         for step in self.arithmetic.steps:
             logits = step(logits, extra, inputs.operands)
         return self.finish(logits, None if inputs.target is None else inputs.target[rows], inputs.operands)
@@ -142,7 +152,7 @@ class ChunkPass:
 class _Sums:
     """The output layer's backward, added up in place: autograd would make a weight's gradient per chunk."""
 
-    def __init__(self, inputs: Inputs, wanted: Inputs, chunks: int) -> None:
+    def __init__(self, inputs: PassTensors, wanted: PassTensors, chunks: int) -> None:
         self._inputs = inputs
         weight, bias = inputs.weight, inputs.bias
         dtype = weight.dtype if chunks <= _MOST_SUMS_IN_16_BITS else _wide(weight.dtype)
@@ -175,3 +185,45 @@ class _Sums:
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
+
+
+def fused_kernel_serves(formula: Formula, target: Tensor, label_smoothing: float) -> bool:
+    """Whether torch's chunked cross-entropy, which needs one buffer where autograd needs three, will do.
+
+    With smoothing it computes whole logits, and in 16 bits it makes fp32 copies of the weight.
+    """
+    dtypes = {formula.hidden.dtype, formula.weight.dtype, formula.arithmetic.product_dtype}
+    return (
+        hasattr(F, "linear_cross_entropy")
+        and hasattr(torch.nn, "LinearCrossEntropyOptions")
+        and dtypes in ({torch.float32}, {torch.float64})
+        and target.dtype == torch.int64
+        and not (formula.arithmetic.steps or label_smoothing)
+    )
+
+
+def fused_sum_and_gradients(
+    ignore_index: int, chunk_size: int, inputs: PassTensors, wanted: PassTensors
+) -> tuple[Tensor, PassTensors]:
+    """The summed loss and its gradients. Class weights, if there are any, are the one operand."""
+    leaves = [
+        None if each is None else each.detach().requires_grad_(wants)
+        for each, wants in zip(inputs.flat, wanted.flat, strict=True)
+    ]
+    hidden, weight, bias, target, class_weights = PassTensors.of(leaves)
+    sought = [each for each in leaves if each is not None and each.requires_grad]
+    with without_autocast_or_hooks(hidden.device), torch.enable_grad():
+        loss = F.linear_cross_entropy(
+            hidden,
+            weight,
+            target,
+            linear_bias=bias,
+            weight=class_weights[0] if class_weights else None,
+            reduction="sum",
+            ignore_index=ignore_index,
+            options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=chunk_size),
+        )
+        if is_fake(hidden):  # A dry run cannot see the buffer inside the kernel.
+            hidden.new_empty((min(chunk_size, len(hidden)), len(weight)))
+        found = iter(torch.autograd.grad(loss, sought))
+    return loss.detach(), PassTensors.of([next(found) if wants else None for wants in wanted.flat])

@@ -83,7 +83,7 @@ def _reshaped(formula: Formula, call: LogitsCall) -> Formula | None:
 
 
 def _moved(formula: Formula, move: Callable[[Tensor], Any]) -> Any:
-    """For an operation that leaves the class axis whole. A tensor with no features shows where it goes."""
+    """Apply an operation that leaves the class axis whole. An empty tensor shows where that axis goes."""
 
     def placed(hidden: Tensor, empty: Tensor) -> Formula:
         axis = next(dim for dim in range(hidden.ndim) if hidden.shape[dim] != empty.shape[dim])
@@ -118,7 +118,7 @@ def _indexed(formula: Formula, call: LogitsCall) -> Formula | None:
 
 
 def _dimensions_taken(part: Any) -> int:
-    """By one part of an index, or -1 for a kind that is not followed."""
+    """How many dimensions one part of an index consumes, or -1 for a kind that is not followed."""
     if part is None or part is Ellipsis:
         return 0
     if isinstance(part, Tensor):
@@ -128,7 +128,7 @@ def _dimensions_taken(part: Any) -> int:
 
 
 def _element_wise(formula: Formula, call: LogitsCall) -> Formula | None:
-    """With numbers, and with tensors that are the same for every row, such as a bias or a temperature."""
+    """Add a step whose operands are numbers, or tensors that are the same for every row, such as a bias."""
     operands, ndim = call.tensors, formula.hidden.ndim
     for operand in operands:
         shape = [1] * (ndim - operand.ndim) + list(operand.shape)

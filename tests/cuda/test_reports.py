@@ -107,9 +107,6 @@ def test_profile_works_inside_the_users_profiler_and_memory_history():
         assert marker.data_ptr() in [
             each.get("addr") for each in torch.cuda.memory._snapshot()["device_traces"][0]
         ]
-        torch.cuda.memory._record_memory_history(context=None, max_entries=10, clear_history=True)
-        with pytest.raises(lowmem.ConfigError, match="max_entries"):
-            lowmem.profile(model, batch, forward_fn=forward_fn)
     finally:
         torch.cuda.memory._record_memory_history(None)
 

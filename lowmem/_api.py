@@ -3,13 +3,10 @@
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.errors import BudgetError, ConfigError, ConflictError, LowmemError, LowmemWarning
 from lowmem.measuring.meter import measure
-from lowmem.planning.plan import Plan
-from lowmem.planning.planner import plan
+from lowmem.planning.planner import Plan, plan
 from lowmem.reports.comparison import Comparison, compare
-from lowmem.reports.profiling import estimate, profile
-from lowmem.reports.report import MemoryReport
-from lowmem.reports.verdict import Verdict
-from lowmem.reports.verification import verify
+from lowmem.reports.profiling import MemoryReport, estimate, profile
+from lowmem.reports.verification import Verdict, verify
 from lowmem.step.applied import Runner, apply
 from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.strategies.activations.compress_activations import CompressActivations

@@ -2,13 +2,15 @@
 
 import cmath
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lowmem.base.host_memory import free_host_bytes
 from lowmem.errors import ConfigError
 
 CPU = torch.device("cpu")
@@ -122,3 +124,81 @@ def set_rng_state(device: torch.device, state: Tensor) -> None:
         torch.set_rng_state(state)
     else:
         torch.get_device_module(device).set_rng_state(state, device)
+
+
+# The files of a control group, in version 2 and in version 1: its limit, its use, and its idle cache.
+_CONTROL_FILES = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def free_host_bytes() -> int:
+    import psutil
+
+    return max(
+        0, min(psutil.virtual_memory().available, *_under_own_limits(), *under_container_limits(), 2**62)
+    )
+
+
+def _under_own_limits() -> Iterator[int]:
+    import psutil
+
+    with suppress(ImportError):  # Windows has none.
+        import resource
+
+        used = psutil.Process().memory_info()
+        for kind, taken in ((resource.RLIMIT_DATA, getattr(used, "data", 0)), (resource.RLIMIT_AS, used.vms)):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                yield limit - taken
+
+
+def under_container_limits(
+    root: Path = Path("/sys/fs/cgroup"), groups: Path = Path("/proc/self/cgroup")
+) -> Iterator[int]:
+    lines = groups.read_text().splitlines() if groups.exists() else []
+    own = {kinds: Path(path.lstrip("/")) for _, kinds, path in (line.split(":", 2) for line in lines)}
+    for controller, limit, use, cache in _CONTROL_FILES:
+        inner = own.get(controller, Path())
+        for folder in (root / controller / each for each in (inner, *inner.parents)):
+            with suppress(OSError, ValueError):  # There is no such group, or its limit is "max".
+                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                taken = int((folder / use).read_text()) - int(statistics.get(cache, 0))
+                yield int((folder / limit).read_text()) - taken
+
+
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """Turn off TF32, whose 10 bits would make the mere order of a sum show as a difference of 1e-3."""
+    backends: Any = torch.backends
+    with ExitStack() as undo:
+        if device.type == "cuda":
+            kernels = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul
+            for each in (*kernels, backends.mkldnn.matmul):
+                undo.callback(_put_back, each, each.fp32_precision)
+            # torch has older flags for the same, and raises on reading one that disagrees with the newer.
+            with suppress(RuntimeError):
+                undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+                backends.cudnn.allow_tf32 = False
+            with suppress(RuntimeError):
+                undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                torch.set_float32_matmul_precision("highest")
+            for each in kernels:
+                each.fp32_precision = "ieee"
+        yield
+
+
+def _put_back(kernels: Any, precision: str) -> None:
+    kernels.fp32_precision = "none"  # It then follows the general setting, as it may have before.
+    if kernels.fp32_precision != precision:
+        kernels.fp32_precision = precision
+
+
+@contextmanager
+def without_autotuning() -> Iterator[None]:
+    """Turn off `cudnn.benchmark`, which tries each new shape in the largest workspace that fits."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before

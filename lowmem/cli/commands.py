@@ -7,7 +7,7 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from typing import Any
 
-from lowmem.base.figures import check_plot_path
+from lowmem.base.display import check_plot_path
 from lowmem.base.sizes import parse_size
 from lowmem.cli.sources import load
 from lowmem.cli.strategy_code import parse_named, parse_strategies

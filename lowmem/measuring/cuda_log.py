@@ -12,7 +12,7 @@ import torch
 
 from lowmem._torch.allocators import cuda_history_is_on, cuda_snapshot, record_cuda_history
 from lowmem.measuring.allocation_log import Allocation, Overhead, address_of
-from lowmem.measuring.cuda_workspaces import held_by_cublas, in_whole_blocks
+from lowmem.measuring.workspaces import held_by_cublas, in_whole_blocks
 
 _LARGEST_SMALL_BLOCK = 2**20  # From a larger one, the allocator splits off no remainder of up to this size.
 _UNEXPLAINED = -1  # The address of what the allocator counts beyond the blocks as they are read here.

@@ -9,7 +9,7 @@ from lowmem.base.nested import tensors_in
 from lowmem.base.sizes import parse_size
 from lowmem.base.tensors import storage_of
 from lowmem.errors import ConfigError
-from lowmem.measuring.cuda_workspaces import held_by_cublas
+from lowmem.measuring.workspaces import held_by_cublas
 from lowmem.storage.optimizer_state import home_of
 from lowmem.trials.job import Job
 

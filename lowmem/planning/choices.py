@@ -81,7 +81,7 @@ class Choice:
         )
 
 
-class Levers:
+class ChoiceSpace:
     """Attributes:
     blocks: The model's repeated blocks, as `CheckpointBlocks` names them, each with its modules' names.
     """

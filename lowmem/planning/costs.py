@@ -11,8 +11,8 @@ import torch
 from lowmem._torch.cpu import cpu_has_bf16
 from lowmem._torch.modules import BatchNorm
 from lowmem.measuring.work import Work
-from lowmem.planning.choices import Choice, Levers
-from lowmem.planning.trials import Trials
+from lowmem.planning.choices import Choice, ChoiceSpace
+from lowmem.planning.predictor import Predictor
 from lowmem.trials.job import Job
 
 
@@ -41,8 +41,8 @@ def _is_frozen(norm: BatchNorm, job: Job) -> bool:
 
 
 class Costs:
-    def __init__(self, job: Job, levers: Levers, trials: Trials) -> None:
-        self._levers, self._rates, work = levers, _rates(job.device), trials.work
+    def __init__(self, job: Job, levers: ChoiceSpace, trials: Predictor) -> None:
+        self._space, self._rates, work = levers, _rates(job.device), trials.work
         self._forward, self._backward = (
             self._seconds(each, 1 / trials.share) for each in (work.forward, work.backward)
         )
@@ -69,7 +69,7 @@ class Costs:
     def slowdown(self, choice: Choice) -> float:
         """Against the step with only the user's strategies."""
         rates, size = self._rates, self._bytes
-        pieces = -(-self._levers.samples // choice.piece) if choice.piece else 1
+        pieces = -(-self._space.samples // choice.piece) if choice.piece else 1
         # Each piece runs every operation, reads the weights twice, and adds into the gradients.
         again = (
             _PIECE
@@ -108,10 +108,10 @@ class Costs:
 
     def _recomputed(self, choice: Choice) -> tuple[float, float]:
         """How many more forwards it takes, and the seconds of Python that each piece spends on them."""
-        blocks = len(self._levers.blocks)
+        blocks = len(self._space.blocks)
         if choice.recompute == "blocks":
             share = choice.blocks / blocks if choice.blocks else 1.0
-            calls = sum(map(len, self._levers.blocks.values()))
+            calls = sum(map(len, self._space.blocks.values()))
             return 0.85 * share, share * (calls * _RECOMPUTED_CALL + self._layers * _PACKED_OPERATION)
         if choice.recompute == "sequential":
             return 0.86, (blocks + self._layers) / 2 * _RECOMPUTED_CALL

@@ -12,14 +12,13 @@ from itertools import accumulate
 
 from lowmem.errors import ConfigError
 from lowmem.planning.budgets import available_bytes
-from lowmem.planning.choices import Choice, Levers
+from lowmem.planning.choices import Choice, ChoiceSpace
 from lowmem.planning.costs import Costs
-from lowmem.planning.reading import Reading
-from lowmem.planning.splitting import pieces_add_up
-from lowmem.planning.trials import PLAIN, Trials
+from lowmem.planning.memory_curve import MemoryCurve
+from lowmem.planning.predictor import PLAIN, Predictor, pieces_add_up
 from lowmem.strategies.logits.heads import find_heads, find_table
-from lowmem.trials.account import account
 from lowmem.trials.job import Job
+from lowmem.trials.step_memory import summarize
 
 _WORTHWHILE = 0.985  # A lever that leaves more of the peak than this is not pulled.
 # How long trials may take is modelled too, so that the same job gets the same ones.
@@ -33,9 +32,9 @@ _SCALARS_ON_CUDA, _SLACK_ON_CUDA = 2**16, 0.01
 
 class Search:
     def __init__(self, job: Job, lossy: bool) -> None:
-        self.job, self.levers = job, Levers(job, lossy)
-        self.trials = Trials(job, self.levers)
-        self.costs = Costs(job, self.levers, self.trials)
+        self.job, self.space = job, ChoiceSpace(job, lossy)
+        self.predictor = Predictor(job, self.space)
+        self.costs = Costs(job, self.space, self.predictor)
         seconds = _SECONDS_OF_TRIALS + _STEPS_OF_TRIALS * self.costs.plain_seconds
         affordable = int(seconds / (_SECONDS_FOR_AN_OPERATION * self.costs.all_operations))
         self._allowance = min(max(affordable, _FEWEST_TRIALS), _MOST_TRIALS)
@@ -47,11 +46,11 @@ class Search:
         """Whether a trial takes so long that only what helps most is tried."""
         return self._allowance <= 2 * _FEWEST_TRIALS
 
-    def fitting(self, budget: int) -> Iterator[Reading]:
+    def fitting(self, budget: int) -> Iterator[MemoryCurve]:
         """Predictions that fit, the fastest first."""
-        known: list[Reading] = []
-        if self.trials.plain.peak <= budget and PLAIN not in self._refuted:
-            yield self.trials.plain
+        known: list[MemoryCurve] = []
+        if self.predictor.plain.peak <= budget and PLAIN not in self._refuted:
+            yield self.predictor.plain
         misses = 0
         for choice in self._choices:
             if misses < self._allowance and self._bound(choice, known, budget) <= budget:
@@ -60,7 +59,7 @@ class Search:
                     yield reading
                 misses += 1
 
-    def confirmed(self, budget: int) -> Reading | None:
+    def confirmed(self, budget: int) -> MemoryCurve | None:
         """The fastest whose real step fits."""
         shortfall = 0  # What predictions have turned out to miss.
         for tried, reading in enumerate(self.fitting(budget)):
@@ -70,26 +69,26 @@ class Search:
                 return reading
             if (real := self.measure(reading.choice)) is not None and self.peak_of(real) <= budget:
                 return real
-            if self.trials.ran_out:  # The device has less than the budget says.
-                self.trials.ran_out = False
+            if self.predictor.ran_out:  # The device has less than the budget says.
+                self.predictor.ran_out = False
                 return self.confirmed(int(0.8 * reading.peak))
             shortfall = 0 if real is None else self.peak_of(real) - reading.peak
         return None
 
-    def fitting_by_compiling(self, budget: int) -> Reading | None:
+    def fitting_by_compiling(self, budget: int) -> MemoryCurve | None:
         """The step as it is, if compiling makes it fit. Predictions run uncompiled, so it is really run."""
         if not (
-            self.levers.compilation.is_used and budget < self.trials.plain.peak <= available_bytes(self.job)
+            self.space.compilation.is_used and budget < self.predictor.plain.peak <= available_bytes(self.job)
         ):
             return None
-        if self.trials.plain.bound(PLAIN, dropped=1.0) > budget:  # Not even without activations.
+        if self.predictor.plain.bound(PLAIN, dropped=1.0) > budget:  # Not even without activations.
             return None
-        real, self.trials.ran_out = self.trials.measure(PLAIN), False
+        real, self.predictor.ran_out = self.predictor.measure(PLAIN), False
         return real if real is not None and self.peak_of(real) <= budget else None
 
-    def measure(self, choice: Choice) -> Reading | None:
-        real = self.trials.measure(choice)
-        if real is None or self.trials.is_useless(choice):
+    def measure(self, choice: Choice) -> MemoryCurve | None:
+        real = self.predictor.measure(choice)
+        if real is None or self.predictor.is_useless(choice):
             self._refuted.add(choice)
             return None
         return real
@@ -98,15 +97,15 @@ class Search:
         """Leave it out from now on."""
         self._refuted.add(choice)
 
-    def peak_of(self, reading: Reading) -> int:
+    def peak_of(self, reading: MemoryCurve) -> int:
         if self.job.device.type == "cuda":
             return reading.peak + _SCALARS_ON_CUDA + int(_SLACK_ON_CUDA * (reading.peak - reading.overhead))
         return reading.peak + _LOGS
 
-    def smallest(self) -> Reading:
+    def smallest(self) -> MemoryCurve:
         """The lowest predicted peak that can be found."""
-        known: list[Reading] = []
-        best, untried = self.trials.plain, [each for each in self._choices if each.effort == 1]
+        known: list[MemoryCurve] = []
+        best, untried = self.predictor.plain, [each for each in self._choices if each.effort == 1]
         if self.is_slow and any(
             each.pack for each in untried
         ):  # Offloading leaves the least of a deep model.
@@ -118,26 +117,26 @@ class Search:
                 break
             untried.remove(choice := min(untried, key=bounds.__getitem__))
             reading = self._try(choice, known, best.peak)
-            while reading is None and (lever := self.trials.idle_lever(choice)):
+            while reading is None and (lever := self.predictor.idle_lever(choice)):
                 choice = choice.without(lever)
                 reading = None if choice in self._refuted else self._try(choice, known, best.peak)
             if reading is not None and reading.peak < best.peak:
                 best = reading
         return best
 
-    def _try(self, choice: Choice, known: list[Reading], budget: float) -> Reading | None:
-        if (reading := self.trials.predict(choice)) is None:
+    def _try(self, choice: Choice, known: list[MemoryCurve], budget: float) -> MemoryCurve | None:
+        if (reading := self.predictor.predict(choice)) is None:
             return None
         known.append(reading)
-        if self.trials.is_useless(choice) or (
+        if self.predictor.is_useless(choice) or (
             choice.piece and reading.peak <= budget and not self._splits(choice, budget)
         ):
             return None
         return reading
 
-    def _bound(self, choice: Choice, known: list[Reading], enough: float) -> float:
+    def _bound(self, choice: Choice, known: list[MemoryCurve], enough: float) -> float:
         """The least that the choice could need. Once that is over `enough`, no more is found out."""
-        plain = self.trials.plain
+        plain = self.predictor.plain
         if choice in self._refuted or (choice.piece and self._may_split is False):
             return math.inf
         treats = choice.recompute or choice.pack or choice.chunk
@@ -145,13 +144,13 @@ class Search:
             return crude
         if treats and crude > _WORTHWHILE * plain.bound(choice):
             return math.inf
-        if (base := self.trials.predict(choice.base)) is None or self.trials.is_useless(choice.base):
+        if (base := self.predictor.predict(choice.base)) is None or self.predictor.is_useless(choice.base):
             return math.inf
         own = base.bound(choice)
-        if any(own > _WORTHWHILE * base.bound(weaker) for weaker in self.levers.weaker(choice)):
+        if any(own > _WORTHWHILE * base.bound(weaker) for weaker in self.space.weaker(choice)):
             return math.inf
         if choice.pack or choice.recompute:
-            without = self.trials.predict(choice.base.without("pack" if choice.pack else "recompute"))
+            without = self.predictor.predict(choice.base.without("pack" if choice.pack else "recompute"))
             if without is not None and own > _WORTHWHILE * without.bound(choice):
                 return math.inf
             if without is not None and choice.blocks:
@@ -165,24 +164,24 @@ class Search:
         """Verified once, on as many samples as fit."""
         if self._may_split is None:
             lean = replace(choice.base, precision="")
-            reading = self.trials.predict(lean) or self.trials.plain
+            reading = self.predictor.predict(lean) or self.predictor.plain
             fits = [
                 size
-                for size in range(2, min(self.levers.samples, _MOST_VERIFIED) + 1)
+                for size in range(2, min(self.space.samples, _MOST_VERIFIED) + 1)
                 if reading.bound(replace(lean, piece=size, state="offload")) <= 0.8 * budget
             ]
-            if not fits and self.levers.allows(offloading := replace(lean, pack="offload")):
+            if not fits and self.space.allows(offloading := replace(lean, pack="offload")):
                 lean = offloading
             try:
-                batch = self.trials.slice_of(max(fits, default=2))
+                batch = self.predictor.slice_of(max(fits, default=2))
             except ConfigError:
                 batch = None
-            self._may_split = batch is not None and pieces_add_up(self.trials.job_for(lean, batch))
+            self._may_split = batch is not None and pieces_add_up(self.predictor.job_for(lean, batch))
         return self._may_split
 
     @cached_property
     def _choices(self) -> list[Choice]:
-        choices = [each for each in self.levers.choices(self._has_large_logits()) if each != PLAIN]
+        choices = [each for each in self.space.choices(self._has_large_logits()) if each != PLAIN]
         if self.is_slow or not self.costs.has_batch_norm:  # Without it, tiles cost what checkpoints do.
             choices = [each for each in choices if each.effort == 1]
         if self.is_slow:
@@ -198,9 +197,9 @@ class Search:
     def _calls(self) -> dict[str, tuple[int, int]]:
         """For each module of the plain step: the bytes that it keeps, and its output's numbers."""
         found: dict[str, tuple[int, int]] = {}
-        for call in account(self.trials.plain_events).modules:
+        for call in summarize(self.predictor.plain_events).modules:
             kept, outputs = found.get(call.name, (0, 0))
-            scale = round(1 / self.trials.share)
+            scale = round(1 / self.predictor.share)
             found[call.name] = (
                 kept + scale * call.kept_bytes,
                 outputs + scale * math.prod(call.output_shape or ()),
@@ -211,7 +210,7 @@ class Search:
     def _kept_by_blocks(self) -> list[int]:
         """By the first so many."""
         kept = (
-            sum(self._calls.get(name, (0, 0))[0] for name in names) for names in self.levers.blocks.values()
+            sum(self._calls.get(name, (0, 0))[0] for name in names) for names in self.space.blocks.values()
         )
         return list(accumulate(kept, initial=0))
 
@@ -223,10 +222,10 @@ class Search:
         )
         # A model with an embedding may make its logits with that, and have no output layer.
         may_be_tied = find_table(model, list(heads)) is not None
-        if not (may_be_tied or 4 * logits > 0.02 * self.trials.plain.moving) or not self.levers.allows(
+        if not (may_be_tied or 4 * logits > 0.02 * self.predictor.plain.moving) or not self.space.allows(
             chunked
         ):
             return False
-        reading = self.trials.predict(chunked)
-        helps = reading is not None and reading.moving < _WORTHWHILE * self.trials.plain.moving
-        return helps and not self.trials.is_useless(chunked)
+        reading = self.predictor.predict(chunked)
+        helps = reading is not None and reading.moving < _WORTHWHILE * self.predictor.plain.moving
+        return helps and not self.predictor.is_useless(chunked)

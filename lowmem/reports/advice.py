@@ -30,11 +30,11 @@ from lowmem.strategies.optimizer.quantize_optimizer import QuantizeOptimizer
 from lowmem.strategies.optimizer.step_in_backward import StepInBackward
 from lowmem.strategies.precision import Autocast, Half
 from lowmem.strategies.tiles.checkpoint_tiles import CheckpointTiles
-from lowmem.trials.account import Account
 from lowmem.trials.compiled import Compilation
 from lowmem.trials.job import Job
-from lowmem.trials.marks import Untraceable
+from lowmem.trials.recording import Untraceable
 from lowmem.trials.runs import account_of
+from lowmem.trials.step_memory import StepMemory
 
 _HELPFUL_SHARE, _PROMISING_SHARE = 0.05, 0.15
 # After the best of these, there is little left for another.
@@ -131,7 +131,7 @@ def _added(job: Job, strategies: tuple[Strategy, ...]) -> list[Strategy]:
     return [*(each for each in job.strategies if each is not replaced), *strategies]
 
 
-def advise(job: Job, account: Account, measured: bool) -> list[Advice]:
+def advise(job: Job, account: StepMemory, measured: bool) -> list[Advice]:
     """Remedies are estimated, so that none can run out of memory, unless the model needs real values."""
     with collecting_findings():
         try:
@@ -161,7 +161,7 @@ def advise(job: Job, account: Account, measured: bool) -> list[Advice]:
     return sorted(filter(None, found), key=lambda advice: -advice.saves_bytes)
 
 
-def _is_promising(remedy: _Remedy, job: Job, account: Account) -> bool:
+def _is_promising(remedy: _Remedy, job: Job, account: StepMemory) -> bool:
     """Each trial takes as long as an estimate, or longer."""
     if remedy.only_for is None:
         return True
@@ -193,8 +193,8 @@ def _compatible(job: Job, ranked: list[_Remedy]) -> tuple[Strategy, ...]:
 @dataclass
 class _Adviser:
     job: Job
-    account: Account
-    baseline: Account  # Taken the same way as the trials, so that an estimate's bias cancels.
+    account: StepMemory
+    baseline: StepMemory  # Taken the same way as the trials, so that an estimate's bias cancels.
     real: bool
     measured: bool
 
@@ -244,7 +244,7 @@ class _Adviser:
             code, outcome[0], True, True, "Updates without temporary copies. Keep your other settings."
         )
 
-    def _try(self, job: Job) -> tuple[int, Account, str] | None:
+    def _try(self, job: Job) -> tuple[int, StepMemory, str] | None:
         """The bytes saved, the account, and why it is not exact. None if it does not apply."""
         with collecting_findings() as caught, all_eager():
             try:
@@ -265,7 +265,7 @@ class _Adviser:
             return "It could not be verified on a few samples."
         return "" if verdict.ok else verdict.reason
 
-    def _why_not(self, remedy: _Remedy, trial: Account, saves: int) -> str:
+    def _why_not(self, remedy: _Remedy, trial: StepMemory, saves: int) -> str:
         if self._compilation.is_stopped_by(*remedy.strategies):
             return f"{_STOPS_COMPILING} The step would then need {format_size(trial.peak.bytes)}."
         if saves < -_HELPFUL_SHARE * self.account.peak.bytes:

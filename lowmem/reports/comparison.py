@@ -9,18 +9,15 @@ import torch
 from torch import nn
 
 from lowmem.base.devices import Device, is_out_of_memory, synchronize
-from lowmem.base.figures import PlotPath
+from lowmem.base.display import PlotPath, as_html, as_text
 from lowmem.base.findings import collecting_findings
 from lowmem.base.nested import describe
-from lowmem.base.tables import as_html, as_text
 from lowmem.core.claims import as_strategies
 from lowmem.core.strategy import Strategy
 from lowmem.errors import ConfigError
 from lowmem.reports import plots, render
-from lowmem.reports.profiling import profile_job
-from lowmem.reports.report import MemoryReport
-from lowmem.reports.verdict import Verdict
-from lowmem.reports.verification import verify_job
+from lowmem.reports.profiling import MemoryReport, profile_job
+from lowmem.reports.verification import Verdict, verify_job
 from lowmem.trials.job import Job, staged, undisturbed
 
 if TYPE_CHECKING:

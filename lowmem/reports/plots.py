@@ -3,16 +3,16 @@
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
-from lowmem.base.figures import PlotPath, literal, new_figure, saved_to, unit_for
+from lowmem.base.display import PlotPath, literal, new_figure, saved_to, unit_for
 from lowmem.base.sizes import format_size
 from lowmem.reports.render import place
-from lowmem.trials.account import Moment
+from lowmem.trials.step_memory import Moment
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from lowmem.reports.comparison import Comparison
-    from lowmem.reports.report import MemoryReport
+    from lowmem.reports.profiling import MemoryReport
 
 # From the bottom of the stack up: what is always there, then what comes and goes.
 _COLOURS = {

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from lowmem.base.display import Part, Table
 from lowmem.base.sizes import format_size
-from lowmem.base.tables import Part, Table
-from lowmem.trials.account import ModuleCall, Moment
+from lowmem.trials.step_memory import ModuleCall, Moment
 
 if TYPE_CHECKING:
     from lowmem.reports.comparison import Comparison
-    from lowmem.reports.report import MemoryReport
+    from lowmem.reports.profiling import MemoryReport
 
 _MOST_ROWS = 100
 _WHY_CUDA_DIFFERS = (

@@ -1,12 +1,14 @@
-"""`verify`: does a step under these strategies compute what the plain step does?"""
+"""Compares two observed updates."""
 
 import dataclasses
+import math
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lowmem.base.devices import Device, free_bytes, is_out_of_memory
 from lowmem.base.findings import collecting_findings
@@ -14,11 +16,183 @@ from lowmem.base.randomness import has_cudnn_dropout
 from lowmem.base.samples import count_samples, split_evenly
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.errors import ConfigError
-from lowmem.reports.verdict import Verdict, judge
+from lowmem.reports.observed_update import Observation, named_weights, observe
 from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.trials.job import Altered, Job
-from lowmem.trials.marks import Untraceable
+from lowmem.trials.recording import Untraceable
 from lowmem.trials.runs import account_of
+
+_LOSSY_TOLERANCE = 0.1
+_EXACT_TOLERANCE = {torch.float64: 1e-8, torch.float32: 1e-3}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How one update under some strategies differs from the plain one. Errors are relative, in the 2-norm.
+
+    Attributes:
+        ok: Whether every error is within `tolerance`.
+        grad_error: Over all gradients.
+        update_error: Over the changes to the weights, beyond the weights' own rounding.
+        buffer_error: That of the worst buffer.
+        first_difference: The module where a difference first shows. "" is the model itself.
+        other_masks: Whether the strategies draw other dropout masks or noise, and differ in nothing
+            else. The errors are then from a run with that randomness held still.
+        samples: How many of the batch's samples were used.
+        reason: All this in a sentence.
+    """
+
+    ok: bool
+    grad_error: float
+    update_error: float
+    buffer_error: float
+    tolerance: float
+    first_difference: str | None
+    other_masks: bool
+    samples: int
+    reason: str
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return (
+            f"{self.reason}\nRelative error on {self.samples} samples: gradients {self.grad_error:.2g}, "
+            f"updates {self.update_error:.2g}, buffers {self.buffer_error:.2g}; "
+            f"the tolerance is {self.tolerance:g}."
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON, where an error that is not finite becomes None."""
+        return {key: None if value == math.inf else value for key, value in asdict(self).items()}
+
+
+def judge(job: Job, steady: bool) -> Verdict:
+    plain, ours = observe(job.under([]), steady=steady), observe(job, steady=steady)
+    if not all(gradient.isfinite().all() for gradient in plain.gradients.values()):
+        raise ConfigError(
+            "The plain step's gradients are not finite, so there is nothing to compare with. "
+            "Check the batch and the loss for NaN or infinity."
+        )
+    start, exact = named_weights(job), all(each.exact for each in job.strategies)
+    tolerance = (
+        max(
+            _EXACT_TOLERANCE.get(weight.dtype, 0.05)
+            for weight in start.values()
+            if weight.is_floating_point()
+        )
+        if exact
+        else _LOSSY_TOLERANCE
+    )
+    gradients, buffers = _Errors(plain.gradients, ours.gradients), _Errors(plain.buffers, ours.buffers)
+    updates = _update_errors(plain, ours, start, tolerance)
+    buffer_error = max(buffers.each(floor=1e-4).values(), default=0.0)
+    # One small tensor that is wrong would vanish in the total.
+    culprits = [
+        n
+        for n, error in gradients.each(0.01 * gradients.size).items()
+        if error > tolerance * (1 if exact else 5)
+    ]
+    ok = (
+        not culprits
+        and max(gradients.total, buffer_error, updates.total if exact else updates.total / 5) <= tolerance
+    )
+    where, reason = (
+        None,
+        "The same training." if exact else "Close to plain training, as lossy strategies are.",
+    )
+    if not ok:
+        where, reason = _first_difference(plain, ours, culprits, buffers, updates, tolerance)
+        reason = f"{'Not the same training' if exact else 'Lossy beyond the tolerance'}. {reason}"
+    samples = count_samples(job.batch)
+    return Verdict(ok, gradients.total, updates.total, buffer_error, tolerance, where, False, samples, reason)
+
+
+class _Errors:
+    """The norms of some tensors, and of their differences from others."""
+
+    def __init__(self, expected: dict[str, Tensor], actual: dict[str, Tensor]) -> None:
+        self.norms: dict[str, tuple[float, float]] = {}
+        for name in {**expected, **actual}:
+            self.add(name, expected.get(name, torch.zeros(())), actual.get(name, torch.zeros(())))
+
+    def add(self, name: str, expected: Tensor, actual: Tensor) -> None:
+        if expected.ndim and actual.ndim and expected.shape != actual.shape:
+            return  # A cache, sized by the batch.
+        # A mask's infinities are no difference where both have them.
+        difference = float(torch.where(expected == actual, 0, actual - expected).norm())
+        self.norms[name] = (
+            float(expected.nan_to_num(0, 0, 0).norm()),
+            math.inf if math.isnan(difference) else difference,
+        )
+
+    @property
+    def size(self) -> float:
+        return math.hypot(*(size for size, _ in self.norms.values()))
+
+    @property
+    def total(self) -> float:
+        return math.hypot(*(difference for _, difference in self.norms.values())) / (self.size or 1.0)
+
+    def each(self, floor: float) -> dict[str, float]:
+        return {
+            name: difference / (max(size, floor) or 1.0) for name, (size, difference) in self.norms.items()
+        }
+
+
+def _update_errors(
+    plain: Observation, ours: Observation, start: dict[str, Tensor], tolerance: float
+) -> _Errors:
+    errors = _Errors({}, {})
+    squares = sum(float(gradient.norm()) ** 2 for gradient in plain.gradients.values())
+    typical = math.sqrt(squares / max(1, sum(gradient.numel() for gradient in plain.gradients.values())))
+    for name, expected in plain.weights.items():
+        actual = ours.weights[name]
+        limits = torch.finfo(actual.dtype)
+        rounding = 2 * limits.eps * expected.abs().clamp(min=limits.tiny)
+        excess = ((actual - expected).abs() - rounding).clamp(min=0)
+        if name in plain.gradients and name in ours.gradients:
+            # Adam turns a gradient that is only rounding noise into a full step of either sign.
+            gradient = plain.gradients[name]
+            noise = (ours.gradients[name] - gradient).abs()
+            is_noise = (noise > tolerance * gradient.abs()) & (noise < tolerance * typical)
+            excess = excess.masked_fill(is_noise, 0)
+        step = (expected - start[name].detach().cpu()).abs()
+        errors.add(name, step, step + excess)
+    return errors
+
+
+def _first_difference(
+    plain: Observation,
+    ours: Observation,
+    culprits: list[str],
+    buffers: _Errors,
+    updates: _Errors,
+    tolerance: float,
+) -> tuple[str | None, str]:
+    shared = {name: row for name, row in ours.outputs.items() if name in plain.outputs}
+    outputs = _Errors({name: plain.outputs[name] for name in plain.outputs if name in shared}, shared)
+    order = {name: index for index, name in enumerate(plain.outputs)}
+
+    def owners(names: Iterable[str]) -> list[str]:
+        return sorted((name.rpartition(".")[0] for name in names), key=lambda name: order.get(name, -1))
+
+    def over(errors: _Errors, floor: float) -> list[str]:
+        return [name for name, error in errors.each(floor).items() if error > tolerance]
+
+    for names, what in (
+        (over(outputs, 1e-4), "its output differs"),
+        (owners(over(buffers, 1e-4)), "its buffers differ"),
+        (
+            owners(culprits)[::-1],
+            "the outputs agree, but its gradients differ, so look at the loss or backward",
+        ),
+        (owners(over(updates, 0.01 * updates.size)), "the gradients agree, but its update differs"),
+    ):
+        if names:
+            return names[0], f"The first module to differ is {names[0] or 'the model'!r}: {what}."
+    return None, "The gradients differ a little everywhere."
+
 
 _FEWEST_SAMPLES = 4  # Two pieces that BatchNorm can each run on.
 

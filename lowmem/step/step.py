@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem.base.cuda_settings import without_tf32
-from lowmem.base.devices import device_of
+from lowmem.base.devices import device_of, without_tf32
 from lowmem.base.nested import to_device
 from lowmem.base.samples import count_samples
 from lowmem.core import activity

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lowmem._torch.allocators import release_pinned_cache
-from lowmem.base.host_memory import free_host_bytes
+from lowmem.base.devices import free_host_bytes
 from lowmem.base.sizes import format_size
 from lowmem.errors import ConfigError
 

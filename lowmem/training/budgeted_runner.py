@@ -16,7 +16,7 @@ from lowmem.core.strategy import Strategy
 from lowmem.errors import is_repeatable
 from lowmem.model.buffers import BufferGuard
 from lowmem.model.modes import start_training
-from lowmem.planning.plan import describe_breakdown
+from lowmem.planning.planner import describe_breakdown
 from lowmem.step.applied import AppliedStrategies
 from lowmem.step.step import Update
 from lowmem.training.budgeting import BatchSize, Budgeting

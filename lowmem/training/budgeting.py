@@ -15,7 +15,7 @@ from lowmem.distributed.processes import Processes
 from lowmem.errors import BudgetError
 from lowmem.model.buffers import BufferGuard
 from lowmem.planning.budgets import Budget, available_bytes, parse_budget
-from lowmem.planning.choices import Choice, Levers
+from lowmem.planning.choices import Choice, ChoiceSpace
 from lowmem.planning.planner import plan_job
 from lowmem.step.gradient_sync import NO_BATCH
 from lowmem.step.setup import Setup
@@ -152,7 +152,9 @@ class Budgeting:
                 for extents, choice, *rest in state["known"]
             ]
             if self._known:
-                self.added = Levers(self._job(None, given), lossy=False).strategies(self._known[-1].choice)
+                self.added = ChoiceSpace(self._job(None, given), lossy=False).strategies(
+                    self._known[-1].choice
+                )
 
     def _signature(self, given: list[Strategy]) -> list[str]:
         """What a plan holds for, apart from the batch."""
@@ -196,11 +198,11 @@ class Budgeting:
             plan = plan_job(job, "min")
         if self._limit == "auto" and self._processes.count == 1:
             self._limit = allowed
-        return plan._reading.choice, plan.peak_bytes + kept, plan.slowdown
+        return plan._choice, plan.peak_bytes + kept, plan.slowdown
 
     def _use(self, known: _Known, batch: Any, given: list[Strategy]) -> None:
         self._current = known
-        self.added = Levers(self._job(batch, given), lossy=False).strategies(known.choice)
+        self.added = ChoiceSpace(self._job(batch, given), lossy=False).strategies(known.choice)
 
     def _job(self, batch: Any, given: list[Strategy]) -> Job:
         setup, objective = self._setup, self._setup.objective

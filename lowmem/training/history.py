@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowmem.base.devices import LateRead
-from lowmem.base.figures import PlotPath, literal, new_figure, saved_to
+from lowmem.base.display import PlotPath, literal, new_figure, saved_to
 from lowmem.step.step import Update
 
 if TYPE_CHECKING:

@@ -8,8 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from lowmem.base.cuda_settings import without_autotuning
-from lowmem.base.devices import Device, choose_device
+from lowmem.base.devices import Device, choose_device, without_autotuning
 from lowmem.base.findings import Finding, warning_only_if
 from lowmem.base.nested import map_tensors, to_device
 from lowmem.core.claims import as_strategies

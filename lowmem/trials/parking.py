@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from lowmem.base.devices import free_host_bytes
 from lowmem.base.gradients import row_slices
-from lowmem.base.host_memory import free_host_bytes
 from lowmem.base.nested import tensors_in
 from lowmem.base.tensors import is_plain
 from lowmem.storage.files import mapped_file, scratch_folder

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lowmem.base.cuda_settings import without_tf32
+from lowmem.base.devices import without_tf32
 
 
 @pytest.fixture

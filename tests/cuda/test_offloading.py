@@ -59,7 +59,7 @@ def test_pinned_state_saves_as_ordinary_tensors(tmp_path):
 
 @pytest.mark.parametrize("strategy", [lowmem.OffloadActivations(), lowmem.OffloadOptimizer()], ids=repr)
 def test_a_containers_limit_is_an_error_before_any_update(strategy, monkeypatch):
-    monkeypatch.setattr("lowmem.base.host_memory.under_container_limits", lambda: [pinned.SMALLEST_SLAB // 2])
+    monkeypatch.setattr("lowmem.base.devices.under_container_limits", lambda: [pinned.SMALLEST_SLAB // 2])
     model = mlp(4, 256).cuda()
     before = model[0].weight.clone()
     with pytest.raises(lowmem.ConfigError, match=f"directory=... to {type(strategy).__name__}"):

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lowmem
-from lowmem.base.cuda_settings import without_tf32
+from lowmem.base.devices import without_tf32
 from lowmem.measuring.allocation_log import Allocation, Overhead
 from lowmem.measuring.cuda_log import CudaLog
-from lowmem.measuring.cuda_workspaces import cublas_workspaces, held_by_cublas
+from lowmem.measuring.workspaces import cublas_workspaces, held_by_cublas
 from lowmem.trials import parking
 from tests.cuda.support import MIB, from_nothing, on_cuda, real_only, take_workspaces, workspace_bytes
 from tests.cuda.test_contract import convolutions, language

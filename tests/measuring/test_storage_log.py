@@ -4,7 +4,7 @@ import pytest
 
 import lowmem
 from lowmem.measuring.storage_log import StorageLog
-from lowmem.trials import marks
+from lowmem.trials import recording
 from tests.support import classify, labelled, mlp
 
 
@@ -12,7 +12,7 @@ from tests.support import classify, labelled, mlp
 def test_a_profile_without_the_allocators_events_is_near_the_one_with_them(strategies, monkeypatch):
     model, batch = mlp(8, 64), labelled(2048)
     real = lowmem.profile(model, batch, strategies, forward_fn=classify)
-    monkeypatch.setattr(marks, "_log_for", StorageLog)
+    monkeypatch.setattr(recording, "_log_for", StorageLog)
     followed = lowmem.profile(model, batch, strategies, forward_fn=classify)
     assert followed.peak_bytes == pytest.approx(real.peak_bytes, rel=0.05)
     assert followed.breakdown["weights"] == real.breakdown["weights"]

@@ -14,9 +14,9 @@ from torchvision.models import detection, resnet
 
 import lowmem
 from lowmem import GradientAccumulation
-from lowmem.base.host_memory import under_container_limits
+from lowmem.base.devices import under_container_limits
+from lowmem.planning.predictor import PLAIN
 from lowmem.planning.search import Search
-from lowmem.planning.trials import PLAIN
 from lowmem.trials.job import Job
 from tests import architectures
 from tests.support import (
@@ -144,23 +144,23 @@ def search():
 @settings(max_examples=12)
 @given(st.floats(0.3, 1.1), st.floats(0.5, 1))
 def test_a_tighter_budget_never_gives_a_higher_peak(search, share, tighter):
-    budgets = [int(search.trials.plain.peak * each) for each in (share, share * tighter)]
+    budgets = [int(search.predictor.plain.peak * each) for each in (share, share * tighter)]
     loose, tight = (next(search.fitting(budget), None) for budget in budgets)
     assert tight is None or tight.peak <= min(loose.peak, budgets[1])
 
 
 def test_the_plan_is_the_fastest_of_all_that_fit(search):
-    budget = search.trials.plain.peak * 2 // 5
+    budget = search.predictor.plain.peak * 2 // 5
     found = search.costs.slowdown(next(search.fitting(budget)).choice)
-    faster = [each for each in search.levers.choices(chunk=False) if search.costs.slowdown(each) < found]
+    faster = [each for each in search.space.choices(chunk=False) if search.costs.slowdown(each) < found]
     assert len(faster) > 3
-    assert all(search.trials.predict(each).peak > budget for each in faster)
+    assert all(search.predictor.predict(each).peak > budget for each in faster)
 
 
 @pytest.mark.parametrize("budget", ["8g", "8 gb", "8GiB", 2**30, "auto"])
 def test_what_fits_gets_an_empty_plan(budget):
     plan = planned(lambda: (mlp(), labelled(), classify), budget)
-    assert (plan.strategies, plan.slowdown, plan._reading.choice) == ([], 1, PLAIN)
+    assert (plan.strategies, plan.slowdown, plan._choice) == ([], 1, PLAIN)
     assert "fits as it is" in str(plan)
 
 
@@ -285,5 +285,5 @@ def test_the_minimum_survives_a_lever_that_turns_out_to_save_nothing():
     search._allowance = 2  # As for a model with many operations.
     search._choices = [each for each in search._choices if each.piece and each.chunk]
     smallest = search.smallest()
-    assert not search.trials.is_useless(smallest.choice)
-    assert smallest.peak < 0.2 * search.trials.plain.peak
+    assert not search.predictor.is_useless(smallest.choice)
+    assert smallest.peak < 0.2 * search.predictor.plain.peak

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from lowmem._torch.modes import has_values
 from lowmem._torch.tensors import is_weight
-from lowmem.base.cuda_settings import without_tf32
-from lowmem.base.devices import is_out_of_memory
+from lowmem.base.devices import is_out_of_memory, without_tf32
 from lowmem.base.tensors import storage_of
 from lowmem.strategies.tiles.anatomy import Anatomy, Division, count_rows, rows_of
 from lowmem.strategies.tiles.program import Program, Slot, Untileable, leaves_of, slots_in

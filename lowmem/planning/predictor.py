@@ -3,30 +3,37 @@
 import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from lowmem._torch.compiling import is_refusal_to_compile
-from lowmem.base.cuda_settings import without_autotuning
-from lowmem.base.devices import is_out_of_memory
-from lowmem.base.findings import NoSaving, collecting_findings
+from lowmem._torch.modules import is_persistent
+from lowmem.base.constant_noise import ConstantNoise
+from lowmem.base.devices import is_out_of_memory, without_autotuning, without_tf32
+from lowmem.base.findings import Inexact, NoSaving, collecting_findings
 from lowmem.base.nested import map_tensors
 from lowmem.base.samples import count_samples, split_evenly
+from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.measuring.allocation_log import Allocation
 from lowmem.measuring.work import WorkCounter
 from lowmem.model.compiling import all_eager
-from lowmem.planning.choices import Choice, Levers
-from lowmem.planning.reading import Reading
+from lowmem.planning.choices import Choice, ChoiceSpace
+from lowmem.planning.memory_curve import MemoryCurve
+from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.strategies.precision import Half
 from lowmem.trials.borrowing import borrowing
-from lowmem.trials.job import Job
-from lowmem.trials.marks import FirstStep, Untraceable, record_dry, record_real, shortened
+from lowmem.trials.job import Job, staged, undisturbed
+from lowmem.trials.recording import FirstStep, Untraceable, record_dry, record_real, shortened
 from lowmem.trials.stand_ins import real_copy
 
 PLAIN = Choice()
 
 
-class Trials:
+class Predictor:
     """Attributes:
     traceable: Whether dry runs work for this model.
     plain_events: The log of the step with only the user's strategies.
@@ -34,10 +41,10 @@ class Trials:
     work: That step's, on `share` of the samples.
     """
 
-    def __init__(self, job: Job, levers: Levers) -> None:
-        self._job, self._levers = job, levers
-        self._predicted: dict[Choice, Reading | None] = {}
-        self._measured: dict[Choice, Reading | None] = {}
+    def __init__(self, job: Job, levers: ChoiceSpace) -> None:
+        self._job, self._space = job, levers
+        self._predicted: dict[Choice, MemoryCurve | None] = {}
+        self._measured: dict[Choice, MemoryCurve | None] = {}
         self._complaints: dict[Choice, list[object]] = {}  # The strategies that saved nothing.
         self._smallest = 1
         self.traceable, self.share, self.refused_by_compiler = True, 1.0, False
@@ -48,7 +55,7 @@ class Trials:
         self._idle_already = [each.strategy for each in caught if isinstance(each, NoSaving)]
         self.ran_out = False
 
-    def predict(self, choice: Choice) -> Reading | None:
+    def predict(self, choice: Choice) -> MemoryCurve | None:
         """None if it does not work for this model."""
         if choice not in self._predicted:
             self._predicted[choice] = self._attempt(
@@ -56,7 +63,7 @@ class Trials:
             )
         return self._predicted[choice]
 
-    def measure(self, choice: Choice) -> Reading | None:
+    def measure(self, choice: Choice) -> MemoryCurve | None:
         """By one real step. None if that fails, or runs out of memory."""
         if choice not in self._measured:
             self._measured[choice] = self._attempt(choice, partial(self._real, self._job.batch))
@@ -68,24 +75,24 @@ class Trials:
 
     def idle_lever(self, choice: Choice) -> str | None:
         """One whose strategy has said so."""
-        pairs = zip(choice.pulled, self._levers.strategies(choice), strict=True)
+        pairs = zip(choice.pulled, self._space.strategies(choice), strict=True)
         return next(
             (lever for lever, strategy in pairs if strategy in self._complaints.get(choice, ())), None
         )
 
     def job_for(self, choice: Choice, batch: Any) -> Job:
-        strategies = (*self._job.strategies, *self._levers.strategies(choice))
+        strategies = (*self._job.strategies, *self._space.strategies(choice))
         return dataclasses.replace(self._job, batch=batch, strategies=strategies)
 
     def slice_of(self, samples: int) -> Any:
         """The first samples, with memory of their own."""
-        if samples >= self._levers.samples:
+        if samples >= self._space.samples:
             return self._job.batch
         accumulation = self._job.accumulation
         split = accumulation.split_fn if accumulation and accumulation.split_fn else split_evenly
         return map_tensors(real_copy, next(iter(split(self._job.batch, samples))))
 
-    def _read_plain(self) -> Reading:
+    def _read_plain(self) -> MemoryCurve:
         try:
             return self._dry(PLAIN)
         except Untraceable:
@@ -101,10 +108,10 @@ class Trials:
                         "This model cannot be traced, so planning needs a plain step on one sample."
                     )
                     raise
-        self._smallest = self._levers.samples
+        self._smallest = self._space.samples
         return self._extrapolated(PLAIN)
 
-    def _attempt(self, choice: Choice, read: Callable[[Choice], Reading]) -> Reading | None:
+    def _attempt(self, choice: Choice, read: Callable[[Choice], MemoryCurve]) -> MemoryCurve | None:
         with collecting_findings() as caught:
             try:
                 reading = read(choice)
@@ -124,12 +131,12 @@ class Trials:
             )
         return reading
 
-    def _dry(self, choice: Choice) -> Reading:
+    def _dry(self, choice: Choice) -> MemoryCurve:
         first = self._first_step(counting=choice == PLAIN)
         events = record_dry(self.job_for(choice, self._job.batch), first)
-        return self._reading(choice, events, self._levers.samples, first)
+        return self._reading(choice, events, self._space.samples, first)
 
-    def _real(self, batch: Any, choice: Choice) -> Reading:
+    def _real(self, batch: Any, choice: Choice) -> MemoryCurve:
         job = self.job_for(choice, batch)
         casts = any(
             isinstance(each, Half) for each in job.strategies
@@ -140,11 +147,11 @@ class Trials:
         with lender as (make, borrowed), without_autotuning():
             events, _ = record_real(shortened(job) if self.traceable else job, first, make)
             resident = [Allocation(storage.data_ptr(), storage.nbytes()) for storage in borrowed]
-        self.share = count_samples(batch) / self._levers.samples if counting else self.share
+        self.share = count_samples(batch) / self._space.samples if counting else self.share
         return self._reading(choice, resident + events, count_samples(batch), first)
 
-    def _extrapolated(self, choice: Choice) -> Reading:
-        wanted = choice.piece or self._levers.samples
+    def _extrapolated(self, choice: Choice) -> MemoryCurve:
+        wanted = choice.piece or self._space.samples
         # Tiles need a few samples to show what they save.
         small = min(max(self._smallest, 2 * (choice.recompute == "tiles")), wanted)
         sizes = [small, 2 * small] if wanted >= 8 * small else [small]
@@ -163,7 +170,7 @@ class Trials:
             fixed = max(0.0, last.moving - slope * last.samples)
         moving = fixed + (last.moving - fixed) * wanted / last.samples
         grown = last.grown(
-            moving / max(1, last.moving), self._levers.samples / (pieces * last.samples), wanted
+            moving / max(1, last.moving), self._space.samples / (pieces * last.samples), wanted
         )
         return dataclasses.replace(grown, choice=choice)
 
@@ -172,7 +179,84 @@ class Trials:
             self.work = WorkCounter()
         return FirstStep(with_modules=counting, around=self.work if counting else nullcontext())
 
-    def _reading(self, choice: Choice, events: list[Any], samples: int, first: FirstStep) -> Reading:
+    def _reading(self, choice: Choice, events: list[Any], samples: int, first: FirstStep) -> MemoryCurve:
         if first.with_modules:
             self.plain_events = events
-        return Reading.of(choice, events, choice.piece or samples)
+        return MemoryCurve.of(choice, events, choice.piece or samples)
+
+
+_KEPT_NUMBERS = 512
+_TOLERANCE, _LOSSY_TOLERANCE = 1e-3, 0.1
+
+
+@dataclass(frozen=True, repr=False)
+class _InPlaceOfUpdate(Strategy):
+    observe: Callable[[float | Tensor], None]
+
+    def hooks(self, context: Context) -> Hooks:
+        return Hooks(update=self.observe)
+
+
+def pieces_add_up(job: Job) -> bool:
+    """`job` has a few samples, and no accumulation of its own."""
+    context = Context(model=job.setup.model, device=job.device)
+    kept = tuple(each for each in job.strategies if each.hooks(context).update is None)
+    samples = count_samples(job.batch)
+    # Unequal pieces where it can be, since equal ones would fit any weights.
+    pieces = GradientAccumulation(micro_batch_size=max(1, 2 * samples // 5))
+    with collecting_findings() as caught, all_eager(), without_tf32(job.device), without_autotuning():
+        try:
+            split = _outline(dataclasses.replace(job, strategies=(*kept, pieces)))
+            if any(isinstance(each, Inexact) for each in caught):
+                return False
+            whole = _outline(dataclasses.replace(job, strategies=kept))
+        except Exception:  # The batch cannot be cut, or the model insists on its size.
+            return False
+    is_narrow = any(weight.element_size() < 4 for weight in job.setup.weights if weight.requires_grad)
+    tolerance = _LOSSY_TOLERANCE if is_narrow or not all(each.exact for each in kept) else _TOLERANCE
+    return all(_agree(*pair, tolerance) for pair in zip(whole, split, strict=True))
+
+
+def _agree(expected: list[Tensor], actual: list[Tensor], tolerance: float) -> bool:
+    floor = 0.01 * sum(float(each.norm()) ** 2 for each in expected) ** 0.5
+    return len(expected) == len(actual) and all(
+        first.shape != second.shape or (first - second).norm() <= tolerance * max(float(first.norm()), floor)
+        for first, second in zip(expected, actual, strict=True)
+    )
+
+
+def _outline(job: Job) -> tuple[list[Tensor], list[Tensor]]:
+    gradients: list[Tensor] = []
+
+    def observe(factor: float | Tensor) -> None:
+        gradients[:] = [
+            _sketch(each.grad) * float(factor) for each in job.setup.weights if each.grad is not None
+        ]
+
+    watched = dataclasses.replace(job, strategies=(*job.strategies, _InPlaceOfUpdate(observe)))
+    with (
+        borrowing(job.device) as (make, _),
+        undisturbed(job),
+        staged(watched, make=make) as stage,
+        ConstantNoise(),
+    ):
+        stage.update()
+        owners = [each for module in job.setup.modules for each in module.modules()]
+        buffers = [
+            _sketch(buffer).nan_to_num(0, 0, 0)
+            for owner in owners
+            for name, buffer in owner.named_buffers(recurse=False)
+            if is_persistent(owner, name)
+        ]
+    return gradients, buffers
+
+
+def _sketch(tensor: Tensor) -> Tensor:
+    """Evenly spaced numbers of it, and its norm."""
+    flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().reshape(-1)
+    some = flat[:: len(flat) // _KEPT_NUMBERS | 1]
+    if not (flat.is_floating_point() or flat.is_complex()):
+        return some.cpu().double()
+    return torch.cat(
+        [(some.abs() if some.is_complex() else some).cpu().double(), flat.norm().cpu().double()[None]]
+    )

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from lowmem.planning.choices import Choice
-from lowmem.trials.account import CATEGORIES, Change, overhead_in, with_blocks
-from lowmem.trials.marks import Phase
+from lowmem.trials.recording import Phase
+from lowmem.trials.step_memory import CATEGORIES, Change, overhead_in, with_blocks
 
 _WEIGHTS, _GRADIENTS, _OPTIMIZER, _ACTIVATIONS, _BATCH, _OTHER = range(len(CATEGORIES))
 
 
 @dataclass(frozen=True)
-class Reading:
+class MemoryCurve:
     """Attributes:
     passes: A row of bytes by category for each high point of forward and backward.
     update: The same for the update.
@@ -29,7 +29,7 @@ class Reading:
     _bounds: dict[Any, int] = field(default_factory=dict, init=False)
 
     @classmethod
-    def of(cls, choice: Choice, events: list[Any], samples: int) -> "Reading":
+    def of(cls, choice: Choice, events: list[Any], samples: int) -> "MemoryCurve":
         """From a first step. The state that it leaves is counted from the start, as in every later one."""
         held, rows = dict.fromkeys(CATEGORIES, 0), {True: [[0] * 6], False: [[0] * 6]}
         phase, rising = None, False
@@ -65,7 +65,7 @@ class Reading:
         """The most that forward and backward hold for the samples."""
         return int((self.passes[:, _ACTIVATIONS] + self.passes[:, _OTHER]).max())
 
-    def grown(self, moving: float, batch: float, samples: int) -> "Reading":
+    def grown(self, moving: float, batch: float, samples: int) -> "MemoryCurve":
         """For more samples, given the factors by which activations and the batch grow."""
         passes, update = self.passes * [1, 1, 1, moving, batch, moving], self.update * [1, 1, 1, 1, batch, 1]
         return replace(self, passes=passes, update=update, samples=samples)

@@ -12,9 +12,9 @@ from lowmem.base.findings import collecting_findings
 from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.base.samples import count_samples, is_time_first
 from lowmem.errors import ConfigError
-from lowmem.trials.account import Account
 from lowmem.trials.job import Job
 from lowmem.trials.runs import account_of
+from lowmem.trials.step_memory import StepMemory
 
 _MOST_SAMPLES = 2**24
 
@@ -39,7 +39,7 @@ class Terms:
     total_under_ddp: int
 
 
-def rule_of_thumb(job: Job, account: Account, measured: bool) -> dict[str, Terms]:
+def rule_of_thumb(job: Job, account: StepMemory, measured: bool) -> dict[str, Terms]:
     if job.inference:
         return {"inference": _terms(job, account)}
     terms = {"training": _terms(job, account)}
@@ -49,7 +49,7 @@ def rule_of_thumb(job: Job, account: Account, measured: bool) -> dict[str, Terms
     return terms
 
 
-def _terms(job: Job, account: Account) -> Terms:
+def _terms(job: Job, account: StepMemory) -> Terms:
     samples, highest = max(job.piece_sizes), account.highest
     per_sample = (highest["activations"] + highest["batch"]) // samples
     # At the update, since backward briefly holds a tied or accumulated weight's gradient twice.
@@ -60,7 +60,7 @@ def _terms(job: Job, account: Account) -> Terms:
     )
 
 
-def largest_batch(job: Job, account: Account, size: int) -> int:
+def largest_batch(job: Job, account: StepMemory, size: int) -> int:
     samples = count_samples(job.batch)
     if not any(
         tensor.shape[:1] == (samples,) for tensor in tensors_in(job.batch)
@@ -88,7 +88,7 @@ def largest_batch(job: Job, account: Account, size: int) -> int:
     return _search(peak, size, start=max(2, samples))
 
 
-def _keeps_samples_otherwise(job: Job, account: Account, samples: int) -> bool:
+def _keeps_samples_otherwise(job: Job, account: StepMemory, samples: int) -> bool:
     time_first = {name for name, module in job.setup.model.named_modules() if is_time_first(module)}
     shapes = [call.output_shape or () for call in account.modules if call.name in time_first]
     if any(len(shape) == 3 and shape[0] == samples != shape[1] for shape in shapes):

@@ -13,7 +13,7 @@ from torch import Tensor
 from lowmem._torch.autograd import in_backward
 from lowmem._torch.hooks import observer
 from lowmem.base.constant_noise import ConstantNoise
-from lowmem.base.cuda_settings import without_tf32
+from lowmem.base.devices import without_tf32
 from lowmem.base.nested import tensors_in
 from lowmem.base.samples import count_samples, split_evenly
 from lowmem.chunked_update.update import ChunkedUpdate

@@ -24,9 +24,8 @@ from lowmem.core.strategy import Hooks
 from lowmem.errors import ConfigError, LowmemError
 from lowmem.measuring.allocation_log import Allocation, AllocationLog
 from lowmem.measuring.cuda_log import CudaLog, HistoryTooShort
-from lowmem.measuring.dry_run import DryLog, fake_like
 from lowmem.measuring.meter import cuda_views, reset_allocator_peak
-from lowmem.measuring.storage_log import StorageLog
+from lowmem.measuring.storage_log import DryLog, StorageLog, fake_like
 from lowmem.model.compiling import all_eager, inside_compiled_code
 from lowmem.model.patching import patched
 from lowmem.storage.offloaded import counting_offloaded

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lowmem.measuring.allocation_log import Allocation, Overhead
-from lowmem.trials.marks import Enter, Label, Leave, NodeRuns, Offloaded, Phase
+from lowmem.trials.recording import Enter, Label, Leave, NodeRuns, Offloaded, Phase
 
 CATEGORIES = ("weights", "gradients", "optimizer", "activations", "batch", "other")
 
@@ -46,7 +46,7 @@ class ModuleCall:
 
 
 @dataclass
-class Account:
+class StepMemory:
     peak: Moment
     timeline: list[Moment]
     modules: list[ModuleCall]
@@ -82,7 +82,7 @@ class _Pass:
     made: set[_Block] = field(default_factory=set)
 
 
-def account(events: list[Any]) -> Account:
+def summarize(events: list[Any]) -> StepMemory:
     events = with_blocks(events)
     start = max(index for index, event in enumerate(events) if event == Phase("start"))
     ledger = _Ledger()
@@ -157,11 +157,11 @@ class _Ledger:
             position = bisect_right(self._pass.node_starts, event.sequence)
             self._call = self._pass.node_owners[position - 1] if position else None
 
-    def result(self) -> Account:
+    def result(self) -> StepMemory:
         assert self._peak is not None
         peak, of_pass = self._peak
         rows = [call.row for call in of_pass.calls or self._pass.calls]
-        return Account(peak, self._timeline, rows, self._highest)
+        return StepMemory(peak, self._timeline, rows, self._highest)
 
     def _now(self, event: str, call: _Call | None) -> Moment:
         name = call.row.name if call else None

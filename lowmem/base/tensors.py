@@ -5,6 +5,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
+from lowmem._torch.modes import has_values
 from lowmem._torch.tensors import is_sharded
 
 
@@ -30,3 +31,12 @@ def is_plain(tensor: object) -> TypeGuard[Tensor]:
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
         return False
     return not tensor.is_quantized and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def small_chunks(tensor: Tensor) -> list[slice]:
+    """Row chunks that keep temporaries small. Those of a flat tensor start at multiples of 8."""
+    elements = 2**18 if tensor.is_cpu else 2**22  # They fit a CPU's cache, or hide a kernel's launch.
+    rows = len(tensor)
+    step = max(1, elements * rows // max(1, tensor.numel()))
+    slices = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+    return slices if has_values(tensor) else slices[:1]  # In a dry run the rest would only repeat it.

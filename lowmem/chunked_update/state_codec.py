@@ -12,9 +12,9 @@ from lowmem._torch.tensors import is_sharded, local
 from lowmem.base.gradients import HALF_DTYPES
 from lowmem.base.tensors import is_plain
 from lowmem.storage import eight_bit
-from lowmem.storage.optimizer_state import home_of, is_per_element
+from lowmem.storage.optimizer_state import is_per_element
 from lowmem.storage.rounding import StochasticRounder
-from lowmem.storage.stores import Store, release
+from lowmem.storage.store import Store, drop_pages, is_offloaded
 
 # Its range holds the squares of small gradients, which fp16 would flush to zero.
 STATE_DTYPE = torch.bfloat16
@@ -121,7 +121,7 @@ class StateCodec:
 
     def _is_settled(self, state: dict[str, Any], name: str, weight: Tensor, dtype: torch.dtype) -> bool:
         value = state[_key(state, name)]
-        present = value.dtype, eight_bit.signedness(state, name), home_of(value) is not None
+        present = value.dtype, eight_bit.signedness(state, name), is_offloaded(value)
         return present == self._form(name, weight, dtype) and (present[2] or value.device == weight.device)
 
     def _new_homes(self, name: str, weight: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -143,7 +143,7 @@ class StateCodec:
         """On the device. Where nothing needs converting, a view of the stored tensor."""
         stored, signed = state[_key(state, name)], eight_bit.signedness(state, name)
         value = rows_of(stored, rows).to(
-            weight.device, non_blocking=weight.is_cuda, copy=home_of(stored) is not None
+            weight.device, non_blocking=weight.is_cuda, copy=is_offloaded(stored)
         )
         if signed is None:
             return value.float() if self.widens(weight) and value.dtype in HALF_DTYPES else value
@@ -172,7 +172,7 @@ class StateCodec:
             value = self.narrower.rounded(value, target.dtype)
         if value.untyped_storage() is not target.untyped_storage():
             target.copy_(value, non_blocking=weight.is_cuda)
-        release(homes[_key(homes, name)])
+        drop_pages(homes[_key(homes, name)])
 
 
 def _key(state: dict[str, Any], name: str) -> str:

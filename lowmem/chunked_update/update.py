@@ -22,9 +22,8 @@ from lowmem.chunked_update.optimizer_traits import Granularity
 from lowmem.chunked_update.state_codec import SMALLEST_PACKED, STATE_DTYPE, StateCodec
 from lowmem.distributed.processes import Processes
 from lowmem.storage import eight_bit
-from lowmem.storage.optimizer_state import home_of
 from lowmem.storage.rounding import StochasticRounder
-from lowmem.storage.stores import Store
+from lowmem.storage.store import Store, is_offloaded
 
 _SHARES = ("narrower", "quantizer", "store", "make_sweep")
 
@@ -70,11 +69,9 @@ class ChunkedUpdate:
         """Raise if it cannot work, before anything has changed."""
         weights = parameters_of(self.optimizer)
         if self.store is not None and not any(is_fake(weight) or weight.is_meta for weight in weights):
-            self.store.expected_bytes = sum(map(self._state_bytes, weights))
-            held = [
-                each for each in tensors_in(list(self.optimizer.state.values())) if home_of(each) is not None
-            ]
-            self.store.require_room(self.store.expected_bytes - sum(each.nbytes for each in held))
+            self.store.arena.expected_bytes = sum(map(self._state_bytes, weights))
+            held = [each for each in tensors_in(list(self.optimizer.state.values())) if is_offloaded(each)]
+            self.store.arena.require_room(self.store.arena.expected_bytes - sum(each.nbytes for each in held))
 
     def settle(self, weight: Tensor) -> None:
         self._new_keeper().settle(self.optimizer.state.get(weight, {}), weight)

@@ -10,7 +10,7 @@ from lowmem.base.sizes import parse_size
 from lowmem.base.tensors import storage_of
 from lowmem.errors import ConfigError
 from lowmem.measuring.workspaces import held_by_cublas
-from lowmem.storage.optimizer_state import home_of
+from lowmem.storage.store import is_offloaded
 from lowmem.trials.job import Job
 
 Budget = int | Literal["auto", "min"]
@@ -38,7 +38,7 @@ def available_bytes(job: Job) -> int:
         torch.ones(256, 256).mm(torch.ones(256, 256))  # The kernels' threads take their stacks now.
     state = list(setup.optimizer.state.values()) if setup.optimizer is not None else []
     buffers = [buffer for module in setup.modules for buffer in module.buffers()]
-    held = [each for each in tensors_in((setup.weights, buffers, state, job.batch)) if home_of(each) is None]
+    held = [each for each in tensors_in((setup.weights, buffers, state, job.batch)) if not is_offloaded(each)]
     storages = {storage_of(each) for each in held if each.device == device}
     usable = _USABLE_SHARE.get(device.type, _USABLE_ELSEWHERE) * free_bytes(device)
     workspaces = sum(held_by_cublas(device).values()) if device.type == "cuda" else 0

@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from lowmem._torch.tensors import is_sharded, local
 from lowmem.base.nested import map_tensors
 from lowmem.storage import eight_bit
-
-_homes = WeakTensorKeyDictionary()
+from lowmem.storage.store import is_offloaded
 
 
 def is_per_element(value: Any, weight: Tensor) -> bool:
@@ -43,7 +41,7 @@ def shaped_like(whole: Tensor, weight: Tensor) -> Tensor:
 
 def beside(value: Tensor, name: str, weight: Any, group: dict[str, Any]) -> Tensor:
     """Any of a weight's state, placed where the optimizer expects it."""
-    if home_of(value) is not None:
+    if is_offloaded(value):
         return value
     if is_per_element(value, weight) and type(value) is Tensor:
         return shaped_like(value, weight)
@@ -53,15 +51,6 @@ def beside(value: Tensor, name: str, weight: Any, group: dict[str, Any]) -> Tens
     return value.to(weight.device)
 
 
-def mark_offloaded(tensor: Tensor, home: Any) -> None:
-    _homes[tensor] = home
-
-
-def home_of(value: Any) -> Any:
-    """What offloaded this tensor, or None."""
-    return _homes.get(value) if isinstance(value, Tensor) else None
-
-
 def restore_plain_state(state: dict[str, Any], weight: Tensor) -> None:
     """Undo quantizing and offloading, for a run that goes on without them."""
     for key, value in list(state.items()):
@@ -69,7 +58,7 @@ def restore_plain_state(state: dict[str, Any], weight: Tensor) -> None:
         if (signed := eight_bit.signedness(state, name)) is not None:
             values = eight_bit.decode(state.pop(key), state.pop(eight_bit.scales_name(name, signed)), signed)
             state[name] = shaped_like(values.to(weight.dtype), weight)
-        elif home_of(value) is not None and not eight_bit.is_scales(key):
+        elif is_offloaded(value) and not eight_bit.is_scales(key):
             state[key] = shaped_like(value.clone(), weight)
 
 

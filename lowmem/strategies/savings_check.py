@@ -1,5 +1,6 @@
 """Warns, once, if a strategy's first forward in training shows that it saves next to nothing."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sized
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowmem._torch.autograd import Node, in_backward
 from lowmem._torch.saved_tensors import is_spent, saved_by
 from lowmem._torch.tensors import is_weight
 from lowmem.base import graph
@@ -17,6 +19,7 @@ from lowmem.base.sizes import format_size
 from lowmem.base.tensors import size_in_bytes, storage_of
 from lowmem.core.strategy import Context, Strategy
 from lowmem.model.patching import Wrapper
+from lowmem.saved_tensors.slots import SavedSlot
 
 WORTHWHILE_SHARE = 0.05
 LARGEST_GRAPH_SHARE = 0.75  # Nothing is freed inside a compiled graph, so one that holds more sets the peak.
@@ -24,7 +27,7 @@ _NOTICEABLE_BYTES = 8 * 2**20
 
 
 class SavingsCheck:
-    """Decides when one strategy is judged and what counts as a saving. The strategy says what it freed."""
+    """The check of whether one strategy saves enough. The strategy says what it freed."""
 
     def __init__(self, strategy: Strategy, context: Context) -> None:
         self._strategy, self._context = strategy, context
@@ -121,14 +124,57 @@ class SavingsCheck:
         return sum(size_in_bytes(weight) * (2 + moments if weight.requires_grad else 1) for weight in weights)
 
 
+class PackingCheck(SavingsCheck):
+    """The check for a packer, which counts the bytes that it has `seen` and that it has `kept` on the device.
+
+    `advice` says why activations stayed as large as they were, and what to do.
+    """
+
+    def __init__(self, strategy: Strategy, context: Context, advice: str) -> None:
+        super().__init__(strategy, context)
+        self._advice = advice
+        self.seen = self.kept = 0
+        self.around_forward = self.after_first_forward(
+            self._complaint, lambda: (self.seen or self.in_training) and not in_backward()
+        )
+
+    def _complaint(self, output: Any) -> str | None:
+        nodes = [node for node in _graph_of(output) if not is_spent(node)]
+        compiled = [_packable_elements(node) for node in nodes if graph.is_compiled(node)]
+        if compiled and max(compiled) > LARGEST_GRAPH_SHARE * sum(map(_packable_elements, nodes)):
+            return (
+                "most activations belong to one compiled graph, which holds them all until its forward ends, "
+                "and takes them all back when its backward begins. Compile each block in place of the model."
+            )
+        if not self.seen:
+            return (
+                "no activation reached it in this forward. They are tiny, or the model holds on to them, or "
+                "other saved-tensor hooks, such as save_on_cpu or a checkpoint around the model, took them "
+                "first. Remove those, or this strategy."
+            )
+        freed = self.seen - self.kept
+        if freed < WORTHWHILE_SHARE * self.seen:
+            return f"it frees {format_size(freed)} of {format_size(self.seen)}. {self._advice}"
+        return self.weights_dominate(freed)
+
+
+def _graph_of(output: Any) -> set[Node]:
+    roots = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]
+    return {node for root in roots for node in graph.upstream(root)}
+
+
+def _packable_elements(node: Node) -> int:
+    slots = (saved.data for saved in saved_by(node))
+    return sum(math.prod(slot.shape) for slot in slots if isinstance(slot, SavedSlot) and slot.use)
+
+
 def _kept_for_backward(output: Any, model: nn.Module) -> tuple[int, int] | None:
     """The bytes of activations and of cast weights that the output's graph keeps.
 
     None where hooks, such as a checkpoint's, hide what is kept, or a backward has freed it.
     """
-    tensors = list(tensors_in(output))
-    roots = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
-    for node in {node for root in roots for node in graph.upstream(root)}:
+    tensors, nodes = list(tensors_in(output)), _graph_of(output)
+    for node in nodes:
         if is_spent(node):
             return None
         for saved in saved_by(node):
@@ -146,4 +192,4 @@ def _kept_for_backward(output: Any, model: nn.Module) -> tuple[int, int] | None:
             is_cast_weight = tensor.element_size() == 2 and uncast[shape] > 0
             uncast[shape] -= is_cast_weight
             sizes[is_cast_weight] += storage.nbytes()
-    return (sizes[0], sizes[1]) if roots else None
+    return (sizes[0], sizes[1]) if nodes else None

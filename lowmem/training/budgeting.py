@@ -19,7 +19,7 @@ from lowmem.planning.choices import Choice, ChoiceSpace
 from lowmem.planning.planner import plan_job
 from lowmem.step.gradient_sync import NO_BATCH
 from lowmem.step.setup import Setup
-from lowmem.storage.optimizer_state import home_of
+from lowmem.storage.store import is_offloaded
 from lowmem.trials.job import Job
 from lowmem.trials.runs import account_of
 
@@ -133,7 +133,7 @@ class Budgeting:
         peak = found.peak
         held = peak.breakdown["weights"] + peak.breakdown["batch"] + found.overhead
         # Training has left its optimizer's state, and for backward's thread as much overhead again.
-        room = limit - held - found.overhead - sum(each.nbytes for each in state if home_of(each) is None)
+        room = limit - held - found.overhead - sum(each.nbytes for each in state if not is_offloaded(each))
         return max(1, int(count_samples(batch) * _ROOM_IN_EVALUATION * room / max(1, peak.bytes - held)))
 
     def state_dict(self) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from lowmem.measuring.meter import cuda_views, reset_allocator_peak
 from lowmem.measuring.storage_log import DryLog, StorageLog, fake_like
 from lowmem.model.compiling import all_eager, inside_compiled_code
 from lowmem.model.patching import patched
-from lowmem.storage.offloaded import counting_offloaded
+from lowmem.storage.store import counting_offloaded
 from lowmem.trials.job import Altered, Job, Make, Stage, Watcher, staged, undisturbed
 from lowmem.trials.parking import is_lent
 from lowmem.trials.stand_ins import real_copy

@@ -18,7 +18,7 @@ from lowmem._torch.optimizers import is_hook_table
 from lowmem.base.nested import map_tensors
 from lowmem.base.tensors import storage_of
 from lowmem.model.snapshot import copy_attributes, swapped
-from lowmem.storage.optimizer_state import home_of
+from lowmem.storage.store import is_offloaded
 
 
 class StandIns:
@@ -89,7 +89,9 @@ def _optimizer_attributes(optimizer: torch.optim.Optimizer, stand_in: StandIns) 
             attributes[name] = type(value)()
     attributes["param_groups"] = [map_tensors(stand_in, dict(group)) for group in optimizer.param_groups]
     # Offloaded state may be larger than memory, so trial steps begin that weight's state anew.
-    copied = {key: state for key, state in optimizer.state.items() if not any(map(home_of, state.values()))}
+    copied = {
+        key: state for key, state in optimizer.state.items() if not any(map(is_offloaded, state.values()))
+    }
     attributes["state"] = defaultdict(
         dict, {stand_in(weight): map_tensors(stand_in, dict(state)) for weight, state in copied.items()}
     )

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import lowmem
-from lowmem.storage import pinned
-from lowmem.storage.host import HostStore
+from lowmem.storage import arena
+from lowmem.storage.store import Store
 from tests.cuda.support import MIB, gpu, pinned_bytes, real_only, simulated_only
 from tests.support import classify, labelled, mlp, train
 
@@ -59,7 +59,7 @@ def test_pinned_state_saves_as_ordinary_tensors(tmp_path):
 
 @pytest.mark.parametrize("strategy", [lowmem.OffloadActivations(), lowmem.OffloadOptimizer()], ids=repr)
 def test_a_containers_limit_is_an_error_before_any_update(strategy, monkeypatch):
-    monkeypatch.setattr("lowmem.base.devices.under_container_limits", lambda: [pinned.SMALLEST_SLAB // 2])
+    monkeypatch.setattr("lowmem.base.devices.under_container_limits", lambda: [arena.SMALLEST_SLAB // 2])
     model = mlp(4, 256).cuda()
     before = model[0].weight.clone()
     with pytest.raises(lowmem.ConfigError, match=f"directory=... to {type(strategy).__name__}"):
@@ -82,7 +82,7 @@ def milliseconds_between(first, second):
 @pytest.mark.parametrize("direction", ["to the host", "to the device"])
 def test_memory_is_not_freed_under_a_copy(direction):
     """The sanitizer forgets freed memory. Whatever takes that memory next is queued on the compute stream."""
-    store = HostStore(CUDA)
+    store = Store(CUDA)
     stored = store.put(torch.ones(MIB, device="cuda"), 0)
     if direction == "to the device":
         stored.copy = None
@@ -97,7 +97,7 @@ def test_memory_is_not_freed_under_a_copy(direction):
 
 @simulated_only
 def test_a_fetch_does_not_overwrite_freed_memory_that_a_kernel_still_reads():
-    store = HostStore(CUDA)
+    store = Store(CUDA)
     stored = store.put(torch.ones(1024, device="cuda"), 0)
     stored.copy, large = None, torch.ones(1024, 1024, device="cuda")
     large @ large
@@ -108,7 +108,7 @@ def test_a_fetch_does_not_overwrite_freed_memory_that_a_kernel_still_reads():
 
 @real_only
 def test_values_survive_a_host_that_runs_far_ahead():
-    store, size = HostStore(CUDA), 16 * MIB
+    store, size = Store(CUDA), 16 * MIB
     for _ in range(3):
         torch.cuda._sleep(10**8)
         stored = [

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lowmem._torch.modes import has_values
+from lowmem.base.tensors import small_chunks
 from lowmem.saved_tensors.packing import Keep, Restore, Use
-from lowmem.strategies.activations.chunks import chunks
 
 _WINDOWED = {"MaxPool2DWithIndices": 2, "MaxPool3DWithIndices": 3}
 _POOLED_DIMS = {
@@ -41,17 +41,14 @@ def pack_indices(tensor: Tensor, uses: Sequence[Use], keep: Keep) -> Restore | N
 def _narrowed(tensor: Tensor, count: int, keep: Keep) -> Restore | None:
     for dtype in (torch.int8, torch.int16, torch.int32):  # Signed, since a kernel may mark "none" with -1.
         if count - 1 <= torch.iinfo(dtype).max:
-            return partial(_widened, keep(tensor.to(dtype)))
+            restore = keep(tensor.to(dtype))
+            return lambda: restore().long()
     return None
-
-
-def _widened(restore: Restore) -> Tensor:
-    return restore().long()
 
 
 @dataclass(frozen=True)
 class _Windows:
-    """An index is its window's first position plus one of a few steps. Each field has one for each dim."""
+    """The windows of a max-pool. An index is its window's first position plus one of a few steps."""
 
     counts: Sequence[int]
     kernel: Sequence[int]
@@ -109,7 +106,7 @@ def _by_window(tensor: Tensor, use: Use, keep: Keep) -> Restore | None:
     numbers[steps + 1] = torch.arange(len(steps), dtype=torch.uint8, device=tensor.device)
     codes = torch.empty_like(tensor, dtype=torch.uint8)
     source, target = windows.planes(tensor), windows.planes(codes)
-    for chunk in chunks(source):
+    for chunk in small_chunks(source):
         places = (source[chunk] - before).clamp_(0, len(numbers) - 1)
         torch.index_select(numbers, 0, places.view(-1), out=target[chunk].view(-1))
     # A kernel may give that for a window of -inf. CUDA's give 0 then, so nothing has to wait for the answer.
@@ -124,7 +121,7 @@ def _from_windows(restore_codes: Restore, windows: _Windows) -> Tensor:
     steps = torch.nn.functional.pad(steps, (0, _OUTSIDE + 1 - len(steps)))
     indices = torch.empty_like(codes, dtype=torch.int64)
     source, target = windows.planes(codes), windows.planes(indices)
-    for chunk in chunks(source):
+    for chunk in small_chunks(source):
         torch.index_select(steps, 0, source[chunk].view(-1).int(), out=target[chunk].view(-1))
         target[chunk].add_(firsts)
         if codes.is_cuda:

@@ -1,11 +1,20 @@
+"""OffloadActivations: moves activations into a store until backward needs them."""
+
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
-from lowmem.storage.files import Directory, check_directory
-from lowmem.strategies.activations.offloader import Offloader
-from lowmem.strategies.activations.tally import PackedBytes
+from torch import Tensor
 
+from lowmem.base.devices import device_of
+from lowmem.base.tensors import size_in_bytes
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
+from lowmem.saved_tensors.packing import Keep, Restore, Use
+from lowmem.storage.files import Directory, check_directory
+from lowmem.storage.store import open_store
+from lowmem.strategies.savings_check import PackingCheck
+
+_SMALLEST_BYTES = 2**12
 _ADVICE = "The rest is in tensors too small to be worth moving. Use a larger batch, or remove the strategy."
 
 
@@ -28,6 +37,31 @@ class OffloadActivations(Strategy):
             object.__setattr__(self, "directory", os.fspath(self.directory))  # So that its repr is code.
 
     def hooks(self, context: Context) -> Hooks:
-        tally = PackedBytes(self, context, _ADVICE)
-        offloader = Offloader(self.directory, context, tally)
-        return InternalHooks(pack=offloader, around_forward=tally.around_forward, on_exit=offloader.release)
+        check = PackingCheck(self, context, _ADVICE)
+        offloader = _Offloader(self.directory, context, check)
+        # Each store is released with the last activation in it.
+        return InternalHooks(
+            pack=offloader, around_forward=check.around_forward, on_exit=offloader.stores.clear
+        )
+
+
+class _Offloader:
+    """The packer that puts each activation into the store of its device."""
+
+    moves = True
+
+    def __init__(self, directory: Directory, context: Context, check: PackingCheck) -> None:
+        self._model, self._check = context.model, check
+        self._open = lambda device: open_store(device, directory, "OffloadActivations")
+        self.stores = {context.device: self._open(context.device)}  # This refuses a bad folder before a step.
+
+    def pack(self, tensor: Tensor, uses: Sequence[Use], keep: Keep, /) -> list[Restore]:
+        size = size_in_bytes(tensor)
+        self._check.seen += size
+        # The device is looked up each time, since another library's loop may move the model.
+        if size < _SMALLEST_BYTES or (tensor.is_cpu and device_of(self._model).type != "cpu"):
+            self._check.kept += size
+            return [keep(tensor)] * len(uses)
+        if tensor.device not in self.stores:
+            self.stores[tensor.device] = self._open(tensor.device)
+        return [self.stores[tensor.device].put(tensor, uses[-1].order)] * len(uses)

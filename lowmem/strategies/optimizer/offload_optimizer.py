@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 
 from lowmem.chunked_update.optimizer_traits import moments
-from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
-from lowmem.storage.files import Directory, check_directory, scratch_folder
-from lowmem.storage.stores import FileStore, PinnedStore
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
+from lowmem.storage.files import Directory, check_directory
+from lowmem.storage.store import open_store
 from lowmem.strategies.optimizer.checks import require_subsets, update_part
 from lowmem.strategies.savings_check import SavingsCheck
 
@@ -27,11 +27,11 @@ class OffloadOptimizer(Strategy):
 
     def hooks(self, context: Context) -> Hooks:
         require_subsets(self, context)
-        in_memory = context.device.type == "cuda" and self.directory is None
-        store = PinnedStore(context.device) if in_memory else FileStore(scratch_folder(self.directory))
+        store = open_store(context.device, self.directory, "OffloadOptimizer")
         known = None if context.optimizer is None else moments(context.optimizer)
-        return Hooks(
+        return InternalHooks(
             update=update_part(self, context, store=store),
             around_forward=SavingsCheck(self, context).of_optimizer_state(known),
+            on_exit=store.arena.close,
             excludes={"shard": "sharded state cannot leave its device"},
         )

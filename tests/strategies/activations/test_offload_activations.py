@@ -9,16 +9,12 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lowmem
 from lowmem import CompressActivations, OffloadActivations
-from lowmem.storage.disk import DiskStore
-from lowmem.storage.host import HostStore
-from lowmem.storage.offloaded import counting_offloaded
+from lowmem.storage.store import counting_offloaded
 from tests import architectures
 from tests.support import (
     assert_same_state,
@@ -57,10 +53,10 @@ def blocks(depth=6):
 
 
 def moved(model, strategies, batch, forward_fn=classify):
-    with counting_offloaded() as tally:
+    with counting_offloaded() as counter:
         train(model, strategies, [batch], forward_fn)
-    assert tally.held == 0
-    return tally.peak
+    assert counter.held == 0
+    return counter.peak
 
 
 @tiny_model
@@ -99,9 +95,9 @@ def test_what_only_the_output_held_moves_when_backward_begins():
             return self.last(cache.sin()), cache
 
     model, x = Caching(None), torch.randn(ROWS, 8)
-    with counting_offloaded() as tally, lowmem.apply(model, [OFFLOAD]):
+    with counting_offloaded() as counter, lowmem.apply(model, [OFFLOAD]):
         model(x)[0].sum().backward()
-    assert tally.peak == 2 * LAYER_BYTES
+    assert counter.peak == 2 * LAYER_BYTES
 
 
 @tiny_model
@@ -196,9 +192,9 @@ def test_a_dropped_graph_is_freed_without_the_collector(packing):
     model[1].register_forward_hook(lambda *args: storages.append(weakref.ref(args[2].untyped_storage())))
     gc.disable()
     try:
-        with counting_offloaded() as tally, lowmem.apply(model, packing):
+        with counting_offloaded() as counter, lowmem.apply(model, packing):
             model(torch.randn(ROWS, 8))
-            assert (tally.held, storages[0]()) == (0, None)
+            assert (counter.held, storages[0]()) == (0, None)
     finally:
         gc.enable()
 
@@ -246,11 +242,11 @@ def test_with_checkpoints_it_moves_their_inputs_and_adds_to_their_saving():
 
 def test_leaves_a_checkpoint_around_the_model_its_saving():
     model, x = blocks(), torch.randn(ROWS, 8)
-    with counting_offloaded() as tally, lowmem.apply(model, [OFFLOAD]):
+    with counting_offloaded() as counter, lowmem.apply(model, [OFFLOAD]):
         with pytest.warns(lowmem.LowmemWarning, match="other saved-tensor hooks"):
             output = checkpoint(model, x, use_reentrant=False)
         output.sum().backward()
-    assert tally.peak == 0
+    assert counter.peak == 0
 
 
 def test_one_model_inside_another_models_step():
@@ -278,13 +274,13 @@ def convnet():
 @pytest.mark.parametrize("packing", [[COMPRESS], [EIGHT_BITS], [OFFLOAD], [OFFLOAD, EIGHT_BITS]], ids=repr)
 def test_estimate_matches_profile(packing):
     model, batch = convnet(), (torch.randn(16, 3, 32, 32), torch.randint(5, (16,)))
-    peaks, tallies = [], []
+    peaks, offloaded = [], []
     for report in (lowmem.profile, lowmem.estimate):
-        with counting_offloaded() as tally:
+        with counting_offloaded() as counter:
             peaks.append(report(model, batch, packing, loss_fn=F.cross_entropy, device="cpu").peak_bytes)
-        tallies.append(tally.peak)
+        offloaded.append(counter.peak)
     assert peaks[1] == pytest.approx(peaks[0], rel=0.05)
-    assert tallies[0] == tallies[1]
+    assert offloaded[0] == offloaded[1]
 
 
 def test_direct_backward_saves_memory():
@@ -315,32 +311,6 @@ def test_thousands_of_activations_take_few_nameless_files_that_are_used_again(tm
     del loss
     gc.collect()
     assert process.num_fds() == before
-
-
-@pytest.mark.parametrize("kind", ["disk", "host"])
-@given(st.lists(st.tuples(st.sampled_from(["put", "put", "read", "drop"]), st.integers(1, 200)), max_size=30))
-def test_stores_give_back_what_was_put_in_any_order(tmp_path_factory, kind, actions):
-    store = DiskStore(tmp_path_factory.getbasetemp()) if kind == "disk" else HostStore(torch.device("cpu"))
-    held = []
-    for action, number in actions:
-        if action == "put":
-            tensor = torch.arange(number * 1001) + len(held)
-            held.append((tensor, store.put(tensor.clone(), *[number][: kind == "host"])))
-        elif held and action == "drop":
-            del held[number % len(held)]
-        elif held:
-            tensor, restore = held[number % len(held)]
-            assert torch.equal(restore(), tensor)
-    assert all(torch.equal(restore(), tensor) for tensor, restore in held)
-
-
-def test_host_store_has_one_block_in_transit_and_fetches_the_next():
-    store = HostStore(torch.device("cpu"))  # A CPU's streams do nothing, which leaves the bookkeeping.
-    stored = [store.put(torch.randn(1024), order) for order in range(5)]
-    for index in reversed(range(5)):
-        assert [each for each in stored if each.copy is not None] == [stored[index]]
-        stored[index]()
-    assert not any(each.copy for each in stored)
 
 
 def test_bad_directories_are_refused_before_any_step(tmp_path):

@@ -1,4 +1,4 @@
-"""Everything that differs between kinds of device, apart from the memory meter."""
+"""What differs between kinds of device: choosing one, its free memory, its generator and its settings."""
 
 import cmath
 import os
@@ -15,6 +15,11 @@ from lowmem.errors import ConfigError
 
 CPU = torch.device("cpu")
 Device = torch.device | str | int | None
+# The files of a control group, in version 2 and in version 1: its limit, its use, and its idle cache.
+_CONTROL_FILES = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
 
 
 def choose_device(requested: Device) -> torch.device:
@@ -53,7 +58,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether an allocation failed. Only CUDA has a type for that; a CPU and MPS raise RuntimeError."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "alloc_failed")
     by_text = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
-    # All that oneDNN says. With "descriptor" after it, it is about the operation's settings.
+    # oneDNN says only this. With "descriptor" after it, the message is about the operation's settings.
     by_text |= isinstance(error, RuntimeError) and str(error).strip() == "could not create a primitive"
     return by_text or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
@@ -126,14 +131,8 @@ def set_rng_state(device: torch.device, state: Tensor) -> None:
         torch.get_device_module(device).set_rng_state(state, device)
 
 
-# The files of a control group, in version 2 and in version 1: its limit, its use, and its idle cache.
-_CONTROL_FILES = (
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
-
-
 def free_host_bytes() -> int:
+    """What more this process may take of host memory, within its own limits and its container's."""
     import psutil
 
     return max(

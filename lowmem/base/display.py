@@ -1,4 +1,7 @@
-"""Tables and paragraphs as text or HTML. Names come from the user's model, and are never read as markup."""
+"""Shows results as text, HTML and charts. Names come from the user's model, and are never read as markup.
+
+Charts use no pyplot, and so need no display and leave no global state.
+"""
 
 import base64
 import html
@@ -14,6 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 from lowmem.base.randomness import draws_undone
 from lowmem.errors import ConfigError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PlotPath = str | PathLike[str] | None
 
 
 @dataclass
@@ -50,7 +58,7 @@ def as_text(parts: list[Part]) -> str:
 
 
 def printable(text: str) -> str:
-    """Control characters in a name must not reach a terminal or an SVG."""
+    """Escape control characters, which must not reach a terminal or an SVG."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
@@ -91,12 +99,6 @@ def _element(tag: str, text: str, style: str) -> str:
     return f'<{tag} style="{style}">{html.escape(text)}</{tag}>'
 
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-PlotPath = str | PathLike[str] | None
-
-
 def check_plot_path(path: PlotPath) -> None:
     try:
         import matplotlib  # noqa: F401
@@ -110,12 +112,8 @@ def check_plot_path(path: PlotPath) -> None:
         raise ConfigError(f"Cannot save to {str(path)!r}, since its folder does not exist. Create it first.")
 
 
-def unit_for(peak: int) -> tuple[str, int]:
-    return ("GiB", 2**30) if peak >= 10 * 2**30 else ("MiB", 2**20) if peak >= 2**20 else ("KiB", 2**10)
-
-
 def literal(text: str) -> str:
-    """matplotlib reads what lies between dollar signs as a formula."""
+    """Escape a name, since matplotlib reads what lies between dollar signs as a formula."""
     return printable(text).replace("$", r"\$")
 
 
@@ -135,6 +133,8 @@ def new_figure(path: PlotPath, height: float) -> "Figure":
 
 
 def saved_to(figure: "Figure", path: PlotPath) -> "Figure":
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
     if path is not None:
         figure.savefig(Path(path))
     return figure

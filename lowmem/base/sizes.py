@@ -31,10 +31,17 @@ def parse_size(size: int | float | str) -> int:
     return int(count)
 
 
-def format_size(size: float, *, signed: bool = False) -> str:
-    sign = "+" if signed and size else ""
+def unit_for(size: float) -> tuple[str, int]:
+    """The name of the unit to show this size in, and its bytes."""
     for unit, bytes_in_unit, from_count in (("GiB", 2**30, 10), ("MiB", 2**20, 1), ("KiB", 2**10, 1)):
-        count = size / bytes_in_unit
-        if abs(count) >= from_count:
-            return f"{count:{sign},.{0 if abs(count) >= 50 else 1}f} {unit}"
-    return f"{size:{sign}.0f} B"
+        if abs(size) >= from_count * bytes_in_unit:
+            return unit, bytes_in_unit
+    return "B", 1
+
+
+def format_size(size: float, *, signed: bool = False) -> str:
+    sign, (unit, bytes_in_unit) = "+" if signed and size else "", unit_for(size)
+    count = size / bytes_in_unit
+    return (
+        f"{count:{sign}.0f} B" if unit == "B" else f"{count:{sign},.{0 if abs(count) >= 50 else 1}f} {unit}"
+    )

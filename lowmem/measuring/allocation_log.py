@@ -1,7 +1,8 @@
-"""What a log of allocations holds, and the CPU's log, whose allocator reports only to torch's profiler."""
+"""The base of all logs of allocations, and the CPU's log, which comes from torch's profiler."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ _MARK = "lowmem.mark#"
 
 
 class Allocation(NamedTuple):
+    """A block of memory was allocated or freed."""
+
     address: int
     size: int  # Negative when the block is freed.
     operation: int | None = None  # The same for all events within one operator's call.
@@ -26,7 +29,7 @@ class Overhead(NamedTuple):
 
 
 def address_of(tensor: Tensor) -> int | None:
-    """Its storage's. Asking for the storage itself would keep autograd from summing into it in place."""
+    """Where its storage begins. Asking for the storage would keep autograd from summing into it in place."""
     try:
         start = tensor.data_ptr()
         return start - int(tensor.storage_offset()) * tensor.element_size() if start else None
@@ -34,12 +37,37 @@ def address_of(tensor: Tensor) -> int | None:
         return None
 
 
-class _Session:
+class AllocationLog(ABC):
+    """The allocations on one device, in order, with the caller's marks among them.
+
+    Attributes:
+        events: They are complete once recording has ended.
+        in_model: The caller sets it while the user's forward is running.
+        between_nodes: The caller sets it when autograd has finished one node and not begun the next.
+    """
+
+    is_dry = False  # Whether the tensors are fake.
+    address = staticmethod(address_of)
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.events: list[Any] = []
+        self.in_model = self.between_nodes = False
+
+    @abstractmethod
+    def recording(self) -> AbstractContextManager[Any]: ...
+
+    def mark(self, note: Any) -> None:
+        self.events.append(note)
+
+
+class _SharedProfiler:
     """The one profiler that a process can run, shared by all open logs."""
 
     def __init__(self) -> None:
-        self.logs: list[AllocationLog] = []
-        self.marks: list[tuple[AllocationLog, Any]] = []
+        self.logs: list[CpuLog] = []
+        self.marks: list[tuple[CpuLog, Any]] = []
         self._operations = 0
 
     def start(self) -> None:
@@ -83,35 +111,33 @@ class _Session:
                 pending += [(child, operation) for child in reversed(event.children)]
 
 
-_session = _Session()
+_profiler = _SharedProfiler()
 
 
-class AllocationLog:
-    """Allocations on one device, in order, with the caller's marks among them."""
-
-    address = staticmethod(address_of)
+class CpuLog(AllocationLog):
+    """The log of the CPU's allocator. `with_operations` also notes which operator made each allocation."""
 
     def __init__(self, device: torch.device, *, with_operations: bool = False) -> None:
-        self.device, self.with_operations = device, with_operations
-        self.events: list[Any] = []  # Complete once recording has ended.
+        super().__init__(device)
+        self.with_operations = with_operations
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         # Events can only be read from a stopped profiler, so a nested log stops it and starts it again.
-        if _session.logs:
-            _session.stop()
-        _session.logs.append(self)
+        if _profiler.logs:
+            _profiler.stop()
+        _profiler.logs.append(self)
         try:
-            _session.start()
+            _profiler.start()
             try:
                 yield
             finally:
-                _session.stop()
+                _profiler.stop()
         finally:
-            _session.logs.remove(self)
-            if _session.logs:
-                _session.start()
+            _profiler.logs.remove(self)
+            if _profiler.logs:
+                _profiler.start()
 
     def mark(self, note: Any) -> None:
-        with torch.profiler.record_function(f"{_MARK}{len(_session.marks)}"):
-            _session.marks.append((self, note))
+        with torch.profiler.record_function(f"{_MARK}{len(_profiler.marks)}"):
+            _profiler.marks.append((self, note))

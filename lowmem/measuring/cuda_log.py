@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lowmem._torch.allocators import cuda_history_is_on, cuda_snapshot, record_cuda_history
-from lowmem.measuring.allocation_log import Allocation, Overhead, address_of
+from lowmem.measuring.allocation_log import Allocation, AllocationLog, Overhead
 from lowmem.measuring.workspaces import held_by_cublas, in_whole_blocks
 
 _LARGEST_SMALL_BLOCK = 2**20  # From a larger one, the allocator splits off no remainder of up to this size.
@@ -24,19 +24,18 @@ class HistoryTooShort(Exception):
 
 
 class _Mark(NamedTuple):
+    """A note, and the allocator's counters when it was made."""
+
     position: int  # How many blocks the process had allocated and freed.
     allocated: int
     note: Any
 
 
-class CudaLog:
-    """Allocations on one device, in order, with the caller's marks among them."""
-
-    address = staticmethod(address_of)
+class CudaLog(AllocationLog):
+    """The log of CUDA's caching allocator."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.events: list[Any] = []  # Complete once recording has ended.
+        super().__init__(device)
         self._marks: list[_Mark] = []
 
     @contextmanager
@@ -62,8 +61,8 @@ class CudaLog:
 
     def _read(self, before: dict[str, Any], history: list[dict[str, Any]]) -> None:
         first, last = self._marks[0], self._marks[-1]
-        changes = _Heap(before, self.device).changes(_latest(history, last.position - first.position))
-        # They count the same whether they are older than the log or not.
+        changes = _BlockMap(before, self.device).changes(_latest(history, last.position - first.position))
+        # cuBLAS's workspaces count the same whether they are older than the log or not.
         workspaces = held_by_cublas(self.device)
         made = {change.address: index for index, change in enumerate(changes) if change.size > 0}
         lasting = {made.get(address) for address in workspaces}
@@ -84,15 +83,15 @@ class CudaLog:
 
 
 def _latest(history: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
-    """From just after the last allocation or free that is not among the latest `count`."""
+    """The end of the history that holds its latest `count` allocations and frees."""
     counted = [-1, *(index for index, entry in enumerate(history) if entry["action"] in _COUNTED)]
     if len(counted) <= count:
         raise HistoryTooShort
     return history[counted[-count - 1] + 1 :]
 
 
-class _Heap:
-    """Follows where blocks and segments lie, since the history gives only the size that was asked for."""
+class _BlockMap:
+    """A map of blocks and segments, which gives the size granted where the history has the size asked."""
 
     def __init__(self, snapshot: dict[str, Any], device: torch.device) -> None:
         self._splits_all = snapshot["allocator_settings"]["expandable_segments"]

@@ -1,4 +1,4 @@
-"""`measure()`: the most memory that a piece of code holds at once."""
+"""`measure()`: the most memory that a block of code holds at once."""
 
 import threading
 from collections import defaultdict
@@ -8,13 +8,13 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from lowmem.base.devices import Device, choose_device
-from lowmem.measuring.allocation_log import AllocationLog
+from lowmem.measuring.allocation_log import CpuLog
 
 _POLL_SECONDS = 0.0005
 
 
 class Measurement:
-    """What `measure` found. `peak_bytes` is final once its block has ended."""
+    """The result of `measure`. `peak_bytes` is final once its block has ended."""
 
     def __init__(self) -> None:
         self.peak_bytes = 0
@@ -42,7 +42,7 @@ def measure(device: Device = None) -> AbstractContextManager[Measurement]:
 @contextmanager
 def _from_events(device: torch.device) -> Iterator[Measurement]:
     """Replays the allocator's own events, which include the workspaces of kernels."""
-    measurement, log = Measurement(), AllocationLog(device)
+    measurement, log = Measurement(), CpuLog(device)
     try:
         with log.recording():
             yield measurement
@@ -100,7 +100,7 @@ def _by_polling(_: torch.device) -> Iterator[Measurement]:
         thread.join()
 
 
-def cuda_views(device: torch.device) -> dict[str, int]:
+def cuda_figures(device: torch.device) -> dict[str, int]:
     """The three figures that people quote for one GPU, since the allocator's peak was reset."""
     free, total = torch.cuda.mem_get_info(device)
     return {

@@ -1,8 +1,7 @@
-"""Scratch memory that CPU kernels take beside their outputs, which a dry run cannot see.
+"""Scratch memory that kernels and libraries take beside their outputs, which a dry run cannot see.
 
-Convolutions take the most: oneDNN copies their operands into a blocked layout, unless they are
-channels-last already. These rules were fitted to the allocator's events on x86, with and without
-AVX-512.
+On a CPU, convolutions take the most: oneDNN copies their operands into a blocked layout, unless they are
+channels-last already. The CPU's rules were fitted to the allocator's events on x86, with and without AVX-512.
 """
 
 import gc
@@ -20,13 +19,23 @@ from lowmem.base.tensors import is_plain, size_in_bytes
 from lowmem.measuring.allocation_log import address_of
 
 aten = torch.ops.aten
-_ROOMY_LSTM = torch.__version__ < "2.11"  # Its oneDNN takes more for an LSTM.
+_LARGER_LSTM = torch.__version__ < "2.11"  # An older torch's oneDNN takes more for an LSTM.
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+_CUBLAS_THREADS = 2  # cuBLAS has workspaces for each thread, and backward runs on one of its own.
+_CUDA_BLOCK = 512
+_USES_CUBLAS = {
+    *(aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.baddbmm_, FUSED_ADDMM),
+    *(aten.mv, aten.addmv, aten.dot),
+}
 
 
 def workspace_bytes(func: Any, args: Any, output: Any, device: torch.device) -> int:
+    if device.type == "cuda" and func is aten.convolution.default:
+        return _transposed(args[0], args[1], output)
+    if device.type == "cuda" and func is aten.convolution_backward.default:
+        return _transposed(args[1], args[2], args[0])
     if device.type != "cpu":
-        return kernel_workspace_bytes(func, args, output) if device.type == "cuda" else 0
+        return 0
     if func is aten.convolution.default and _unfolds(*args[:2], *args[3:9]):
         return _unfolded(args[1], output)
     if func is aten.convolution_backward.default and _unfolds(*args[1:3], *args[4:10]):
@@ -46,7 +55,7 @@ def workspace_bytes(func: Any, args: Any, output: Any, device: torch.device) -> 
     if func is aten.mkldnn_rnn_layer.default:
         return _lstm_scratch(args[0], output[0]) + sum(map(size_in_bytes, args[1:3]))
     if func is aten.mkldnn_rnn_layer_backward.default:
-        return (21 if _ROOMY_LSTM else 5) * size_in_bytes(args[7]) + 2 * sum(map(size_in_bytes, args[1:3]))
+        return (21 if _LARGER_LSTM else 5) * size_in_bytes(args[7]) + 2 * sum(map(size_in_bytes, args[1:3]))
     if func is FUSED_ATTENTION:
         return _fused_attention(args[0], heads=args[4])
     if func is FUSED_ENCODER_LAYER:
@@ -60,13 +69,13 @@ def with_kept_workspace(func: Any, args: Any, output: Any) -> Any:
     if func is not aten.mkldnn_rnn_layer.default or not torch.is_grad_enabled():
         return output
     wider = max(size_in_bytes(args[0]), size_in_bytes(output[0]))
-    size = 8 * size_in_bytes(output[0]) + (11 if _ROOMY_LSTM else 7) * wider
+    size = 8 * size_in_bytes(output[0]) + (11 if _LARGER_LSTM else 7) * wider
     return *output[:3], torch.empty(size, dtype=torch.uint8)
 
 
 def _lstm_scratch(sequence: Tensor, result: Tensor) -> int:
     gates = 4 * size_in_bytes(result)
-    if not _ROOMY_LSTM:
+    if not _LARGER_LSTM:
         return gates
     return 5 * gates if torch.is_grad_enabled() else gates + max(gates, 4 * size_in_bytes(sequence))
 
@@ -105,7 +114,7 @@ def _convolution_backward(
 
 
 def _blocked(image: Tensor) -> int:
-    """Its size with channels in whole blocks. The few channels of a first layer are read in place."""
+    """The image's size with channels in whole blocks. The few channels of a first layer are read in place."""
     channels, block = image.shape[1], 8 if cpu_stops_at_avx2() else 16
     padded = channels if channels <= 4 else -(-channels // block) * block
     return size_in_bytes(image) // channels * padded
@@ -115,16 +124,8 @@ def _is_channels_last(tensor: Tensor) -> bool:
     return tensor.ndim > 3 and tensor.stride(1) == 1 and not tensor.is_contiguous()
 
 
-_THREADS = 2  # cuBLAS has workspaces for each thread, and backward runs on one of its own.
-_BLOCK = 512
-_USES_CUBLAS = {
-    *(aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.baddbmm_, FUSED_ADDMM),
-    *(aten.mv, aten.addmv, aten.dot),
-}
-
-
 def in_whole_blocks(size: int) -> int:
-    return size + -size % _BLOCK
+    return size + -size % _CUDA_BLOCK
 
 
 def uses_cublas(func: Any) -> bool:
@@ -132,7 +133,7 @@ def uses_cublas(func: Any) -> bool:
 
 
 def cublas_workspaces(device: torch.device) -> list[int]:
-    """The sizes of those that one thread takes for its first matrix products, and then keeps."""
+    """The sizes of the workspaces that one thread takes for its first matrix products, and then keeps."""
     if hasattr(torch.backends.cuda, "cublas_workspace_size"):
         with torch.cuda.device(device):
             return [torch.backends.cuda.cublas_workspace_size()]
@@ -143,7 +144,7 @@ def cublas_workspaces(device: torch.device) -> list[int]:
 
 
 def held_by_cublas(device: torch.device) -> dict[int, int]:
-    """The size at each address. A workspace is a block of its size that no tensor owns."""
+    """The sizes of cuBLAS's workspaces by address. They are the blocks of those sizes that no tensor owns."""
     segments = [each for each in torch.cuda.memory_snapshot() if each["device"] == device.index]
     with DisableTorchFunction():
         tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor) and is_plain(each)]
@@ -157,16 +158,8 @@ def held_by_cublas(device: torch.device) -> dict[int, int]:
     return {
         block["address"]: block["size"]
         for size in cublas_workspaces(device)
-        for block in [each for each in blocks if each["requested_size"] == size][:_THREADS]
+        for block in [each for each in blocks if each["requested_size"] == size][:_CUBLAS_THREADS]
     }
-
-
-def kernel_workspace_bytes(func: Any, args: Any, output: Any) -> int:
-    if func is aten.convolution.default:
-        return _transposed(args[0], args[1], output)
-    if func is aten.convolution_backward.default:
-        return _transposed(args[1], args[2], args[0])
-    return 0
 
 
 def _transposed(image: Tensor, weight: Tensor, result: Tensor) -> int:

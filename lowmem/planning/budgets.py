@@ -32,7 +32,7 @@ def parse_budget(budget: object) -> Budget:
 
 
 def available_bytes(job: Job) -> int:
-    """What the device has free, and what this job already holds there."""
+    """The bytes that the device has free, plus those that this job already holds there."""
     setup, device = job.setup, job.device
     if device.type == "cpu":
         torch.ones(256, 256).mm(torch.ones(256, 256))  # The kernels' threads take their stacks now.

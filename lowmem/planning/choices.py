@@ -1,4 +1,4 @@
-"""The levers that the planner may pull, and the strategies that each setting stands for."""
+"""The choices that the planner has, and the strategies that each one stands for."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -27,8 +27,8 @@ from lowmem.trials.job import Job
 
 _SHARES_OF_BLOCKS = 8
 _LESSER_EFFORTS = (0.4, 0.7)
-# How to recompute and how to pack. Tiles and packing hold little, so other pairs add nothing.
-_TREATMENTS = (
+# Tiles and packed activations hold little, so other pairs add nothing.
+_RECOMPUTE_AND_PACK = (
     *(("", ""), ("blocks", ""), ("sequential", ""), ("tiles", "")),
     *(("", "compress"), ("", "round"), ("", "offload"), ("blocks", "offload"), ("tiles", "offload")),
 )
@@ -36,12 +36,18 @@ _TREATMENTS = (
 
 @dataclass(frozen=True)
 class Choice:
-    """A setting of every lever. It is plain data, and is saved with a run.
+    """One combination of strategies, as plain data. Its fields are saved with a run, so their names stay.
 
     Attributes:
+        recompute: "blocks", "sequential", "tiles" or "".
+        pack: How saved activations are kept: "compress", "round" to 8 bits, "offload" or "".
+        chunk: Whether to add `ChunkedLoss`.
+        precision: "autocast", "half" or "".
         blocks: How many of the first blocks are recomputed. 0 is all of them.
         piece: The size of a micro-batch. 0 is the whole batch.
-        effort: That of tiles.
+        in_backward: Whether to add `StepInBackward`.
+        state: How the optimizer's state is kept: "offload", "quantize" or "".
+        effort: The `effort` of `CheckpointTiles`. Less is faster, and saves less.
     """
 
     recompute: str = ""
@@ -55,19 +61,19 @@ class Choice:
     effort: float = 1.0
 
     @property
-    def pulled(self) -> list[str]:
-        """The levers that add a strategy, in the order of those."""
-        levers = "piece", "recompute", "chunk", "pack", "in_backward", "state", "precision"
-        return [lever for lever in levers if getattr(self, lever)]
+    def in_use(self) -> list[str]:
+        """The names of the fields that add a strategy, in the order of those strategies."""
+        names = "piece", "recompute", "chunk", "pack", "in_backward", "state", "precision"
+        return [field for field in names if getattr(self, field)]
 
     @property
     def base(self) -> "Choice":
-        """Without the levers whose effect can be bounded by arithmetic."""
+        """This choice without the fields whose effect can be bounded by arithmetic."""
         return Choice(self.recompute, self.pack, self.chunk, self.precision)
 
-    def without(self, lever: str) -> "Choice":
-        released = (lever, "blocks", "effort") if lever == "recompute" else (lever,)
-        return replace(self, **{name: getattr(Choice(), name) for name in released})
+    def without(self, field: str) -> "Choice":
+        cleared = (field, "blocks", "effort") if field == "recompute" else (field,)
+        return replace(self, **{name: getattr(Choice(), name) for name in cleared})
 
     def extends(self, other: "Choice") -> bool:
         smaller = not other.piece or 0 < self.piece <= other.piece
@@ -82,19 +88,21 @@ class Choice:
 
 
 class ChoiceSpace:
-    """Attributes:
-    blocks: The model's repeated blocks, as `CheckpointBlocks` names them, each with its modules' names.
+    """The choices that suit one job.
+
+    Attributes:
+        blocks: The repeated blocks, as `CheckpointBlocks` names them, each with its modules' names.
     """
 
     def __init__(self, job: Job, lossy: bool) -> None:
         self._job, self._lossy = job, lossy
         self.samples = count_samples(job.batch)
-        self.pieces = _piece_sizes(self.samples)
+        self.micro_batch_sizes = _micro_batch_sizes(self.samples)
         self.blocks = _named_blocks(job.setup.model)
         self.compilation = Compilation(job.setup.model)
 
     def strategies(self, choice: Choice) -> list[Strategy]:
-        """Those that the choice adds to the user's."""
+        """The strategies that the choice adds to the user's."""
         recomputing = {
             "blocks": CheckpointBlocks(*list(self.blocks)[: choice.blocks]),
             "sequential": CheckpointSequential(),
@@ -120,29 +128,30 @@ class ChoiceSpace:
     def choices(self, chunk: bool) -> Iterator[Choice]:
         """With `chunk`, all but the simplest have ChunkedLoss, which costs next to no time."""
         some = {len(self.blocks) * share // _SHARES_OF_BLOCKS for share in range(_SHARES_OF_BLOCKS)}
-        passes = [(piece, False) for piece in self._allowed("piece", self.pieces)]
+        passes = [(size, False) for size in self._allowed("piece", self.micro_batch_sizes)]
         passes += [(0, True)] * self.allows(Choice(in_backward=True))
-        treatments = [pair for pair in _TREATMENTS if self.allows(Choice(*pair))]
+        pairs = [pair for pair in _RECOMPUTE_AND_PACK if self.allows(Choice(*pair))]
         settings = product(
-            treatments,
+            pairs,
             self._allowed("precision", ["autocast", "half"]),
             self._allowed("state", ["offload", "quantize"]),
             passes,
         )
-        for (recompute, pack), precision, state, (piece, in_backward) in settings:
-            if recompute == "tiles" and piece:
+        for (recompute, pack), precision, state, (size, in_backward) in settings:
+            if recompute == "tiles" and size:
                 continue
             for chunked in sorted({chunk, chunk and bool(recompute or pack)}):
-                yield (whole := Choice(recompute, pack, chunked, precision, 0, piece, in_backward, state))
+                yield (whole := Choice(recompute, pack, chunked, precision, 0, size, in_backward, state))
                 if (recompute, pack) == ("blocks", ""):
                     yield from (replace(whole, blocks=count) for count in sorted(some - {0}))
                 if recompute == "tiles":
                     yield from (replace(whole, effort=effort) for effort in _LESSER_EFFORTS)
 
     def weaker(self, choice: Choice) -> Iterator[Choice]:
-        """With one lever let go by one notch."""
+        """The choices that are one step weaker in one field."""
         if choice.piece:
-            yield replace(choice, piece=min((each for each in self.pieces if each > choice.piece), default=0))
+            larger = (each for each in self.micro_batch_sizes if each > choice.piece)
+            yield replace(choice, piece=min(larger, default=0))
         if choice.in_backward:
             yield replace(choice, in_backward=False)
         if choice.state:
@@ -160,14 +169,14 @@ class ChoiceSpace:
             return False
         return self._lossy or all(strategy.exact for strategy in added)
 
-    def _allowed(self, lever: str, settings: list) -> list:
-        if lever == "piece":  # All sizes stand or fall together.
+    def _allowed(self, field: str, settings: list) -> list:
+        if field == "piece":  # All sizes stand or fall together.
             return [0, *settings] if settings and self.allows(Choice(piece=settings[0])) else [0]
-        return ["", *(each for each in settings if self.allows(Choice(**{lever: each})))]
+        return ["", *(each for each in settings if self.allows(Choice(**{field: each})))]
 
 
-def _piece_sizes(samples: int) -> list[int]:
-    """For 2, 3, 4, 6, 8, 12 and so on pieces."""
+def _micro_batch_sizes(samples: int) -> list[int]:
+    """The sizes that give 2, 3, 4, 6, 8, 12 and so on micro-batches."""
     counts = [factor * 2**power for power in range(samples.bit_length() + 1) for factor in (2, 3)]
     return sorted({-(-samples // count) for count in counts} - {samples}, reverse=True)
 

@@ -1,4 +1,4 @@
-"""The memory of one step at each allocation, and what further levers could make of it at best."""
+"""The memory of one step over time, and the least that a stronger choice could bring it to."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -6,19 +6,20 @@ from typing import Any
 import numpy as np
 
 from lowmem.planning.choices import Choice
-from lowmem.trials.recording import Phase
-from lowmem.trials.step_memory import CATEGORIES, Change, overhead_in, with_blocks
+from lowmem.trials.step_memory import CATEGORIES, BlockChange, Phase, overhead_in, with_blocks
 
 _WEIGHTS, _GRADIENTS, _OPTIMIZER, _ACTIVATIONS, _BATCH, _OTHER = range(len(CATEGORIES))
 
 
 @dataclass(frozen=True)
 class MemoryCurve:
-    """Attributes:
-    passes: A row of bytes by category for each high point of forward and backward.
-    update: The same for the update.
-    samples: How many ran at once.
-    overhead: What no lever changes. The rows leave it out.
+    """The memory of a step under one choice, at each of its high points.
+
+    Attributes:
+        passes: The bytes at each high point of forward and backward, of shape (points, categories).
+        update: The same for the update.
+        samples: How many samples ran at once.
+        overhead: The bytes that no choice changes. The rows leave them out.
     """
 
     choice: Choice
@@ -30,11 +31,11 @@ class MemoryCurve:
 
     @classmethod
     def of(cls, choice: Choice, events: list[Any], samples: int) -> "MemoryCurve":
-        """From a first step. The state that it leaves is counted from the start, as in every later one."""
+        """Read a first update. The state that it leaves counts from the start, as in every later one."""
         held, rows = dict.fromkeys(CATEGORIES, 0), {True: [[0] * 6], False: [[0] * 6]}
         phase, rising = None, False
         for event in with_blocks(events):
-            if isinstance(event, Change):
+            if isinstance(event, BlockChange):
                 if rising and event.size < 0 and phase:
                     rows[phase == "update"].append(list(held.values()))
                 held[event.block.category] += event.size
@@ -61,13 +62,13 @@ class MemoryCurve:
         return int(max(rows[:, CATEGORIES.index(category)].max() for rows in (self.passes, self.update)))
 
     @property
-    def moving(self) -> int:
+    def for_samples(self) -> int:
         """The most that forward and backward hold for the samples."""
         return int((self.passes[:, _ACTIVATIONS] + self.passes[:, _OTHER]).max())
 
-    def grown(self, moving: float, batch: float, samples: int) -> "MemoryCurve":
-        """For more samples, given the factors by which activations and the batch grow."""
-        passes, update = self.passes * [1, 1, 1, moving, batch, moving], self.update * [1, 1, 1, 1, batch, 1]
+    def grown(self, factor: float, batch: float, samples: int) -> "MemoryCurve":
+        """The curve for more samples, given the factors by which activations and the batch grow."""
+        passes, update = self.passes * [1, 1, 1, factor, batch, factor], self.update * [1, 1, 1, 1, batch, 1]
         return replace(self, passes=passes, update=update, samples=samples)
 
     def bound(self, choice: Choice, dropped: float = 0.0) -> int:
@@ -93,10 +94,10 @@ class MemoryCurve:
                 rows[:, _OPTIMIZER] *= 0.25 if choice.state == "quantize" else 0
             if choice.precision != own.precision:
                 rows[:, [_ACTIVATIONS, _OTHER] if choice.precision == "autocast" else slice(None)] *= 0.5
-        if _is_piecewise(choice) and not _is_piecewise(own):
+        if _updates_in_chunks(choice) and not _updates_in_chunks(own):
             update[:, _OTHER] = 0
         return int(max(passes.sum(1).max(), update.sum(1).max())) + self.overhead
 
 
-def _is_piecewise(choice: Choice) -> bool:
+def _updates_in_chunks(choice: Choice) -> bool:
     return bool(choice.in_backward or choice.state or choice.precision == "half")

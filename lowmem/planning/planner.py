@@ -1,4 +1,4 @@
-"""A plan, and its account of itself."""
+"""`plan`: from a budget to strategies whose real step has been seen to fit it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -13,14 +13,12 @@ from lowmem.base.display import (
     PlotPath,
     Table,
     as_text,
-    check_plot_path,
     literal,
     new_figure,
     printable,
     saved_to,
-    unit_for,
 )
-from lowmem.base.sizes import format_size
+from lowmem.base.sizes import format_size, unit_for
 from lowmem.core.strategy import Strategy
 from lowmem.errors import BudgetError, ConfigError
 from lowmem.planning.budgets import Budget, available_bytes, parse_budget
@@ -34,9 +32,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _NEXT_BUDGET = 0.9
+_NEAR_THE_MINIMUM = 1.05
+_MOST_MINIMA = 3
 
 
 class Option(NamedTuple):
+    """The fastest strategies for one budget, with their peak and their cost in time."""
+
     strategies: list[Strategy]
     peak_bytes: int
     slowdown: float
@@ -56,10 +58,10 @@ class Plan:
         breakdown: The bytes at the peak, by category.
     """
 
-    def __init__(self, search: Search, reading: MemoryCurve, budget_bytes: int) -> None:
-        self._search, self._reading, self._choice = search, reading, reading.choice
-        self.strategies, self.peak_bytes, self.slowdown = self._option(reading)
-        self.budget_bytes, self.breakdown = budget_bytes, reading.breakdown
+    def __init__(self, search: Search, curve: MemoryCurve, budget_bytes: int) -> None:
+        self._search, self._curve, self._choice = search, curve, curve.choice
+        self.strategies, self.peak_bytes, self.slowdown = self._option(curve)
+        self.budget_bytes, self.breakdown = budget_bytes, curve.breakdown
 
     @property
     def code(self) -> str:
@@ -69,17 +71,17 @@ class Plan:
     @cached_property
     def savings(self) -> dict[Strategy, int]:
         """For each strategy that was added, how much higher the peak would be without it."""
-        choice, trials, found = self._reading.choice, self._search.predictor, {}
-        own = trials.predict(choice) or self._reading
-        for lever, strategy in zip(choice.pulled, self._search.space.strategies(choice), strict=True):
-            found[strategy] = (trials.predict(choice.without(lever)) or own).peak - own.peak
+        choice, predictor, found = self._choice, self._search.predictor, {}
+        own = predictor.predict(choice) or self._curve
+        for name, strategy in zip(choice.in_use, self._search.space.strategies(choice), strict=True):
+            found[strategy] = (predictor.predict(choice.without(name)) or own).peak - own.peak
         return found
 
     @cached_property
     def options(self) -> list[Option]:
         """The fastest plan at each budget, from the plain step down. Their peaks are estimates."""
         search = self._search
-        as_it_is = search.predictor.plain if self._reading.choice.pulled else self._reading
+        as_it_is = search.predictor.plain if self._choice.in_use else self._curve
         found, smallest = [as_it_is], search.smallest()
         while found[-1].peak > smallest.peak:
             found.append(next(search.fitting(int(_NEXT_BUDGET * found[-1].peak)), smallest))
@@ -87,12 +89,26 @@ class Plan:
 
     def plot(self, path: PlotPath = None) -> "Figure":
         """Time against memory over all budgets. It is saved if `path` is given, as PNG or SVG."""
-        check_plot_path(path)
-        points = [(each.peak_bytes, each.slowdown, _short(each.strategies)) for each in self.options]
-        return _plot_options(points, (self.peak_bytes, self.slowdown), self.budget_bytes, path)
+        figure, options = new_figure(path, height=4.8), self.options
+        axes, (unit, scale) = figure.add_subplot(), unit_for(options[0].peak_bytes)
+        points = [(each.peak_bytes / scale, each.slowdown) for each in options]
+        labels = [" + ".join(type(one).__name__ for one in each.strategies) or "plain" for each in options]
+        axes.step(*zip(*points, strict=True), where="pre", color="#b5b5b5")
+        for label in dict.fromkeys(labels):
+            alike = [point for point, name in zip(points, labels, strict=True) if name == label]
+            axes.plot(*zip(*alike, strict=True), "o", label=literal(label))
+        chosen = self.peak_bytes / scale, self.slowdown
+        axes.plot(*chosen, "k*", markersize=14, fillstyle="none", label="this plan")
+        if self.budget_bytes <= 1.2 * options[0].peak_bytes:
+            axes.axvline(
+                self.budget_bytes / scale, color="#c1272d", linewidth=0.8, linestyle=":", label="budget"
+            )
+        axes.set(xlabel=f"peak {unit}", ylabel="modelled time, against the plain step", xlim=(0, None))
+        axes.legend(frameon=False, fontsize="small")
+        return saved_to(figure, path)
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON."""
+        """The plan, ready for JSON."""
         return {
             "strategies": list(map(repr, self.strategies)),
             "savings": {repr(strategy): size for strategy, size in self.savings.items()},
@@ -109,7 +125,7 @@ class Plan:
         )
         if not self.savings:
             return as_text([summary, "It fits as it is, so nothing was added."])
-        table = Table(["Added", "Without it, more by", "Exact"], "<>>")
+        table = Table(["Added", "Saves", "Exact"], "<>>")
         table.rows = [
             [type(strategy).__name__, format_size(size), "yes" if strategy.exact else "no"]
             for strategy, size in self.savings.items()
@@ -118,43 +134,15 @@ class Plan:
         time = f"It should now take about {self.slowdown:.2f}x the time."
         return f"{as_text([f'{summary} {cost} {time}', table])}\n\n{printable(self.code)}"
 
-    def _option(self, reading: MemoryCurve) -> Option:
+    def _option(self, curve: MemoryCurve) -> Option:
         search = self._search
-        strategies = [*search.job.strategies, *search.space.strategies(reading.choice)]
-        return Option(strategies, search.peak_of(reading), search.costs.slowdown(reading.choice))
+        strategies = [*search.job.strategies, *search.space.strategies(curve.choice)]
+        return Option(strategies, search.peak_of(curve), search.costs.slowdown(curve.choice))
 
 
 def describe_breakdown(breakdown: dict[str, int]) -> str:
     largest = sorted(breakdown.items(), key=lambda item: -item[1])
     return ", ".join(f"{name} {format_size(size)}" for name, size in largest if 100 * size >= largest[0][1])
-
-
-def _short(strategies: list[Strategy]) -> str:
-    return " + ".join(type(each).__name__ for each in strategies) or "plain"
-
-
-def _plot_options(
-    points: list[tuple[int, float, str]], chosen: tuple[int, float], budget: int, path: PlotPath
-) -> "Figure":
-    figure = new_figure(path, height=4.8)
-    axes, (unit, scale) = figure.add_subplot(), unit_for(points[0][0])
-    axes.step(
-        [peak / scale for peak, _, _ in points], [time for _, time, _ in points], where="pre", color="#b5b5b5"
-    )
-    for label in dict.fromkeys(label for _, _, label in points):
-        alike = [(peak / scale, time) for peak, time, name in points if name == label]
-        axes.plot(*zip(*alike, strict=True), "o", label=literal(label))
-    axes.plot(chosen[0] / scale, chosen[1], "k*", markersize=14, fillstyle="none", label="this plan")
-    if budget <= 1.2 * points[0][0]:
-        axes.axvline(budget / scale, color="#c1272d", linewidth=0.8, linestyle=":", label="budget")
-    axes.set(xlabel=f"peak {unit}", ylabel="modelled time, against the plain step", xlim=(0, None))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, fontsize="small")
-    return saved_to(figure, path)
-
-
-_NEAR_THE_MINIMUM = 1.05
-_MOST_MINIMA = 3
 
 
 def plan(
@@ -175,7 +163,7 @@ def plan(
     Args:
         budget: Bytes, "8GiB", "auto" for what the device has free, or "min" for the fastest plan within
             5% of the smallest peak.
-        strategies: Are kept, and others added.
+        strategies: Strategies to keep. The plan adds others to them.
         lossy: Also consider 16-bit precision and quantization.
 
     The other arguments are as on `Trainer`. Weights, buffers, the optimizer and random state stay as
@@ -205,7 +193,7 @@ def plan_job(job: Job, budget: Budget, lossy: bool = False, *, trials_may_exceed
 
 
 def _smallest(search: Search) -> MemoryCurve:
-    """Measured, unless the device could not even run that."""
+    """The lowest curve. It is measured, unless the device could not even run that step."""
     measured: list[MemoryCurve] = []
     for _ in range(_MOST_MINIMA):
         predicted = search.smallest()
@@ -215,11 +203,11 @@ def _smallest(search: Search) -> MemoryCurve:
             measured.append(real)
             if real.peak <= _NEAR_THE_MINIMUM * predicted.peak:
                 break
-            search.refute(predicted.choice)  # Another may really be the smallest.
+            search.exclude(predicted.choice)  # Another may really be the smallest.
         if search.predictor.ran_out:
             break
     if measured:
-        return min(measured, key=lambda reading: reading.peak)
+        return min(measured, key=lambda curve: curve.peak)
     raise BudgetError(
         f"No plan could be made to run. The smallest should need {format_size(predicted.peak)}, but its real "
         "step failed or ran out of memory. Free the device's memory, or use smaller batches."
@@ -237,9 +225,9 @@ def _too_small(search: Search, smallest: MemoryCurve, limit: int, lossy: bool) -
         f"It has {strategies or 'no strategies'}. "
     )
     if not lossy:
-        levers = ChoiceSpace(search.job, lossy=True)
+        space = ChoiceSpace(search.job, lossy=True)
         rounded = [replace(smallest.choice, precision=each) for each in ("half", "autocast")]
-        allowed = next((each for each in rounded if levers.allows(each)), PLAIN)
+        allowed = next((each for each in rounded if space.allows(each)), PLAIN)
         peak = min(minimum, (search.predictor.predict(allowed) or smallest).peak)
         message += f"lowmem.plan with lossy=True would reach about {format_size(peak)}. "
     message += "Raise the budget, or use smaller batches or a smaller model."

@@ -1,9 +1,8 @@
 """Finds the memory of a choice: by a dry run, by real steps on a few samples, or by one real step."""
 
-import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,70 +18,71 @@ from lowmem.base.nested import map_tensors
 from lowmem.base.samples import count_samples, split_evenly
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.measuring.allocation_log import Allocation
-from lowmem.measuring.work import WorkCounter
 from lowmem.model.compiling import all_eager
 from lowmem.planning.choices import Choice, ChoiceSpace
+from lowmem.planning.costs import WorkCounter
 from lowmem.planning.memory_curve import MemoryCurve
 from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.strategies.precision import Half
 from lowmem.trials.borrowing import borrowing
 from lowmem.trials.job import Job, staged, undisturbed
-from lowmem.trials.recording import FirstStep, Untraceable, record_dry, record_real, shortened
+from lowmem.trials.recording import FirstUpdate, Untraceable, record_dry, record_real, shortened
 from lowmem.trials.stand_ins import real_copy
 
 PLAIN = Choice()
+_KEPT_NUMBERS = 512
+_TOLERANCE, _LOSSY_TOLERANCE = 1e-3, 0.1
 
 
 class Predictor:
-    """Attributes:
-    traceable: Whether dry runs work for this model.
-    plain_events: The log of the step with only the user's strategies.
-    refused_by_compiler: Whether torch.compile has raised for a choice.
-    work: That step's, on `share` of the samples.
+    """The trials of one job, each made once and remembered.
+
+    Attributes:
+        traceable: Whether dry runs work for this model.
+        plain_events: The log of the step with only the user's strategies.
+        work: The work of that step, which ran on `share` of the samples.
+        refused_by_compiler: Whether torch.compile has raised for a choice.
+        ran_out: Whether a trial has run out of memory.
     """
 
-    def __init__(self, job: Job, levers: ChoiceSpace) -> None:
-        self._job, self._space = job, levers
+    def __init__(self, job: Job, space: ChoiceSpace) -> None:
+        self._job, self._space = job, space
         self._predicted: dict[Choice, MemoryCurve | None] = {}
         self._measured: dict[Choice, MemoryCurve | None] = {}
-        self._complaints: dict[Choice, list[object]] = {}  # The strategies that saved nothing.
+        self._useless: dict[Choice, list[object]] = {}  # The strategies that saved nothing.
         self._smallest = 1
         self.traceable, self.share, self.refused_by_compiler = True, 1.0, False
         self.plain_events: list[Any] = []
         self.work = WorkCounter()
         with collecting_findings() as caught:
-            self.plain = self._predicted[PLAIN] = self._read_plain()
-        self._idle_already = [each.strategy for each in caught if isinstance(each, NoSaving)]
+            self.plain = self._predicted[PLAIN] = self._predict_plain()
+        self._useless_already = [each.strategy for each in caught if isinstance(each, NoSaving)]
         self.ran_out = False
 
     def predict(self, choice: Choice) -> MemoryCurve | None:
-        """None if it does not work for this model."""
+        """The expected curve, or None if the choice does not work for this model."""
         if choice not in self._predicted:
-            self._predicted[choice] = self._attempt(
-                choice, self._dry if self.traceable else self._extrapolated
-            )
+            self._predicted[choice] = self._attempt(choice, self._predict)
         return self._predicted[choice]
 
     def measure(self, choice: Choice) -> MemoryCurve | None:
-        """By one real step. None if that fails, or runs out of memory."""
+        """The curve of one real step, or None if that fails or runs out of memory."""
         if choice not in self._measured:
-            self._measured[choice] = self._attempt(choice, partial(self._real, self._job.batch))
+            self._measured[choice] = self._attempt(choice, partial(self._run, self._job.batch, real=True))
         return self._measured[choice]
 
     def is_useless(self, choice: Choice) -> bool:
-        """Whether a strategy of it has said that it saves nothing, as it would again in training."""
-        return bool(self._complaints.get(choice))
+        """Whether one of its strategies has said that it saves nothing, as it would again in training."""
+        return bool(self._useless.get(choice))
 
-    def idle_lever(self, choice: Choice) -> str | None:
-        """One whose strategy has said so."""
-        pairs = zip(choice.pulled, self._space.strategies(choice), strict=True)
-        return next(
-            (lever for lever, strategy in pairs if strategy in self._complaints.get(choice, ())), None
-        )
+    def useless_field(self, choice: Choice) -> str | None:
+        """The name of a field of the choice whose strategy saves nothing."""
+        pairs = zip(choice.in_use, self._space.strategies(choice), strict=True)
+        return next((name for name, strategy in pairs if strategy in self._useless.get(choice, ())), None)
 
     def job_for(self, choice: Choice, batch: Any) -> Job:
         strategies = (*self._job.strategies, *self._space.strategies(choice))
-        return dataclasses.replace(self._job, batch=batch, strategies=strategies)
+        return replace(self._job, batch=batch, strategies=strategies)
 
     def slice_of(self, samples: int) -> Any:
         """The first samples, with memory of their own."""
@@ -92,9 +92,9 @@ class Predictor:
         split = accumulation.split_fn if accumulation and accumulation.split_fn else split_evenly
         return map_tensors(real_copy, next(iter(split(self._job.batch, samples))))
 
-    def _read_plain(self) -> MemoryCurve:
+    def _predict_plain(self) -> MemoryCurve:
         try:
-            return self._dry(PLAIN)
+            return self._predict(PLAIN)
         except Untraceable:
             self.traceable = False
         self._job.require_values()
@@ -114,7 +114,7 @@ class Predictor:
     def _attempt(self, choice: Choice, read: Callable[[Choice], MemoryCurve]) -> MemoryCurve | None:
         with collecting_findings() as caught:
             try:
-                reading = read(choice)
+                curve = read(choice)
             except Exception as error:
                 if is_out_of_memory(error) or is_out_of_memory(error.__cause__ or error):
                     self.ran_out = True
@@ -124,92 +124,86 @@ class Predictor:
                     self.refused_by_compiler = True
                 return None
         if choice != PLAIN:
-            self._complaints.setdefault(choice, []).extend(
+            self._useless.setdefault(choice, []).extend(
                 each.strategy
                 for each in caught
-                if isinstance(each, NoSaving) and each.strategy not in self._idle_already
+                if isinstance(each, NoSaving) and each.strategy not in self._useless_already
             )
-        return reading
+        return curve
 
-    def _dry(self, choice: Choice) -> MemoryCurve:
-        first = self._first_step(counting=choice == PLAIN)
-        events = record_dry(self.job_for(choice, self._job.batch), first)
-        return self._reading(choice, events, self._space.samples, first)
+    def _predict(self, choice: Choice) -> MemoryCurve:
+        if self.traceable:
+            return self._run(self._job.batch, choice, real=False)
+        return self._extrapolated(choice)
 
-    def _real(self, batch: Any, choice: Choice) -> MemoryCurve:
-        job = self.job_for(choice, batch)
-        casts = any(
-            isinstance(each, Half) for each in job.strategies
-        )  # A cast frees nothing that is borrowed.
+    def _run(self, batch: Any, choice: Choice, *, real: bool) -> MemoryCurve:
+        """The first plain step also has its work counted and its modules marked."""
+        job, samples = self.job_for(choice, batch), count_samples(batch)
+        counts, work = choice == PLAIN and not self.plain_events, WorkCounter()
+        first = FirstUpdate(with_modules=counts, around=work if counts else nullcontext())
+        events = self._record_real(job, first) if real else record_dry(job, first)
+        if counts:
+            self.plain_events, self.work, self.share = events, work, samples / self._space.samples
+        return MemoryCurve.of(choice, events, choice.piece or samples)
+
+    def _record_real(self, job: Job, first: FirstUpdate) -> list[Any]:
+        # A cast frees nothing that is borrowed.
+        casts = any(isinstance(each, Half) for each in job.strategies)
         lender: AbstractContextManager[Any] = nullcontext((real_copy, [])) if casts else borrowing(job.device)
-        counting = choice == PLAIN and not self.plain_events
-        first = self._first_step(counting)
         with lender as (make, borrowed), without_autotuning():
-            events, _ = record_real(shortened(job) if self.traceable else job, first, make)
-            resident = [Allocation(storage.data_ptr(), storage.nbytes()) for storage in borrowed]
-        self.share = count_samples(batch) / self._space.samples if counting else self.share
-        return self._reading(choice, resident + events, count_samples(batch), first)
+            events = record_real(shortened(job) if self.traceable else job, first, make)
+            return [Allocation(storage.data_ptr(), storage.nbytes()) for storage in borrowed] + events
 
     def _extrapolated(self, choice: Choice) -> MemoryCurve:
         wanted = choice.piece or self._space.samples
         # Tiles need a few samples to show what they save.
         small = min(max(self._smallest, 2 * (choice.recompute == "tiles")), wanted)
         sizes = [small, 2 * small] if wanted >= 8 * small else [small]
-        pieces = 2 if choice.piece else 1
+        count = 2 if choice.piece else 1
         with all_eager():  # Each size would be compiled anew, and leave the model with dynamic shapes.
             *earlier, last = (
-                self._real(
-                    self.slice_of(pieces * size),
-                    dataclasses.replace(choice, piece=size if choice.piece else 0),
+                self._run(
+                    self.slice_of(count * size), replace(choice, piece=choice.piece and size), real=True
                 )
                 for size in sizes
             )
         fixed = 0.0
         if earlier and last.samples > earlier[0].samples:
-            slope = max(0, last.moving - earlier[0].moving) / (last.samples - earlier[0].samples)
-            fixed = max(0.0, last.moving - slope * last.samples)
-        moving = fixed + (last.moving - fixed) * wanted / last.samples
+            slope = max(0, last.for_samples - earlier[0].for_samples) / (last.samples - earlier[0].samples)
+            fixed = max(0.0, last.for_samples - slope * last.samples)
+        expected = fixed + (last.for_samples - fixed) * wanted / last.samples
         grown = last.grown(
-            moving / max(1, last.moving), self._space.samples / (pieces * last.samples), wanted
+            expected / max(1, last.for_samples), self._space.samples / (count * last.samples), wanted
         )
-        return dataclasses.replace(grown, choice=choice)
-
-    def _first_step(self, counting: bool) -> FirstStep:
-        if counting:
-            self.work = WorkCounter()
-        return FirstStep(with_modules=counting, around=self.work if counting else nullcontext())
-
-    def _reading(self, choice: Choice, events: list[Any], samples: int, first: FirstStep) -> MemoryCurve:
-        if first.with_modules:
-            self.plain_events = events
-        return MemoryCurve.of(choice, events, choice.piece or samples)
-
-
-_KEPT_NUMBERS = 512
-_TOLERANCE, _LOSSY_TOLERANCE = 1e-3, 0.1
+        return replace(grown, choice=choice)
 
 
 @dataclass(frozen=True, repr=False)
 class _InPlaceOfUpdate(Strategy):
+    """A strategy that calls `observe` and makes no update."""
+
     observe: Callable[[float | Tensor], None]
 
     def hooks(self, context: Context) -> Hooks:
         return Hooks(update=self.observe)
 
 
-def pieces_add_up(job: Job) -> bool:
-    """`job` has a few samples, and no accumulation of its own."""
+def splits_exactly(job: Job) -> bool:
+    """Whether micro-batches give the gradients and buffers of the job's batch, which has a few samples.
+
+    Unlike `verify`, this makes no update and keeps only a sample of each tensor, so it fits in a budget.
+    """
     context = Context(model=job.setup.model, device=job.device)
     kept = tuple(each for each in job.strategies if each.hooks(context).update is None)
     samples = count_samples(job.batch)
-    # Unequal pieces where it can be, since equal ones would fit any weights.
-    pieces = GradientAccumulation(micro_batch_size=max(1, 2 * samples // 5))
+    # Their sizes are unequal where possible, since equal ones would hide wrong shares of the loss.
+    splitting = GradientAccumulation(micro_batch_size=max(1, 2 * samples // 5))
     with collecting_findings() as caught, all_eager(), without_tf32(job.device), without_autotuning():
         try:
-            split = _outline(dataclasses.replace(job, strategies=(*kept, pieces)))
+            split = _gradients_and_buffers(replace(job, strategies=(*kept, splitting)))
             if any(isinstance(each, Inexact) for each in caught):
                 return False
-            whole = _outline(dataclasses.replace(job, strategies=kept))
+            whole = _gradients_and_buffers(replace(job, strategies=kept))
         except Exception:  # The batch cannot be cut, or the model insists on its size.
             return False
     is_narrow = any(weight.element_size() < 4 for weight in job.setup.weights if weight.requires_grad)
@@ -225,15 +219,15 @@ def _agree(expected: list[Tensor], actual: list[Tensor], tolerance: float) -> bo
     )
 
 
-def _outline(job: Job) -> tuple[list[Tensor], list[Tensor]]:
+def _gradients_and_buffers(job: Job) -> tuple[list[Tensor], list[Tensor]]:
     gradients: list[Tensor] = []
 
     def observe(factor: float | Tensor) -> None:
         gradients[:] = [
-            _sketch(each.grad) * float(factor) for each in job.setup.weights if each.grad is not None
+            _sample_of(each.grad) * float(factor) for each in job.setup.weights if each.grad is not None
         ]
 
-    watched = dataclasses.replace(job, strategies=(*job.strategies, _InPlaceOfUpdate(observe)))
+    watched = replace(job, strategies=(*job.strategies, _InPlaceOfUpdate(observe)))
     with (
         borrowing(job.device) as (make, _),
         undisturbed(job),
@@ -243,7 +237,7 @@ def _outline(job: Job) -> tuple[list[Tensor], list[Tensor]]:
         stage.update()
         owners = [each for module in job.setup.modules for each in module.modules()]
         buffers = [
-            _sketch(buffer).nan_to_num(0, 0, 0)
+            _sample_of(buffer).nan_to_num(0, 0, 0)
             for owner in owners
             for name, buffer in owner.named_buffers(recurse=False)
             if is_persistent(owner, name)
@@ -251,8 +245,8 @@ def _outline(job: Job) -> tuple[list[Tensor], list[Tensor]]:
     return gradients, buffers
 
 
-def _sketch(tensor: Tensor) -> Tensor:
-    """Evenly spaced numbers of it, and its norm."""
+def _sample_of(tensor: Tensor) -> Tensor:
+    """Evenly spaced numbers of the tensor, and its norm."""
     flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().reshape(-1)
     some = flat[:: len(flat) // _KEPT_NUMBERS | 1]
     if not (flat.is_floating_point() or flat.is_complex()):

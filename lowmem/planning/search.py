@@ -15,12 +15,12 @@ from lowmem.planning.budgets import available_bytes
 from lowmem.planning.choices import Choice, ChoiceSpace
 from lowmem.planning.costs import Costs
 from lowmem.planning.memory_curve import MemoryCurve
-from lowmem.planning.predictor import PLAIN, Predictor, pieces_add_up
+from lowmem.planning.predictor import PLAIN, Predictor, splits_exactly
 from lowmem.strategies.logits.heads import find_heads, find_table
 from lowmem.trials.job import Job
-from lowmem.trials.step_memory import summarize
+from lowmem.trials.step_memory import StepMemory
 
-_WORTHWHILE = 0.985  # A lever that leaves more of the peak than this is not pulled.
+_WORTHWHILE = 0.985  # A strategy that leaves more of the peak than this is not added.
 # How long trials may take is modelled too, so that the same job gets the same ones.
 _SECONDS_OF_TRIALS, _STEPS_OF_TRIALS, _SECONDS_FOR_AN_OPERATION = 18, 3, 5e-4
 _FEWEST_TRIALS, _MOST_TRIALS = 2, 40
@@ -31,15 +31,17 @@ _SCALARS_ON_CUDA, _SLACK_ON_CUDA = 2**16, 0.01
 
 
 class Search:
+    """The search for one job's plans, which keeps its trials from one budget to the next."""
+
     def __init__(self, job: Job, lossy: bool) -> None:
         self.job, self.space = job, ChoiceSpace(job, lossy)
-        self.predictor = Predictor(job, self.space)
-        self.costs = Costs(job, self.space, self.predictor)
+        self.predictor = predictor = Predictor(job, self.space)
+        self.costs = Costs(job, self.space, predictor.plain, predictor.work, predictor.share)
         seconds = _SECONDS_OF_TRIALS + _STEPS_OF_TRIALS * self.costs.plain_seconds
         affordable = int(seconds / (_SECONDS_FOR_AN_OPERATION * self.costs.all_operations))
         self._allowance = min(max(affordable, _FEWEST_TRIALS), _MOST_TRIALS)
         self._may_split: bool | None = False if self.costs.has_batch_norm else None
-        self._refuted: set[Choice] = set()
+        self._excluded: set[Choice] = set()
 
     @property
     def is_slow(self) -> bool:
@@ -49,30 +51,30 @@ class Search:
     def fitting(self, budget: int) -> Iterator[MemoryCurve]:
         """Predictions that fit, the fastest first."""
         known: list[MemoryCurve] = []
-        if self.predictor.plain.peak <= budget and PLAIN not in self._refuted:
+        if self.predictor.plain.peak <= budget and PLAIN not in self._excluded:
             yield self.predictor.plain
         misses = 0
         for choice in self._choices:
             if misses < self._allowance and self._bound(choice, known, budget) <= budget:
-                reading = self._try(choice, known, budget)
-                if reading is not None and reading.peak <= budget:
-                    yield reading
+                curve = self._try(choice, known, budget)
+                if curve is not None and curve.peak <= budget:
+                    yield curve
                 misses += 1
 
     def confirmed(self, budget: int) -> MemoryCurve | None:
-        """The fastest whose real step fits."""
+        """The fastest choice whose real step fits."""
         shortfall = 0  # What predictions have turned out to miss.
-        for tried, reading in enumerate(self.fitting(budget)):
-            if tried > 1 and reading.peak + shortfall > budget:
+        for tried, curve in enumerate(self.fitting(budget)):
+            if tried > 1 and curve.peak + shortfall > budget:
                 continue
-            if reading.peak > available_bytes(self.job):  # The system might kill a process that tried it.
-                return reading
-            if (real := self.measure(reading.choice)) is not None and self.peak_of(real) <= budget:
+            if curve.peak > available_bytes(self.job):  # The system might kill a process that tried it.
+                return curve
+            if (real := self.measure(curve.choice)) is not None and self.peak_of(real) <= budget:
                 return real
             if self.predictor.ran_out:  # The device has less than the budget says.
                 self.predictor.ran_out = False
-                return self.confirmed(int(0.8 * reading.peak))
-            shortfall = 0 if real is None else self.peak_of(real) - reading.peak
+                return self.confirmed(int(0.8 * curve.peak))
+            shortfall = 0 if real is None else self.peak_of(real) - curve.peak
         return None
 
     def fitting_by_compiling(self, budget: int) -> MemoryCurve | None:
@@ -89,26 +91,26 @@ class Search:
     def measure(self, choice: Choice) -> MemoryCurve | None:
         real = self.predictor.measure(choice)
         if real is None or self.predictor.is_useless(choice):
-            self._refuted.add(choice)
+            self._excluded.add(choice)
             return None
         return real
 
-    def refute(self, choice: Choice) -> None:
-        """Leave it out from now on."""
-        self._refuted.add(choice)
+    def exclude(self, choice: Choice) -> None:
+        """Leave the choice out from now on."""
+        self._excluded.add(choice)
 
-    def peak_of(self, reading: MemoryCurve) -> int:
+    def peak_of(self, curve: MemoryCurve) -> int:
+        """The curve's peak, with room for what training holds beside the step."""
         if self.job.device.type == "cuda":
-            return reading.peak + _SCALARS_ON_CUDA + int(_SLACK_ON_CUDA * (reading.peak - reading.overhead))
-        return reading.peak + _LOGS
+            return curve.peak + _SCALARS_ON_CUDA + int(_SLACK_ON_CUDA * (curve.peak - curve.overhead))
+        return curve.peak + _LOGS
 
     def smallest(self) -> MemoryCurve:
         """The lowest predicted peak that can be found."""
         known: list[MemoryCurve] = []
         best, untried = self.predictor.plain, [each for each in self._choices if each.effort == 1]
-        if self.is_slow and any(
-            each.pack for each in untried
-        ):  # Offloading leaves the least of a deep model.
+        # Offloading leaves the least of a deep model.
+        if self.is_slow and any(each.pack for each in untried):
             untried = [each for each in untried if not each.recompute]
         for _ in range(1 if self.is_slow else max(_FEWEST_TRIALS, self._allowance // 3)):
             enough = _WORTHWHILE * best.peak
@@ -116,33 +118,33 @@ class Search:
             if not (untried := [choice for choice in untried if bounds[choice] < enough]):
                 break
             untried.remove(choice := min(untried, key=bounds.__getitem__))
-            reading = self._try(choice, known, best.peak)
-            while reading is None and (lever := self.predictor.idle_lever(choice)):
-                choice = choice.without(lever)
-                reading = None if choice in self._refuted else self._try(choice, known, best.peak)
-            if reading is not None and reading.peak < best.peak:
-                best = reading
+            curve = self._try(choice, known, best.peak)
+            while curve is None and (name := self.predictor.useless_field(choice)):
+                choice = choice.without(name)
+                curve = None if choice in self._excluded else self._try(choice, known, best.peak)
+            if curve is not None and curve.peak < best.peak:
+                best = curve
         return best
 
     def _try(self, choice: Choice, known: list[MemoryCurve], budget: float) -> MemoryCurve | None:
-        if (reading := self.predictor.predict(choice)) is None:
+        if (curve := self.predictor.predict(choice)) is None:
             return None
-        known.append(reading)
+        known.append(curve)
         if self.predictor.is_useless(choice) or (
-            choice.piece and reading.peak <= budget and not self._splits(choice, budget)
+            choice.piece and curve.peak <= budget and not self._splits(choice, budget)
         ):
             return None
-        return reading
+        return curve
 
     def _bound(self, choice: Choice, known: list[MemoryCurve], enough: float) -> float:
         """The least that the choice could need. Once that is over `enough`, no more is found out."""
         plain = self.predictor.plain
-        if choice in self._refuted or (choice.piece and self._may_split is False):
+        if choice in self._excluded or (choice.piece and self._may_split is False):
             return math.inf
-        treats = choice.recompute or choice.pack or choice.chunk
-        if (crude := plain.bound(choice, 1.0 if treats else 0.0)) > enough:
+        drops_activations = choice.recompute or choice.pack or choice.chunk
+        if (crude := plain.bound(choice, 1.0 if drops_activations else 0.0)) > enough:
             return crude
-        if treats and crude > _WORTHWHILE * plain.bound(choice):
+        if drops_activations and crude > _WORTHWHILE * plain.bound(choice):
             return math.inf
         if (base := self.predictor.predict(choice.base)) is None or self.predictor.is_useless(choice.base):
             return math.inf
@@ -161,14 +163,14 @@ class Search:
         return max([own, *(each.bound(choice) for each in known if choice.extends(each.choice))])
 
     def _splits(self, choice: Choice, budget: float) -> bool:
-        """Verified once, on as many samples as fit."""
+        """Whether micro-batches are exact. It is checked once, on as many samples as fit."""
         if self._may_split is None:
             lean = replace(choice.base, precision="")
-            reading = self.predictor.predict(lean) or self.predictor.plain
+            curve = self.predictor.predict(lean) or self.predictor.plain
             fits = [
                 size
                 for size in range(2, min(self.space.samples, _MOST_VERIFIED) + 1)
-                if reading.bound(replace(lean, piece=size, state="offload")) <= 0.8 * budget
+                if curve.bound(replace(lean, piece=size, state="offload")) <= 0.8 * budget
             ]
             if not fits and self.space.allows(offloading := replace(lean, pack="offload")):
                 lean = offloading
@@ -176,7 +178,7 @@ class Search:
                 batch = self.predictor.slice_of(max(fits, default=2))
             except ConfigError:
                 batch = None
-            self._may_split = batch is not None and pieces_add_up(self.predictor.job_for(lean, batch))
+            self._may_split = batch is not None and splits_exactly(self.predictor.job_for(lean, batch))
         return self._may_split
 
     @cached_property
@@ -197,7 +199,7 @@ class Search:
     def _calls(self) -> dict[str, tuple[int, int]]:
         """For each module of the plain step: the bytes that it keeps, and its output's numbers."""
         found: dict[str, tuple[int, int]] = {}
-        for call in summarize(self.predictor.plain_events).modules:
+        for call in StepMemory(self.predictor.plain_events).modules:
             kept, outputs = found.get(call.name, (0, 0))
             scale = round(1 / self.predictor.share)
             found[call.name] = (
@@ -208,7 +210,7 @@ class Search:
 
     @cached_property
     def _kept_by_blocks(self) -> list[int]:
-        """By the first so many."""
+        """The bytes that the first n blocks keep for backward, for each n."""
         kept = (
             sum(self._calls.get(name, (0, 0))[0] for name in names) for names in self.space.blocks.values()
         )
@@ -222,10 +224,9 @@ class Search:
         )
         # A model with an embedding may make its logits with that, and have no output layer.
         may_be_tied = find_table(model, list(heads)) is not None
-        if not (may_be_tied or 4 * logits > 0.02 * self.predictor.plain.moving) or not self.space.allows(
-            chunked
-        ):
+        plain = self.predictor.plain.for_samples
+        if not (may_be_tied or 4 * logits > 0.02 * plain) or not self.space.allows(chunked):
             return False
-        reading = self.predictor.predict(chunked)
-        helps = reading is not None and reading.moving < _WORTHWHILE * self.predictor.plain.moving
+        curve = self.predictor.predict(chunked)
+        helps = curve is not None and curve.for_samples < _WORTHWHILE * plain
         return helps and not self.predictor.is_useless(chunked)

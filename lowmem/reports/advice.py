@@ -37,7 +37,7 @@ from lowmem.trials.runs import account_of
 from lowmem.trials.step_memory import StepMemory
 
 _HELPFUL_SHARE, _PROMISING_SHARE = 0.05, 0.15
-# After the best of these, there is little left for another.
+# These all shrink the same activations, so advice combines at most one with the rest.
 _ALTERNATIVES = (
     CheckpointBlocks,
     CheckpointSequential,
@@ -46,13 +46,13 @@ _ALTERNATIVES = (
     OffloadActivations,
 )
 _STOPS_COMPILING = "It turns torch.compile off."
-_PIECES = 8
+_MICRO_BATCHES = 8
 _SAMPLES_VERIFIED = 8
 
 
 @dataclass(frozen=True, repr=False)
 class Advice:
-    """One remedy.
+    """One change that was tried on the job, and what it would save.
 
     Attributes:
         code: The line to paste.
@@ -76,6 +76,8 @@ class Advice:
 
 
 class _Remedy(NamedTuple):
+    """Strategies to try, with the words that describe them."""
+
     strategies: tuple[Strategy, ...]
     name: str
     effect: str
@@ -107,13 +109,13 @@ def remedies(job: Job) -> Iterator[_Remedy]:
         yield _Remedy((CheckpointSequential(),), "Checkpointing", "Recomputes activations in backward.")
         yield _Remedy((CheckpointBlocks(),), "Checkpointing", "Recomputes the repeated blocks in backward.")
     if samples > 1:
-        size, present = -(-samples // _PIECES), job.accumulation
-        pieces = (
+        size, present = -(-samples // _MICRO_BATCHES), job.accumulation
+        splitting = (
             dataclasses.replace(present, micro_batch_size=size)
             if present
             else GradientAccumulation(micro_batch_size=size)
         )
-        yield _Remedy((pieces,), "Splitting the batch", "Runs the batch in pieces.")
+        yield _Remedy((splitting,), "Splitting the batch", "Runs the batch as micro-batches.")
     if not job.inference:
         yield from (
             each for each in _FOR_TRAINING if type(each.strategies[0]) not in map(type, job.strategies)
@@ -124,24 +126,24 @@ def remedies(job: Job) -> Iterator[_Remedy]:
 
 
 def _added(job: Job, strategies: tuple[Strategy, ...]) -> list[Strategy]:
-    """The job's strategies with more. Smaller pieces take the place of the present ones."""
+    """The job's strategies with more. Smaller micro-batches take the place of the present ones."""
     replaced = (
         job.accumulation if any(isinstance(each, GradientAccumulation) for each in strategies) else None
     )
     return [*(each for each in job.strategies if each is not replaced), *strategies]
 
 
-def advise(job: Job, account: StepMemory, measured: bool) -> list[Advice]:
+def advise(job: Job, memory: StepMemory, measured: bool) -> list[Advice]:
     """Remedies are estimated, so that none can run out of memory, unless the model needs real values."""
     with collecting_findings():
         try:
-            baseline = account_of(job, real=False) if measured else account
-            adviser = _Adviser(job, account, baseline, real=False, measured=measured)
+            baseline = account_of(job, real=False) if measured else memory
+            adviser = _Adviser(job, memory, baseline, real=False, measured=measured)
         except Untraceable:
             with all_eager():
-                baseline = account_of(job, real=True) if has_compiled_parts(job.setup.model) else account
-            adviser = _Adviser(job, account, baseline, real=True, measured=measured)
-    promising = [remedy for remedy in remedies(job) if _is_promising(remedy, job, account)]
+                baseline = account_of(job, real=True) if has_compiled_parts(job.setup.model) else memory
+            adviser = _Adviser(job, memory, baseline, real=True, measured=measured)
+    promising = [remedy for remedy in remedies(job) if _is_promising(remedy, job, memory)]
     tried = {remedy: advice for remedy in promising if (advice := adviser.try_remedy(remedy))}
     found = [*tried.values(), adviser.try_fused_optimizer()]
     helpful = sorted((r for r in tried if tried[r].helps), key=lambda remedy: -tried[remedy].saves_bytes)
@@ -156,13 +158,13 @@ def advise(job: Job, account: StepMemory, measured: bool) -> list[Advice]:
             else None
         )
         alone = max((tried[r].saves_bytes for r in helpful if r.strategies[0] in strategies), default=0)
-        if together and together.saves_bytes - alone > _HELPFUL_SHARE * (account.peak.bytes - alone):
+        if together and together.saves_bytes - alone > _HELPFUL_SHARE * (memory.peak.bytes - alone):
             found.append(dataclasses.replace(together, reason="These work together."))
     return sorted(filter(None, found), key=lambda advice: -advice.saves_bytes)
 
 
-def _is_promising(remedy: _Remedy, job: Job, account: StepMemory) -> bool:
-    """Each trial takes as long as an estimate, or longer."""
+def _is_promising(remedy: _Remedy, job: Job, memory: StepMemory) -> bool:
+    """Whether the remedy is worth a trial, which takes as long as an estimate or longer."""
     if remedy.only_for is None:
         return True
     model, (strategy,) = job.setup.model, remedy.strategies
@@ -172,9 +174,9 @@ def _is_promising(remedy: _Remedy, job: Job, account: StepMemory) -> bool:
     elif isinstance(strategy, ChunkedLoss):
         heads = set(find_heads(model))
         names = {name for name, module in model.named_modules() if module in heads}
-        logits = sum(math.prod(call.output_shape or ()) for call in account.modules if call.name in names)
-        return 8 * logits > _HELPFUL_SHARE * account.peak.bytes
-    return account.highest[remedy.only_for] > _PROMISING_SHARE * account.peak.bytes
+        logits = sum(math.prod(call.output_shape or ()) for call in memory.modules if call.name in names)
+        return 8 * logits > _HELPFUL_SHARE * memory.peak.bytes
+    return memory.highest[remedy.only_for] > _PROMISING_SHARE * memory.peak.bytes
 
 
 def _compatible(job: Job, ranked: list[_Remedy]) -> tuple[Strategy, ...]:
@@ -192,9 +194,11 @@ def _compatible(job: Job, ranked: list[_Remedy]) -> tuple[Strategy, ...]:
 
 @dataclass
 class _Adviser:
+    """The job that remedies are tried on, and its memory without them."""
+
     job: Job
-    account: StepMemory
-    baseline: StepMemory  # Taken the same way as the trials, so that an estimate's bias cancels.
+    memory: StepMemory
+    baseline: StepMemory  # It is found the same way as the trials', so that an estimate's bias cancels.
     real: bool
     measured: bool
 
@@ -211,14 +215,14 @@ class _Adviser:
             return None
         saves, trial, inexact = outcome
         if self._compilation.is_stopped_by(*remedy.strategies):
-            saves = self.account.peak.bytes - trial.peak.bytes
+            saves = self.memory.peak.bytes - trial.peak.bytes
             remedy = remedy._replace(effect=f"{remedy.effect} {_STOPS_COMPILING}")
         elif self._compilation.is_used:  # Trials run uncompiled, so only their proportion carries over.
-            saves = saves * self.account.peak.bytes // max(1, self.baseline.peak.bytes)
-        helps = saves >= _HELPFUL_SHARE * self.account.peak.bytes
+            saves = saves * self.memory.peak.bytes // max(1, self.baseline.peak.bytes)
+        helps = saves >= _HELPFUL_SHARE * self.memory.peak.bytes
         splits = [each for each in remedy.strategies if isinstance(each, GradientAccumulation)]
         if helps and splits and self.measured and not inexact and not self.job.inference:
-            inexact = self._doubt_about(splits[0])
+            inexact = self._why_inexact(splits[0])
         reason = f"{remedy.effect} {inexact}".strip() if helps else self._why_not(remedy, trial, saves)
         exact = all(strategy.exact for strategy in remedy.strategies) and not inexact
         return Advice(f"strategies={strategies}", saves, helps, exact, reason)
@@ -229,14 +233,14 @@ class _Adviser:
         if (
             optimizer is None
             or not fusable
-            or self.account.peak.phase != "update"
+            or self.memory.peak.phase != "update"
             or optimizer.defaults["fused"]
         ):
             return None
         outcome = self._try(
             dataclasses.replace(self.job, optimizer_settings={"fused": True, "foreach": None})
         )
-        if outcome is None or outcome[0] < _HELPFUL_SHARE * self.account.peak.bytes:
+        if outcome is None or outcome[0] < _HELPFUL_SHARE * self.memory.peak.bytes:
             return None
         name, rate = type(optimizer).__name__, float(optimizer.defaults["lr"])
         code = f"optimizer=torch.optim.{name}(model.parameters(), lr={rate:g}, fused=True)"
@@ -245,22 +249,22 @@ class _Adviser:
         )
 
     def _try(self, job: Job) -> tuple[int, StepMemory, str] | None:
-        """The bytes saved, the account, and why it is not exact. None if it does not apply."""
+        """The bytes saved, the step's memory, and why it is not exact. None if it does not apply."""
         with collecting_findings() as caught, all_eager():
             try:
                 trial = account_of(job, real=self.real)
             except Exception as error:
-                # With real steps, a model may also refuse a small piece or a low precision in its own way.
+                # With real steps, a model may also refuse a small batch or a low precision in its own way.
                 if isinstance(error, LowmemError) or is_out_of_memory(error) or self.real:
                     return None
                 raise
         inexact = next((each.cause for each in caught if isinstance(each, Inexact)), "")
         return self.baseline.peak.bytes - trial.peak.bytes, trial, inexact
 
-    def _doubt_about(self, pieces: Strategy) -> str:
-        """Only real values show whether the model or the loss mixes samples."""
+    def _why_inexact(self, splitting: Strategy) -> str:
+        """Why splitting is not exact, if so. Only real values show a model or loss that mixes samples."""
         try:
-            verdict = verify_job(self.job.under([pieces]), most_samples=_SAMPLES_VERIFIED)
+            verdict = verify_job(self.job.under([splitting]), most_samples=_SAMPLES_VERIFIED)
         except Exception:  # The model may insist on its batch size.
             return "It could not be verified on a few samples."
         return "" if verdict.ok else verdict.reason
@@ -268,24 +272,24 @@ class _Adviser:
     def _why_not(self, remedy: _Remedy, trial: StepMemory, saves: int) -> str:
         if self._compilation.is_stopped_by(*remedy.strategies):
             return f"{_STOPS_COMPILING} The step would then need {format_size(trial.peak.bytes)}."
-        if saves < -_HELPFUL_SHARE * self.account.peak.bytes:
+        if saves < -_HELPFUL_SHARE * self.memory.peak.bytes:
             return f"{remedy.name} would raise the peak by {format_size(-saves)}, through its own copies."
         parts, total = trial.peak.breakdown, max(1, trial.peak.bytes)
-        moving = parts["activations"] + parts["batch"]
-        if remedy.shrinks_weights and 2 * moving <= total:
+        for_samples = parts["activations"] + parts["batch"]
+        if remedy.shrinks_weights and 2 * for_samples <= total:
             needed = format_size(parts["other"])
             return f"{remedy.name} saves almost nothing here: its own update needs {needed}."
-        if 2 * moving > total:
+        if 2 * for_samples > total:
             place = f" in {trial.peak.module}" if trial.peak.module else ""
             return (
                 f"{remedy.name} saves almost nothing here: the peak would still hold "
-                f"{format_size(moving)} of activations and batch, during {trial.peak.phase}{place}."
+                f"{format_size(for_samples)} of activations and batch, during {trial.peak.phase}{place}."
             )
         optimizer = self.job.setup.optimizer
         fixed = (
             "weights" if self.job.inference else f"weights, gradients and {type(optimizer).__name__}'s state"
         )
-        share = (total - moving - (0 if trial.peak.phase == "update" else parts["other"])) / total
+        share = (total - for_samples - (0 if trial.peak.phase == "update" else parts["other"])) / total
         scratch = (
             " with its temporaries" if trial.peak.phase == "update" and parts["other"] > 0.01 * total else ""
         )

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from lowmem.base.findings import collecting_findings
 from lowmem.base.nested import map_tensors, tensors_in
@@ -21,13 +20,13 @@ _MOST_SAMPLES = 2**24
 
 @dataclass(frozen=True)
 class Terms:
-    """Bytes in the rule of thumb. It adds each term's own highest point, and leaves out workspaces.
+    """The terms of the rule of thumb, in bytes. Each is its own highest point, and workspaces are left out.
 
     Attributes:
-        samples: How many run at once: the batch, or one piece of it.
+        samples: How many run at once: the batch, or one micro-batch.
         per_sample: A sample's activations, and the sample itself.
         total: weights + per_sample * samples + gradients + optimizer.
-        total_under_ddp: With the second copy of the gradients that DistributedDataParallel keeps.
+        total_under_ddp: The total with the second copy of the gradients that DistributedDataParallel keeps.
     """
 
     weights: int
@@ -39,61 +38,56 @@ class Terms:
     total_under_ddp: int
 
 
-def rule_of_thumb(job: Job, account: StepMemory, measured: bool) -> dict[str, Terms]:
+def rule_of_thumb(job: Job, memory: StepMemory, measured: bool) -> dict[str, Terms]:
     if job.inference:
-        return {"inference": _terms(job, account)}
-    terms = {"training": _terms(job, account)}
+        return {"inference": _terms(job, memory)}
+    terms = {"training": _terms(job, memory)}
     # A forward_fn that is written for training may not run in eval mode, as with a detector.
     with collecting_findings(), suppress(Exception):
         terms["inference"] = _terms(job, account_of(dataclasses.replace(job, inference=True), real=measured))
     return terms
 
 
-def _terms(job: Job, account: StepMemory) -> Terms:
-    samples, highest = max(job.piece_sizes), account.highest
+def _terms(job: Job, memory: StepMemory) -> Terms:
+    samples, highest = max(job.piece_sizes), memory.highest
     per_sample = (highest["activations"] + highest["batch"]) // samples
-    # At the update, since backward briefly holds a tied or accumulated weight's gradient twice.
-    gradients = max((m.breakdown["gradients"] for m in account.timeline if m.phase == "update"), default=0)
+    # Gradients are read at the update, since backward briefly holds a tied or accumulated one twice.
+    gradients = max((m.breakdown["gradients"] for m in memory.timeline if m.phase == "update"), default=0)
     total = highest["weights"] + per_sample * samples + gradients + highest["optimizer"]
     return Terms(
         highest["weights"], per_sample, samples, gradients, highest["optimizer"], total, total + gradients
     )
 
 
-def largest_batch(job: Job, account: StepMemory, size: int) -> int:
+def largest_batch(job: Job, memory: StepMemory, size: int) -> int:
     samples = count_samples(job.batch)
-    if not any(
-        tensor.shape[:1] == (samples,) for tensor in tensors_in(job.batch)
-    ) or _keeps_samples_otherwise(job, account, samples):
+    if not _has_samples_first(job, memory, samples):
         raise ConfigError(
             "largest_batch resizes the batch's tensors along their first dimension, and this batch keeps its "
             "samples another way. Call estimate on batches of the sizes that you have in mind."
         )
 
     def peak(count: int) -> int:
-        def resize(tensor: Tensor) -> Tensor:
-            if tensor.shape[:1] != (samples,):
-                return tensor
-            return resized.setdefault(
-                id(tensor), torch.empty(count, *tensor.shape[1:], dtype=tensor.dtype, device="meta")
-            )
-
-        resized: dict[int, Tensor] = {}
+        resized = {
+            id(tensor): torch.empty(count, *tensor.shape[1:], dtype=tensor.dtype, device="meta")
+            for tensor in tensors_in(job.batch)
+            if tensor.shape[:1] == (samples,)
+        }
+        batch = map_tensors(lambda tensor: resized.get(id(tensor), tensor), job.batch)
         with collecting_findings():
-            return account_of(
-                dataclasses.replace(job, batch=map_tensors(resize, job.batch)), real=False
-            ).peak.bytes
+            return account_of(dataclasses.replace(job, batch=batch), real=False).peak.bytes
 
-    # Two samples first, since BatchNorm cannot train on one.
+    # The search starts at two samples or more, since BatchNorm cannot train on one.
     return _search(peak, size, start=max(2, samples))
 
 
-def _keeps_samples_otherwise(job: Job, account: StepMemory, samples: int) -> bool:
+def _has_samples_first(job: Job, memory: StepMemory, samples: int) -> bool:
     time_first = {name for name, module in job.setup.model.named_modules() if is_time_first(module)}
-    shapes = [call.output_shape or () for call in account.modules if call.name in time_first]
+    shapes = [call.output_shape or () for call in memory.modules if call.name in time_first]
     if any(len(shape) == 3 and shape[0] == samples != shape[1] for shape in shapes):
-        return True
-    return any(tensor.ndim and tensor.shape[0] not in (1, samples) for tensor in tensors_in(job.batch))
+        return False
+    lengths = {tensor.shape[0] for tensor in tensors_in(job.batch) if tensor.ndim}
+    return samples in lengths and lengths <= {1, samples}
 
 
 def _search(peak: Callable[[int], int], size: int, start: int) -> int:

@@ -9,14 +9,15 @@ import torch
 from torch import nn
 
 from lowmem.base.devices import Device, is_out_of_memory, synchronize
-from lowmem.base.display import PlotPath, as_html, as_text
+from lowmem.base.display import Part, PlotPath, Table, as_html, as_text
 from lowmem.base.findings import collecting_findings
 from lowmem.base.nested import describe
+from lowmem.base.sizes import format_size
 from lowmem.core.claims import as_strategies
 from lowmem.core.strategy import Strategy
 from lowmem.errors import ConfigError
-from lowmem.reports import plots, render
-from lowmem.reports.profiling import MemoryReport, profile_job
+from lowmem.reports.plots import plot_comparison
+from lowmem.reports.profiling import MemoryReport
 from lowmem.reports.verification import Verdict, verify_job
 from lowmem.trials.job import Job, staged, undisturbed
 
@@ -32,7 +33,7 @@ class Entry:
 
     Attributes:
         seconds: The fastest of three steps, for one batch.
-        exact: Whether it gave the plain step's result. None if not even a slice fits plainly.
+        exact: Whether it gave the plain step's result. None if no plain step fits to compare with.
     """
 
     strategies: tuple[Strategy, ...]
@@ -46,7 +47,10 @@ class Entry:
 
 
 class Comparison(Mapping[str, Entry]):
-    """Maps each name to its `peak_bytes`, `seconds`, `exact`, `report`, `verdict`, `warnings` and `error`."""
+    """The result of `compare`. Print it, or show it in a notebook.
+
+    It maps each name to its `peak_bytes`, `seconds`, `exact`, `report`, `verdict`, `warnings` and `error`.
+    """
 
     def __init__(self, entries: dict[str, Entry]) -> None:
         self._entries = entries
@@ -62,7 +66,7 @@ class Comparison(Mapping[str, Entry]):
 
     def plot(self, path: PlotPath = None) -> "Figure":
         """All timelines in one plot, above the peaks. It is saved if `path` is given, as PNG or SVG."""
-        return plots.comparison(self, path)
+        return plot_comparison(self, path)
 
     def to_dict(self) -> dict[str, Any]:
         """Each entry by name, ready for JSON."""
@@ -78,10 +82,29 @@ class Comparison(Mapping[str, Entry]):
         }
 
     def __repr__(self) -> str:
-        return as_text(render.comparison(self))
+        return as_text(self._paragraphs())
 
     def _repr_html_(self) -> str:
-        return as_html(render.comparison(self), self.plot)
+        return as_html(self._paragraphs(), self.plot)
+
+    def _paragraphs(self) -> list[Part]:
+        table = Table(["", "Peak", "vs first", "Time", "vs first", "Exact", "Gradient error"], "<>>>>>>")
+        first = next((entry for entry in self.values() if entry.error is None), None)
+        notes = []
+        for name, entry in self.items():
+            if not (first and first.peak_bytes and first.seconds and entry.peak_bytes and entry.seconds):
+                table.rows.append([name, entry.error or "", *[""] * 5])
+                continue
+            memory = [format_size(entry.peak_bytes), f"{entry.peak_bytes / first.peak_bytes:.2f}x"]
+            seconds = [f"{entry.seconds:.3g} s", f"{entry.seconds / first.seconds:.2f}x"]
+            exact, verdict = {True: "yes", False: "no", None: "unknown"}[entry.exact], entry.verdict
+            error = "" if verdict is None else f"{verdict.grad_error:.1e}"
+            table.rows.append([name, *memory, *seconds, exact, error])
+            if entry.warnings:
+                notes += [f"{name}: {warning}" for warning in entry.warnings]
+            elif verdict is not None and not verdict.ok and all(each.exact for each in entry.strategies):
+                notes.append(f"{name}: {verdict.reason}")
+        return [table, *notes]
 
 
 def compare(
@@ -112,7 +135,7 @@ def compare(
 def _entry(job: Job) -> Entry:
     try:
         with collecting_findings() as caught:
-            report = profile_job(job)
+            report = MemoryReport(job, measured=True)
         with collecting_findings():
             seconds = _seconds(job)
     except Exception as error:
@@ -131,7 +154,7 @@ def _entry(job: Job) -> Entry:
 
 
 def _seconds(job: Job) -> float:
-    """Apart from the profile, which slows steps down. Other work on the machine can only add time."""
+    """Time steps apart from the profile, which slows them. The fastest is the least disturbed."""
     times = []
     with undisturbed(job), staged(job) as stage:
         for _ in range(1 + _TIMED_STEPS):

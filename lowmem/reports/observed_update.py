@@ -25,8 +25,8 @@ _ROW_LENGTH = 256
 
 
 @dataclass
-class Observation:
-    """Each by its module's or tensor's name."""
+class ObservedUpdate:
+    """What one update computed, by the name of each module or tensor."""
 
     outputs: dict[str, Tensor] = field(default_factory=dict)  # A first row, in the order calls end.
     gradients: dict[str, Tensor] = field(default_factory=dict)
@@ -34,16 +34,16 @@ class Observation:
     buffers: dict[str, Tensor] = field(default_factory=dict)
 
 
-def observe(job: Job, *, steady: bool) -> Observation:
-    """With `steady`, dropout masks and noise are replaced by constants.
+def observe(job: Job, *, constant_noise: bool) -> ObservedUpdate:
+    """Make one update. With `constant_noise`, dropout masks and noise are replaced by constants.
 
     It runs uncompiled, since torch would go on using the graphs that these hooks had cut.
     """
-    seen, setup = Observation(), job.setup
+    seen, setup = ObservedUpdate(), job.setup
     replaces_update = False
 
     def keep_gradients(factor: float | Tensor = 1.0) -> None:
-        for name, weight in named_weights(job).items():
+        for name, weight in named_parameters(job).items():
             if weight.grad is not None:
                 seen.gradients[name] = _on_host(weight.grad.to_dense()) * float(factor)
 
@@ -78,7 +78,9 @@ def observe(job: Job, *, steady: bool) -> Observation:
         for name, module in setup.model.named_modules():
             hooks.enter_context(module.register_forward_hook(partial(_keep_output, seen.outputs, name)))
         if stage.chunked is not None:
-            stage.chunked.observer = partial(keep_rows, {w: name for name, w in named_weights(job).items()})
+            stage.chunked.observer = partial(
+                keep_rows, {w: name for name, w in named_parameters(job).items()}
+            )
         elif setup.optimizer is not None and not replaces_update:
             # The first of LBFGS's several evaluations happens inside its step, so look after it.
             register = (
@@ -87,9 +89,9 @@ def observe(job: Job, *, steady: bool) -> Observation:
                 else setup.optimizer.register_step_pre_hook
             )
             hooks.enter_context(register(observer(lambda *_: keep_gradients())))
-        with ConstantNoise() if steady else nullcontext():
-            stage.update(_as_window(stage.batch, stage.batches_per_update))
-        trained = named_weights(job).items()
+        with ConstantNoise() if constant_noise else nullcontext():
+            stage.update(_as_batches(stage.batch, stage.batches_per_update))
+        trained = named_parameters(job).items()
         seen.weights = {name: weight.detach().cpu() for name, weight in trained if weight.requires_grad}
         seen.buffers = {
             name: _on_host(buffer) for name, buffer in _named(job, torch.nn.Module.named_buffers).items()
@@ -97,7 +99,7 @@ def observe(job: Job, *, steady: bool) -> Observation:
     return seen
 
 
-def named_weights(job: Job) -> dict[str, Tensor]:
+def named_parameters(job: Job) -> dict[str, Tensor]:
     outside = {f"optimizer.{index}": weight for index, weight in enumerate(job.setup.outside_parameters)}
     return _named(job, torch.nn.Module.named_parameters) | outside
 
@@ -107,8 +109,8 @@ def _named(job: Job, tensors_of: Callable[[torch.nn.Module], Any]) -> dict[str, 
     return {prefix + name: tensor for prefix, module in prefixes for name, tensor in tensors_of(module)}
 
 
-def _as_window(batch: Any, batches: int) -> list[Any]:
-    """Several batches make one update as if they were one, so they are this batch's parts."""
+def _as_batches(batch: Any, batches: int) -> list[Any]:
+    """Where several batches make one update, cut this one into as many, so that the update is the same."""
     return split_evenly(batch, -(-count_samples(batch) // batches)) if batches > 1 else [batch]
 
 
@@ -122,13 +124,9 @@ def _keep_output(outputs: dict[str, Tensor], name: str, _: Any, __: Any, output:
     if name in outputs or in_backward():
         return
     for tensor in tensors_in(output):
-        if (
-            tensor.ndim
-            and tensor.numel()
-            and tensor.is_floating_point()
-            and not (tensor.is_nested or tensor.is_sparse)
-        ):
-            # The first sample's, which comes first however the batch is split.
+        is_dense = not (tensor.is_nested or tensor.is_sparse)
+        if tensor.ndim and tensor.numel() and tensor.is_floating_point() and is_dense:
+            # The row is the first sample's, which comes first however the batch is split.
             row = tensor[(0,) * (tensor.ndim - 1)][: _ROW_LENGTH if tensor.ndim > 1 else 1]
             outputs[name] = _on_host(row)
             return

@@ -3,16 +3,14 @@
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
-from lowmem.base.display import PlotPath, literal, new_figure, saved_to, unit_for
-from lowmem.base.sizes import format_size
-from lowmem.reports.render import place
-from lowmem.trials.step_memory import Moment
+from lowmem.base.display import PlotPath, literal, new_figure, saved_to
+from lowmem.base.sizes import format_size, unit_for
+from lowmem.trials.step_memory import Moment, StepMemory, describe_place
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from lowmem.reports.comparison import Comparison
-    from lowmem.reports.profiling import MemoryReport
 
 # From the bottom of the stack up: what is always there, then what comes and goes.
 _COLOURS = {
@@ -26,35 +24,30 @@ _COLOURS = {
 _PHASE_WIDTHS = {"forward": 0.45, "backward": 0.45, "update": 0.1}
 
 
-def timeline(report: "MemoryReport", path: PlotPath) -> "Figure":
+def plot_timeline(memory: StepMemory, title: str, path: PlotPath) -> "Figure":
     figure = new_figure(path, height=4.2)
-    axes, (unit, scale) = figure.add_subplot(), unit_for(report.peak_bytes)
-    moments, positions = _laid_out(report.timeline)
+    axes, (unit, scale) = figure.add_subplot(), unit_for(memory.peak.bytes)
+    moments, positions = _laid_out(memory.timeline)
     shown = {name: colour for name, colour in _COLOURS.items() if any(m.breakdown[name] for m in moments)}
     layers = [[moment.breakdown[name] / scale for moment in moments] for name in shown]
     axes.stackplot(positions, *layers, labels=list(shown), colors=list(shown.values()), linewidth=0)
     x = positions[max(range(len(moments)), key=lambda index: moments[index].bytes)]
-    axes.plot(x, report.peak_bytes / scale, "v", color="#c1272d", clip_on=False)
+    axes.plot(x, memory.peak.bytes / scale, "v", color="#c1272d", clip_on=False)
     axes.annotate(
-        literal(f"{format_size(report.peak_bytes)}, {place(report.peak)}"),
-        (x, report.peak_bytes / scale),
+        literal(f"{format_size(memory.peak.bytes)}, {describe_place(memory.peak)}"),
+        (x, memory.peak.bytes / scale),
         xytext=(0, 8),
         textcoords="offset points",
         ha="left" if x < 0.3 else "right" if x > 0.7 else "center",
     )
-    _dress(axes, report.timeline, unit, report.peak_bytes / scale)
+    _label_axes(axes, memory.timeline, unit, memory.peak.bytes / scale)
     handles, labels = axes.get_legend_handles_labels()
     axes.legend(handles[::-1], labels[::-1], loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    how = "measured" if report.measured else "estimated"
-    axes.set_title(
-        literal(
-            f"{type(report._job.setup.model).__name__}, batch of {report.samples}, {how} on {report.device}"
-        )
-    )
+    axes.set_title(literal(title))
     return saved_to(figure, path)
 
 
-def comparison(entries: "Comparison", path: PlotPath) -> "Figure":
+def plot_comparison(entries: "Comparison", path: PlotPath) -> "Figure":
     bar_height = 0.5 + 0.32 * len(entries)
     figure = new_figure(path, height=3.6 + bar_height)
     lines, bars = figure.subplots(2, height_ratios=[3.2, bar_height])
@@ -74,11 +67,10 @@ def comparison(entries: "Comparison", path: PlotPath) -> "Figure":
         bars.bar_label(
             bars.barh(index, (entry.peak_bytes or 0) / scale, color=f"C{index}"), [label], padding=4
         )
-    _dress(lines, first_timeline, unit, highest / scale)
+    _label_axes(lines, first_timeline, unit, highest / scale)
     bars.set_yticks(range(len(entries)), [literal(name) for name in entries])
     bars.set(xlim=(0, 1.5 * highest / scale), xlabel=f"peak {unit}")
     bars.invert_yaxis()
-    bars.spines[["top", "right"]].set_visible(False)
     return saved_to(figure, path)
 
 
@@ -95,7 +87,7 @@ def _laid_out(timeline: list[Moment]) -> tuple[list[Moment], list[float]]:
     return moments, positions
 
 
-def _dress(axes: Any, timeline: list[Moment], unit: str, highest: float) -> None:
+def _label_axes(axes: Any, timeline: list[Moment], unit: str, highest: float) -> None:
     moments, positions = _laid_out(timeline)
     begins = [
         (x, moment.phase) for x, moment in zip(positions, moments, strict=True) if moment.event == "begin"
@@ -103,7 +95,7 @@ def _dress(axes: Any, timeline: list[Moment], unit: str, highest: float) -> None
     passes = sum(phase == "forward" for _, phase in begins)
     if passes > 1:
         begins = [
-            (0.0, f"forward and backward, in {passes} pieces"),
+            (0.0, f"forward and backward, in {passes} micro-batches"),
             *(b for b in begins if b[1] in ("update", "end")),
         ]
     edges = [x for x, _ in begins]
@@ -112,4 +104,3 @@ def _dress(axes: Any, timeline: list[Moment], unit: str, highest: float) -> None
         axes.axvline(edge, ymax=0.87, color="#444444", linewidth=0.6, linestyle=":")
     axes.tick_params(axis="x", length=0)
     axes.set(xlim=(0, 1), ylim=(0, 1.15 * highest), ylabel=unit)
-    axes.spines[["top", "right"]].set_visible(False)

@@ -1,4 +1,4 @@
-"""The answer to "what fills my memory?"."""
+"""`profile` and `estimate`, and the report in which they say what fills memory."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
@@ -9,20 +9,27 @@ import torch
 from torch import nn
 
 from lowmem.base.devices import Device, is_out_of_memory
-from lowmem.base.display import PlotPath, as_html, as_text
+from lowmem.base.display import Part, PlotPath, Table, as_html, as_text
 from lowmem.base.findings import warn
 from lowmem.base.samples import count_samples
 from lowmem.base.sizes import format_size, parse_size
 from lowmem.core.strategy import Strategy
-from lowmem.reports import plots, render
 from lowmem.reports.advice import Advice, advise
 from lowmem.reports.batch_scaling import Terms, largest_batch, rule_of_thumb
+from lowmem.reports.plots import plot_timeline
 from lowmem.trials.job import Job
-from lowmem.trials.recording import record_dry, record_real
-from lowmem.trials.step_memory import ModuleCall, Moment, StepMemory, summarize
+from lowmem.trials.runs import account_of
+from lowmem.trials.step_memory import ModuleCall, Moment, describe_place
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_MOST_ROWS = 100
+_WHY_CUDA_DIFFERS = (
+    "Allocated is what tensors take. Reserved adds the blocks that torch's allocator keeps for reuse, and "
+    "the gaps between them. The driver's figure, which nvidia-smi shows, adds the CUDA context, libraries "
+    "and other processes, and does not fall when tensors are freed."
+)
 
 
 class MemoryReport:
@@ -41,48 +48,48 @@ class MemoryReport:
         modules: Each call in the forward that holds the peak, with its change in bytes, its output's
             shape and what it keeps for backward.
         device: The device that it ran on, or whose kernels it assumes.
-        samples: The batch's size.
+        samples: The number of samples in the batch.
         cuda: On a GPU, the peak as "allocated", "reserved" and seen by the "driver".
     """
 
-    def __init__(
-        self, job: Job, account: StepMemory, measured: bool, cuda: dict[str, int] | None = None
-    ) -> None:
-        self._job, self._account = job, account
-        self.peak: Moment = account.peak
-        self.peak_bytes: int = account.peak.bytes
-        self.breakdown: dict[str, int] = account.peak.breakdown
-        self.offloaded_bytes: int = account.offloaded
-        self.timeline: list[Moment] = account.timeline
-        self.modules: list[ModuleCall] = account.modules
-        self.measured, self.cuda = measured, cuda
+    def __init__(self, job: Job, *, measured: bool) -> None:
+        memory = account_of(job, real=measured)
+        self._job, self._memory = job, memory
+        self.peak: Moment = memory.peak
+        self.peak_bytes: int = memory.peak.bytes
+        self.breakdown: dict[str, int] = memory.peak.breakdown
+        self.offloaded_bytes: int = memory.offloaded
+        self.timeline: list[Moment] = memory.timeline
+        self.modules: list[ModuleCall] = memory.modules
+        self.measured, self.cuda = measured, memory.cuda
         self.device = job.device
         self.samples = count_samples(job.batch)
 
     @cached_property
     def advice(self) -> list[Advice]:
         """What would help, most first, and then what would not."""
-        return advise(self._job, self._account, self.measured)
+        return advise(self._job, self._memory, self.measured)
 
     @cached_property
     def rule_of_thumb(self) -> dict[str, Terms]:
         """The terms of a back-of-the-envelope figure, for "training" and for "inference"."""
-        return rule_of_thumb(self._job, self._account, self.measured)
+        return rule_of_thumb(self._job, self._memory, self.measured)
 
     def largest_batch(self, size: int | str) -> int:
         """The most samples whose estimated step fits in `size`, such as "8GiB": from 0 to 2**24."""
-        return largest_batch(self._job, self._account, parse_size(size))
+        return largest_batch(self._job, self._memory, parse_size(size))
 
     def tree(self, depth: int | None = None) -> str:
         """Every module down to `depth`. Printing the report shows only as many as fit a page."""
-        return as_text([render.tree(self, depth)])
+        return as_text([_tree(self, depth)])
 
     def plot(self, path: PlotPath = None) -> "Figure":
         """The stacked timeline, with the peak marked. It is saved if `path` is given, as PNG or SVG."""
-        return plots.timeline(self, path)
+        model, how = type(self._job.setup.model).__name__, "measured" if self.measured else "estimated"
+        return plot_timeline(self._memory, f"{model}, batch of {self.samples}, {how} on {self.device}", path)
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything, ready for JSON."""
+        """The whole report, ready for JSON."""
         return {
             **self._figures(),
             "advice": [asdict(advice) for advice in self.advice],
@@ -113,10 +120,10 @@ class MemoryReport:
         return f"<MemoryReport: {format_size(self.peak_bytes)} {how} on {self.device}; print it for the rest>"
 
     def __str__(self) -> str:
-        return as_text(render.report(self))
+        return as_text(_paragraphs(self))
 
     def _repr_html_(self) -> str:
-        return as_html(render.report(self), self.plot)
+        return as_html(_paragraphs(self), self.plot)
 
 
 def profile(
@@ -139,18 +146,13 @@ def profile(
     """
     job = Job.of(model, batch, strategies, loss_fn, forward_fn, optimizer, max_grad_norm, device, inference)
     try:
-        return profile_job(job)
+        return MemoryReport(job, measured=True)
     except Exception as error:
         if is_out_of_memory(error):
             error.add_note(
                 "lowmem.estimate gives the same report without allocating, and says what would fit."
             )
         raise
-
-
-def profile_job(job: Job) -> MemoryReport:
-    events, cuda = record_real(job)
-    return MemoryReport(job, summarize(events), measured=True, cuda=cuda)
 
 
 def estimate(
@@ -177,4 +179,84 @@ def estimate(
         )
         device = "cpu"
     job = Job.of(model, batch, strategies, loss_fn, forward_fn, optimizer, max_grad_norm, device, inference)
-    return MemoryReport(job, summarize(record_dry(job)), measured=False)
+    return MemoryReport(job, measured=False)
+
+
+def _paragraphs(report: MemoryReport) -> list[Part]:
+    job, peak = report._job, report.peak_bytes
+    how = (
+        f"measured on {report.device}"
+        if report.measured
+        else f"estimated with {report.device.type.upper()} kernels"
+    )
+    step = "Inference" if job.inference else f"Training with {type(job.setup.optimizer).__name__}"
+    under = f" and {list(job.strategies)}" if job.strategies else ""
+    breakdown = Table(["At the peak", "Size", "Share"], "<>>")
+    breakdown.rows = [
+        [name, format_size(size), f"{size / max(1, peak):.0%}"] for name, size in report.breakdown.items()
+    ]
+    setting = f"{step}{under}, batch of {report.samples}, {how}."
+    parts: list[Part] = [f"Peak: {format_size(peak)}, {describe_place(report.peak)}.\n{setting}", breakdown]
+    if report.offloaded_bytes:
+        parts.append(f"Offloaded: {format_size(report.offloaded_bytes)} more, in host memory or files.")
+    if report.cuda is not None:
+        sizes = list(map(format_size, report.cuda.values()))
+        parts += [Table([name.title() for name in report.cuda], ">>>", [sizes]), _WHY_CUDA_DIFFERS]
+    parts += _page_of_tree(report)
+    if not report.measured:
+        parts.append(_rule_of_thumb(report))
+    return parts + _advice(report)
+
+
+def _tree(report: MemoryReport, depth: int | None) -> Table:
+    training = not report._job.inference
+    table = Table(["Module", "Output", "Change", *["Kept for backward"] * training], "<<>" + ">" * training)
+    above: list[ModuleCall] = []
+    for call in report.modules:
+        above[call.depth :] = [call]
+        if depth is None or call.depth <= depth:
+            name = call.name.removeprefix(f"{above[-2].name}.") if len(above) > 1 else call.name
+            label = "  " * call.depth + (f"{name} ({call.kind})" if name else call.kind)
+            shape = "" if call.output_shape is None else "x".join(map(str, call.output_shape)) or "scalar"
+            kept = [format_size(call.kept_bytes)] * training
+            table.rows.append([label, shape, format_size(call.change_bytes, signed=True), *kept])
+    return table
+
+
+def _page_of_tree(report: MemoryReport) -> list[Part]:
+    depth = max((call.depth for call in report.modules), default=0)
+    while depth > 1 and sum(call.depth <= depth for call in report.modules) > _MOST_ROWS:
+        depth -= 1
+    table = _tree(report, depth)
+    if len(table.rows) > _MOST_ROWS:
+        table.rows[_MOST_ROWS // 2 : -_MOST_ROWS // 2] = [["  ...", *[""] * (len(table.headings) - 1)]]
+    hidden = len(table.rows) < len(report.modules)
+    return [table, *[f"report.tree() shows all {len(report.modules):,} calls."] * hidden]
+
+
+def _rule_of_thumb(report: MemoryReport) -> Table:
+    columns = report.rule_of_thumb
+    table = Table(["Rule of thumb", *map(str.title, columns)], "<" + ">" * len(columns))
+    terms: dict[str, Callable[[Any], str]] = {
+        "weights": lambda each: format_size(each.weights),
+        "+ activations per sample x batch": lambda each: f"{format_size(each.per_sample)} x {each.samples}",
+        "+ gradients": lambda each: format_size(each.gradients),
+        "+ optimizer moments": lambda each: format_size(each.optimizer),
+        "= total": lambda each: format_size(each.total),
+        "under DDP, with gradients twice": lambda each: format_size(each.total_under_ddp),
+    }
+    table.rows = [[name, *map(show, columns.values())] for name, show in terms.items()]
+    return table
+
+
+def _advice(report: MemoryReport) -> list[Part]:
+    helpful = [advice for advice in report.advice if advice.helps]
+    lines = ["What would help:" if helpful else "No further strategy would help."]
+    for rank, advice in enumerate(helpful, 1):
+        share, kind = advice.saves_bytes / report.peak_bytes, "exact" if advice.exact else "not exact"
+        lines += [
+            f"{rank}. {advice.code}",
+            f"   Saves {format_size(advice.saves_bytes)} ({share:.0%}), {kind}. {advice.reason}",
+        ]
+    useless = [line for a in report.advice if not a.helps for line in (f"-  {a.code}", f"   {a.reason}")]
+    return ["\n".join(lines), *(["\n".join(["What will not help:", *useless])] if useless else [])]

@@ -1,4 +1,4 @@
-"""Compares two observed updates."""
+"""`verify`: compares one update under some strategies with the plain one."""
 
 import dataclasses
 import math
@@ -16,12 +16,13 @@ from lowmem.base.randomness import has_cudnn_dropout
 from lowmem.base.samples import count_samples, split_evenly
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.errors import ConfigError
-from lowmem.reports.observed_update import Observation, named_weights, observe
+from lowmem.reports.observed_update import ObservedUpdate, named_parameters, observe
 from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.trials.job import Altered, Job
 from lowmem.trials.recording import Untraceable
 from lowmem.trials.runs import account_of
 
+_FEWEST_SAMPLES = 4  # BatchNorm needs two samples in each of two micro-batches.
 _LOSSY_TOLERANCE = 0.1
 _EXACT_TOLERANCE = {torch.float64: 1e-8, torch.float32: 1e-3}
 
@@ -32,14 +33,14 @@ class Verdict:
 
     Attributes:
         ok: Whether every error is within `tolerance`.
-        grad_error: Over all gradients.
-        update_error: Over the changes to the weights, beyond the weights' own rounding.
-        buffer_error: That of the worst buffer.
+        grad_error: The error of all gradients together.
+        update_error: The error of the changes to the weights, beyond the weights' own rounding.
+        buffer_error: The error of the buffer that differs most.
         first_difference: The module where a difference first shows. "" is the model itself.
         other_masks: Whether the strategies draw other dropout masks or noise, and differ in nothing
-            else. The errors are then from a run with that randomness held still.
+            else. The errors are then from a run with constants in place of that randomness.
         samples: How many of the batch's samples were used.
-        reason: All this in a sentence.
+        reason: The verdict as a sentence.
     """
 
     ok: bool
@@ -63,44 +64,138 @@ class Verdict:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON, where an error that is not finite becomes None."""
+        """The fields, ready for JSON, where an error that is not finite becomes None."""
         return {key: None if value == math.inf else value for key, value in asdict(self).items()}
 
 
-def judge(job: Job, steady: bool) -> Verdict:
-    plain, ours = observe(job.under([]), steady=steady), observe(job, steady=steady)
+def verify(
+    model: nn.Module,
+    batch: Any,
+    strategies: Iterable[Strategy],
+    *,
+    loss_fn: Callable[..., Any] | None = None,
+    forward_fn: Callable[[Any, Any], Any] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    max_grad_norm: float | None = None,
+    device: Device = None,
+) -> Verdict:
+    """Make one update with and without the strategies, and compare gradients, updates and buffers.
+
+    Where the plain step does not fit, it uses a slice of the batch. Weights, buffers, the optimizer
+    and random state stay as they were.
+    """
+    return verify_job(Job.of(model, batch, strategies, loss_fn, forward_fn, optimizer, max_grad_norm, device))
+
+
+def verify_job(whole: Job, most_samples: int | None = None) -> Verdict:
+    whole.require_values()
+    samples = min(count_samples(whole.batch), most_samples or sys.maxsize)
+    with collecting_findings():  # The verdict says what their warnings would.
+        while True:
+            job, is_smallest = _sliced(whole, samples), samples <= _FEWEST_SAMPLES
+            try:
+                if is_smallest or _may_fit(job):
+                    return _verdict(job)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                if is_smallest:
+                    raise ConfigError(
+                        f"verify needs one plain step, which runs out of memory even on {samples} samples. "
+                        "Pass device='cpu', or use smaller samples or a smaller model."
+                    ) from None
+            samples = max(_FEWEST_SAMPLES, samples // 2)
+
+
+def _may_fit(job: Job) -> bool:
+    """A GPU raises when it is full, but the operating system may kill a process that fills a CPU's memory."""
+    if job.device.type != "cpu":
+        return True
+    try:
+        memory = account_of(job.under([]), real=False)
+    except Untraceable:
+        return True
+    copies_on_host = 4 * memory.highest["weights"]
+    return memory.peak.bytes + copies_on_host < 0.8 * free_bytes(job.device)
+
+
+def _sliced(job: Job, samples: int) -> Job:
+    total = count_samples(job.batch)
+    if samples >= total:
+        return job
+    split: Callable[[Any, int], Iterable[Any]] = split_evenly
+    strategies = list(job.strategies)
+    for index, strategy in enumerate(strategies):
+        if isinstance(strategy, GradientAccumulation) and strategy.micro_batch_size:
+            split = strategy.split_fn or split
+            # The slice must still be split, or it would pass whatever splitting does.
+            strategies[index] = dataclasses.replace(
+                strategy, micro_batch_size=min(strategy.micro_batch_size, samples // 2)
+            )
+    return dataclasses.replace(job, batch=next(iter(split(job.batch, samples))), strategies=tuple(strategies))
+
+
+def _verdict(job: Job) -> Verdict:
+    verdict = _compare_updates(job, constant_noise=False)
+    setup = job.setup
+    context = Context(model=setup.model, device=job.device, optimizer=setup.optimizer)
+    splits = any(_without_splitting(hooks := each.hooks(context)) != hooks for each in job.strategies)
+    accumulation = job.accumulation
+    if accumulation and len(job.piece_sizes) == 1 and min(accumulation.steps or 1, verdict.samples) == 1:
+        return dataclasses.replace(
+            verdict, reason=f"{verdict.reason} But this batch is too small to be split."
+        )
+    # A checkpoint has to seed cuDNN's masks itself, so they are not the plain step's.
+    reseeds = job.device.type == "cuda" and any(map(has_cudnn_dropout, setup.model.modules()))
+    if verdict.ok or not (splits or reseeds or not all(each.exact for each in job.strategies)):
+        return verdict
+    noiseless = _compare_updates(job, constant_noise=True)
+    if not noiseless.ok:
+        return noiseless
+    # Constant noise would also hide a recomputation that draws anew, so check that apart.
+    exact = tuple(Altered(each, _without_splitting) for each in job.strategies if each.exact)
+    unsplit = (
+        noiseless
+        if reseeds
+        else _compare_updates(dataclasses.replace(job, strategies=exact), constant_noise=False)
+    )
+    if not unsplit.ok:
+        return unsplit
+    reason = (
+        f"{noiseless.reason} Only the dropout masks or noise differ, and they follow the same distribution."
+    )
+    return dataclasses.replace(noiseless, other_masks=True, reason=reason)
+
+
+def _without_splitting(hooks: Hooks) -> Hooks:
+    return dataclasses.replace(hooks, split=None, batches_per_update=None)
+
+
+def _compare_updates(job: Job, constant_noise: bool) -> Verdict:
+    plain, ours = (
+        observe(job.under([]), constant_noise=constant_noise),
+        observe(job, constant_noise=constant_noise),
+    )
     if not all(gradient.isfinite().all() for gradient in plain.gradients.values()):
         raise ConfigError(
             "The plain step's gradients are not finite, so there is nothing to compare with. "
             "Check the batch and the loss for NaN or infinity."
         )
-    start, exact = named_weights(job), all(each.exact for each in job.strategies)
-    tolerance = (
-        max(
-            _EXACT_TOLERANCE.get(weight.dtype, 0.05)
-            for weight in start.values()
-            if weight.is_floating_point()
-        )
-        if exact
-        else _LOSSY_TOLERANCE
+    start, exact = named_parameters(job), all(each.exact for each in job.strategies)
+    dtypes = {weight.dtype for weight in start.values() if weight.is_floating_point()}
+    tolerance = max(_EXACT_TOLERANCE.get(each, 0.05) for each in dtypes) if exact else _LOSSY_TOLERANCE
+    gradients, buffers = (
+        _Differences(plain.gradients, ours.gradients),
+        _Differences(plain.buffers, ours.buffers),
     )
-    gradients, buffers = _Errors(plain.gradients, ours.gradients), _Errors(plain.buffers, ours.buffers)
     updates = _update_errors(plain, ours, start, tolerance)
     buffer_error = max(buffers.each(floor=1e-4).values(), default=0.0)
     # One small tensor that is wrong would vanish in the total.
-    culprits = [
-        n
-        for n, error in gradients.each(0.01 * gradients.size).items()
-        if error > tolerance * (1 if exact else 5)
-    ]
-    ok = (
-        not culprits
-        and max(gradients.total, buffer_error, updates.total if exact else updates.total / 5) <= tolerance
-    )
-    where, reason = (
-        None,
-        "The same training." if exact else "Close to plain training, as lossy strategies are.",
-    )
+    culprits = gradients.over(tolerance * (1 if exact else 5), floor=0.01 * gradients.size)
+    worst = max(gradients.total, buffer_error, updates.total if exact else updates.total / 5)
+    ok = not culprits and worst <= tolerance
+    where: str | None = None
+    reason = "The same training." if exact else "Close to plain training, as lossy strategies are."
     if not ok:
         where, reason = _first_difference(plain, ours, culprits, buffers, updates, tolerance)
         reason = f"{'Not the same training' if exact else 'Lossy beyond the tolerance'}. {reason}"
@@ -108,7 +203,7 @@ def judge(job: Job, steady: bool) -> Verdict:
     return Verdict(ok, gradients.total, updates.total, buffer_error, tolerance, where, False, samples, reason)
 
 
-class _Errors:
+class _Differences:
     """The norms of some tensors, and of their differences from others."""
 
     def __init__(self, expected: dict[str, Tensor], actual: dict[str, Tensor]) -> None:
@@ -139,11 +234,14 @@ class _Errors:
             name: difference / (max(size, floor) or 1.0) for name, (size, difference) in self.norms.items()
         }
 
+    def over(self, tolerance: float, floor: float) -> list[str]:
+        return [name for name, error in self.each(floor).items() if error > tolerance]
+
 
 def _update_errors(
-    plain: Observation, ours: Observation, start: dict[str, Tensor], tolerance: float
-) -> _Errors:
-    errors = _Errors({}, {})
+    plain: ObservedUpdate, ours: ObservedUpdate, start: dict[str, Tensor], tolerance: float
+) -> _Differences:
+    errors = _Differences({}, {})
     squares = sum(float(gradient.norm()) ** 2 for gradient in plain.gradients.values())
     typical = math.sqrt(squares / max(1, sum(gradient.numel() for gradient in plain.gradients.values())))
     for name, expected in plain.weights.items():
@@ -163,132 +261,27 @@ def _update_errors(
 
 
 def _first_difference(
-    plain: Observation,
-    ours: Observation,
+    plain: ObservedUpdate,
+    ours: ObservedUpdate,
     culprits: list[str],
-    buffers: _Errors,
-    updates: _Errors,
+    buffers: _Differences,
+    updates: _Differences,
     tolerance: float,
 ) -> tuple[str | None, str]:
     shared = {name: row for name, row in ours.outputs.items() if name in plain.outputs}
-    outputs = _Errors({name: plain.outputs[name] for name in plain.outputs if name in shared}, shared)
+    outputs = _Differences({name: plain.outputs[name] for name in plain.outputs if name in shared}, shared)
     order = {name: index for index, name in enumerate(plain.outputs)}
 
     def owners(names: Iterable[str]) -> list[str]:
         return sorted((name.rpartition(".")[0] for name in names), key=lambda name: order.get(name, -1))
 
-    def over(errors: _Errors, floor: float) -> list[str]:
-        return [name for name, error in errors.each(floor).items() if error > tolerance]
-
+    in_gradients = "the outputs agree, but its gradients differ, so look at the loss or backward"
     for names, what in (
-        (over(outputs, 1e-4), "its output differs"),
-        (owners(over(buffers, 1e-4)), "its buffers differ"),
-        (
-            owners(culprits)[::-1],
-            "the outputs agree, but its gradients differ, so look at the loss or backward",
-        ),
-        (owners(over(updates, 0.01 * updates.size)), "the gradients agree, but its update differs"),
+        (outputs.over(tolerance, 1e-4), "its output differs"),
+        (owners(buffers.over(tolerance, 1e-4)), "its buffers differ"),
+        (owners(culprits)[::-1], in_gradients),
+        (owners(updates.over(tolerance, 0.01 * updates.size)), "the gradients agree, but its update differs"),
     ):
         if names:
             return names[0], f"The first module to differ is {names[0] or 'the model'!r}: {what}."
     return None, "The gradients differ a little everywhere."
-
-
-_FEWEST_SAMPLES = 4  # Two pieces that BatchNorm can each run on.
-
-
-def verify(
-    model: nn.Module,
-    batch: Any,
-    strategies: Iterable[Strategy],
-    *,
-    loss_fn: Callable[..., Any] | None = None,
-    forward_fn: Callable[[Any, Any], Any] | None = None,
-    optimizer: torch.optim.Optimizer | None = None,
-    max_grad_norm: float | None = None,
-    device: Device = None,
-) -> Verdict:
-    """Make one update with and without the strategies, and compare gradients, updates and buffers.
-
-    Where the plain step does not fit, it uses a slice of the batch. Weights, buffers, the optimizer
-    and random state stay as they were.
-    """
-    return verify_job(Job.of(model, batch, strategies, loss_fn, forward_fn, optimizer, max_grad_norm, device))
-
-
-def verify_job(whole: Job, most_samples: int | None = None) -> Verdict:
-    whole.require_values()
-    samples = min(count_samples(whole.batch), most_samples or sys.maxsize)
-    with collecting_findings():  # The verdict says what they would.
-        while True:
-            job, is_smallest = _sliced(whole, samples), samples <= _FEWEST_SAMPLES
-            try:
-                if is_smallest or _may_fit(job):
-                    return _verdict(job)
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                if is_smallest:
-                    raise ConfigError(
-                        f"verify needs one plain step, which runs out of memory even on {samples} samples. "
-                        "Pass device='cpu', or use smaller samples or a smaller model."
-                    ) from None
-            samples = max(_FEWEST_SAMPLES, samples // 2)
-
-
-def _may_fit(job: Job) -> bool:
-    """A GPU raises when it is full, but the operating system may kill a process that fills a CPU's memory."""
-    if job.device.type != "cpu":
-        return True
-    try:
-        account = account_of(job.under([]), real=False)
-    except Untraceable:
-        return True
-    copies_on_host = 4 * account.highest["weights"]
-    return account.peak.bytes + copies_on_host < 0.8 * free_bytes(job.device)
-
-
-def _sliced(job: Job, samples: int) -> Job:
-    total = count_samples(job.batch)
-    if samples >= total:
-        return job
-    split: Callable[[Any, int], Iterable[Any]] = split_evenly
-    strategies = list(job.strategies)
-    for index, strategy in enumerate(strategies):
-        if isinstance(strategy, GradientAccumulation) and strategy.micro_batch_size:
-            split = strategy.split_fn or split
-            # The slice must still be split, or it would pass whatever splitting does.
-            strategies[index] = dataclasses.replace(
-                strategy, micro_batch_size=min(strategy.micro_batch_size, samples // 2)
-            )
-    return dataclasses.replace(job, batch=next(iter(split(job.batch, samples))), strategies=tuple(strategies))
-
-
-def _verdict(job: Job) -> Verdict:
-    verdict = judge(job, steady=False)
-    setup = job.setup
-    context = Context(model=setup.model, device=job.device, optimizer=setup.optimizer)
-    splits = any(_unsplit(hooks := each.hooks(context)) != hooks for each in job.strategies)
-    accumulation = job.accumulation
-    if accumulation and len(job.piece_sizes) == 1 and min(accumulation.steps or 1, verdict.samples) == 1:
-        return dataclasses.replace(
-            verdict, reason=f"{verdict.reason} But this batch is too small to be split."
-        )
-    # A checkpoint has to seed cuDNN's masks itself, so they are not the plain step's.
-    reseeds = job.device.type == "cuda" and any(map(has_cudnn_dropout, setup.model.modules()))
-    if verdict.ok or not (splits or reseeds or not all(each.exact for each in job.strategies)):
-        return verdict
-    steady = judge(job, steady=True)
-    if not steady.ok:
-        return steady
-    # Holding randomness still would also hide a recomputation that draws anew, so check that apart.
-    exact = tuple(Altered(each, _unsplit) for each in job.strategies if each.exact)
-    unsplit = steady if reseeds else judge(dataclasses.replace(job, strategies=exact), steady=False)
-    if not unsplit.ok:
-        return unsplit
-    reason = f"{steady.reason} Only the dropout masks or noise differ, and they follow the same distribution."
-    return dataclasses.replace(steady, other_masks=True, reason=reason)
-
-
-def _unsplit(hooks: Hooks) -> Hooks:
-    return dataclasses.replace(hooks, split=None, batches_per_update=None)

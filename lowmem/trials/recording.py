@@ -1,9 +1,9 @@
-"""Writes what a step is doing into the log of its allocations."""
+"""Runs a real or dry step, and marks what it is doing in the log of its allocations."""
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -22,9 +22,9 @@ from lowmem.base.gradients import gradients_of, parameters_of
 from lowmem.base.nested import tensors_in
 from lowmem.core.strategy import Hooks
 from lowmem.errors import ConfigError, LowmemError
-from lowmem.measuring.allocation_log import Allocation, AllocationLog
+from lowmem.measuring.allocation_log import Allocation, AllocationLog, CpuLog
 from lowmem.measuring.cuda_log import CudaLog, HistoryTooShort
-from lowmem.measuring.meter import cuda_views, reset_allocator_peak
+from lowmem.measuring.meter import cuda_figures, reset_allocator_peak
 from lowmem.measuring.storage_log import DryLog, StorageLog, fake_like
 from lowmem.model.compiling import all_eager, inside_compiled_code
 from lowmem.model.patching import patched
@@ -32,103 +32,68 @@ from lowmem.storage.store import counting_offloaded
 from lowmem.trials.job import Altered, Job, Make, Stage, Watcher, staged, undisturbed
 from lowmem.trials.parking import is_lent
 from lowmem.trials.stand_ins import real_copy
-
-Log = AllocationLog | CudaLog | StorageLog
-
-
-class Phase(NamedTuple):
-    name: str  # "start", "forward", "backward", "update" or "end".
+from lowmem.trials.step_memory import Enter, Label, Leave, NodeRuns, Phase, Totals
 
 
-class Enter(NamedTuple):
-    module: str
-    kind: str
-    sequence: int  # Autograd numbers its nodes as it makes them, and runs them in reverse.
+class Untraceable(ConfigError):
+    """A dry run cannot follow the model, usually since that reads its tensors' values."""
 
 
-class Leave(NamedTuple):
-    sequence: int
-    shape: tuple[int, ...] | None
-
-
-class NodeRuns(NamedTuple):
-    sequence: int
-
-
-class Label(NamedTuple):
-    """The blocks now at these addresses belong to this category, for their whole lives."""
-
-    category: str
-    addresses: list[int | None]
-
-
-class Offloaded(NamedTuple):
-    """The most that was held off the device at once."""
-
-    size: int
-
-
-class FirstStep(NamedTuple):
-    """Record the first update, and not the second.
+class FirstUpdate(NamedTuple):
+    """A request to record the first update, and not the second.
 
     Attributes:
         with_modules: Whether to mark each module's call.
-        around: Is entered for the update.
+        around: A context that is entered for the update.
     """
 
     with_modules: bool
     around: AbstractContextManager[Any]
 
 
-def record_real(
-    job: Job, first: FirstStep | None = None, make: Make = real_copy
-) -> tuple[list[Any], dict[str, int] | None]:
-    """The events of real steps, and on CUDA the allocator's and driver's own figures."""
+def record_real(job: Job, first: FirstUpdate | None = None, make: Make = real_copy) -> list[Any]:
+    """The events of real steps."""
     with suppress(HistoryTooShort):
-        return _record_in(_log_for(job.device), job, first, make)
-    return _record_in(StorageLog(job.device), job, first, make)
+        return _record(_log_for(job.device), job, first, make)
+    return _record(StorageLog(job.device), job, first, make)
 
 
-def _record_in(
-    log: Log, job: Job, first: FirstStep | None, make: Make
-) -> tuple[list[Any], dict[str, int] | None]:
-    marker, views = _Marker(job, log, first), None
-    with undisturbed(job), log.recording(), counting_offloaded() as away, staged(job, marker, make) as stage:
+def _record(
+    log: AllocationLog, job: Job, first: FirstUpdate | None, make: Make, make_batch: Make | None = None
+) -> list[Any]:
+    marker = _Marker(job, log, first)
+    with (
+        undisturbed(job, real=not log.is_dry),
+        log.recording(),
+        counting_offloaded() as offloaded,
+        staged(job, marker, make, make_batch) as stage,
+    ):
         lent: Counter[int | None] = Counter()  # A batch that is on the GPU already is not copied.
-        for tensor in {each for each in tensors_in(stage.batch) if is_lent(each)}:
+        for tensor in {each for each in tensors_in(stage.batch) if not log.is_dry and is_lent(each)}:
             lent[log.address(tensor)] += min(tensor.nbytes, tensor.untyped_storage().nbytes())
-        marker.run(stage)
-        if job.device.type == "cuda" and first is None:
-            views = cuda_views(job.device)
+        cuda = marker.run(stage)
     resident = [Allocation(address or 0, size) for address, size in lent.items()]
-    return [*resident, *log.events, Offloaded(away.peak)], views
+    return [*resident, *log.events, Totals(offloaded.peak, cuda)]
 
 
-def _log_for(device: torch.device) -> Log:
+def _log_for(device: torch.device) -> AllocationLog:
     if device.type == "cpu":
-        return AllocationLog(device, with_operations=True)
+        return CpuLog(device, with_operations=True)
     has_history = device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
     return CudaLog(device) if has_history else StorageLog(device)
 
 
-def record_dry(job: Job, first: FirstStep | None = None) -> list[Any]:
-    job = shortened(job)
+def record_dry(job: Job, first: FirstUpdate | None = None) -> list[Any]:
+    """The events of steps on fake tensors."""
     if job.setup.needs_closure and not job.inference:
         raise Untraceable(
             f"estimate cannot trace {type(job.setup.optimizer).__name__}, whose history grows with the "
             "values it sees. Use lowmem.profile, which runs real steps."
         )
-    log = DryLog(job.device)
-    marker = _Marker(job, log, first)
     try:
-        with (
-            all_eager(),
-            undisturbed(job, real=False),
-            log.recording(),
-            counting_offloaded() as away,
-            staged(job, marker, partial(fake_like, device=job.device), _where_it_is) as stage,
-        ):
-            marker.run(stage)
+        with all_eager():
+            make = partial(fake_like, device=job.device)
+            return _record(DryLog(job.device), shortened(job), first, make, _where_it_is)
     except Exception as error:
         if isinstance(error, LowmemError) or is_out_of_memory(error):
             raise
@@ -143,40 +108,37 @@ def record_dry(job: Job, first: FirstStep | None = None) -> list[Any]:
             "code that reads one, as .item() and boolean masks do, stops it. Use lowmem.profile, which "
             "runs real steps, on a batch that fits."
         ) from error
-    return [*log.events, Offloaded(away.peak)]
-
-
-class Untraceable(ConfigError):
-    """The model needs its tensors' values."""
 
 
 def _where_it_is(tensor: Tensor) -> Tensor:
-    """A batch on the host stays there, and only its pieces come to a GPU."""
+    """A batch on the host stays there, and only its micro-batches come to a GPU."""
     return fake_like(tensor, CPU if tensor.is_meta else tensor.device)
 
 
 def shortened(job: Job) -> Job:
-    return dataclasses.replace(job, strategies=tuple(Altered(each, _shortened) for each in job.strategies))
+    """The job with at most two micro-batches to an update. Later ones repeat the second, or are smaller."""
 
+    def shorten(hooks: Hooks) -> Hooks:
+        split, batches = hooks.split, hooks.batches_per_update
+        return dataclasses.replace(
+            hooks,
+            split=split and (lambda batch: islice(split(batch), 2)),
+            batches_per_update=batches and min(batches, 2),
+        )
 
-def _shortened(hooks: Hooks) -> Hooks:
-    """Pieces after the second only repeat it, and the first are the largest."""
-    split, batches = hooks.split, hooks.batches_per_update
-    return dataclasses.replace(
-        hooks,
-        split=split and (lambda batch: islice(split(batch), 2)),
-        batches_per_update=batches and min(batches, 2),
-    )
+    return dataclasses.replace(job, strategies=tuple(Altered(each, shorten) for each in job.strategies))
 
 
 class _Marker(Watcher):
-    def __init__(self, job: Job, log: Log, first: FirstStep | None) -> None:
-        self._job, self._log, self._first = job, log, first
-        self._in_forward = False
+    """The hooks that mark phases, modules and the categories of tensors in a log."""
 
-    def run(self, stage: Stage) -> None:
+    def __init__(self, job: Job, log: AllocationLog, first: FirstUpdate | None) -> None:
+        self._job, self._log, self._first = job, log, first
+
+    def run(self, stage: Stage) -> dict[str, int] | None:
+        """Record an update. For a steady one on a GPU, return its `cuda_figures`."""
         # The first update makes the optimizer's state and any plans. The second is what training repeats.
-        is_on_cuda = self._job.device.type == "cuda" and not isinstance(self._log, DryLog)
+        is_on_cuda = self._job.device.type == "cuda" and not self._log.is_dry
         autotunes = is_on_cuda and torch.backends.cudnn.benchmark
         if self._first is None and (autotunes or not self._job.inference):
             stage.update()
@@ -185,19 +147,25 @@ class _Marker(Watcher):
             reset_allocator_peak(self._job.device)
         if stage.chunked is not None:
             stage.chunked.observer = lambda _, __, gradient: self._label("gradients", [gradient])
-        with self._hooked(), self._first.around if self._first else nullcontext():
+        optimizer = self._job.setup.optimizer
+        with ExitStack() as undo:
+            if self._first is None or self._first.with_modules:
+                self._hook_modules(undo)
+            if optimizer is not None and not self._job.inference:
+                undo.enter_context(optimizer.register_step_pre_hook(self._before_update))
+            if self._first is not None:
+                undo.enter_context(self._first.around)
             stage.update(before_attempt=partial(self._boundary, stage, "start"))
             self._boundary(stage, "end")
+        return cuda_figures(self._job.device) if self._first is None and is_on_cuda else None
 
     def before_forward(self, batch: Any) -> None:
         self._label("batch", tensors_in(batch))
         self._log.mark(Phase("forward"))
-        self._in_forward = True
-        self._tell_dry_run(in_model=True, between_nodes=False)
+        self._log.in_model, self._log.between_nodes = True, False
 
     def after_forward(self, loss: Tensor | None) -> None:
-        self._in_forward = False
-        self._tell_dry_run(in_model=False)
+        self._log.in_model = False
         if loss is None or loss.grad_fn is None:
             return
         self._log.mark(Phase("backward"))
@@ -208,14 +176,14 @@ class _Marker(Watcher):
                 node.register_hook(partial(self._after_node, to_weights))
 
     def _before_node(self, sequence: int, _: Any) -> None:
-        self._tell_dry_run(between_nodes=False)
+        self._log.between_nodes = False
         self._log.mark(NodeRuns(sequence))
 
     def _after_node(self, to_weights: list[bool], gradients: Any, _: Any) -> None:
         self._label(
             "gradients", (each for each, to_weight in zip(gradients, to_weights, strict=False) if to_weight)
         )
-        self._tell_dry_run(between_nodes=True)
+        self._log.between_nodes = True
 
     @observer
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -240,23 +208,9 @@ class _Marker(Watcher):
         if dense:
             self._log.mark(Label(category, [self._log.address(each) for each in dense]))
 
-    def _tell_dry_run(self, **facts: bool) -> None:
-        if isinstance(self._log, DryLog):
-            vars(self._log).update(facts)
-
-    @contextmanager
-    def _hooked(self) -> Iterator[None]:
-        optimizer = self._job.setup.optimizer
-        with ExitStack() as undo:
-            if self._first is None or self._first.with_modules:
-                self._hook_modules(undo)
-            if optimizer is not None and not self._job.inference:
-                undo.enter_context(optimizer.register_step_pre_hook(self._before_update))
-            yield
-
     def _hook_modules(self, undo: ExitStack) -> None:
         """A compiled module counts as one call. torch would go on using a graph that hooks had cut."""
-        model, is_real = self._job.setup.model, not isinstance(self._log, DryLog)
+        model, is_real = self._job.setup.model, not self._log.is_dry
         hidden = inside_compiled_code(model) if is_real else set()
         for name, module in model.named_modules():
             if module in hidden:
@@ -279,7 +233,7 @@ class _Marker(Watcher):
         return output
 
     def _is_marking(self) -> bool:
-        return not torch.compiler.is_compiling() and self._in_forward and not in_backward()
+        return not torch.compiler.is_compiling() and self._log.in_model and not in_backward()
 
     @observer
     def _enter(self, name: str, module: nn.Module, _: Any) -> None:

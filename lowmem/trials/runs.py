@@ -2,8 +2,8 @@
 
 from lowmem.trials.job import Job
 from lowmem.trials.recording import record_dry, record_real
-from lowmem.trials.step_memory import StepMemory, summarize
+from lowmem.trials.step_memory import StepMemory
 
 
 def account_of(job: Job, *, real: bool) -> StepMemory:
-    return summarize(record_real(job)[0] if real else record_dry(job))
+    return StepMemory(record_real(job) if real else record_dry(job))

@@ -274,7 +274,7 @@ def test_a_containers_limit_is_read(line, folder, names, tmp_path):
     assert list(under_container_limits(tmp_path, tmp_path / "groups")) == [500]
 
 
-def test_the_minimum_survives_a_lever_that_turns_out_to_save_nothing():
+def test_the_minimum_survives_a_strategy_that_turns_out_to_save_nothing():
     """On one sample at a time, the logits fit in one chunk and there is nothing to offload."""
     model = nn.Sequential(nn.Embedding(2000, 64), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2000))
     tokens = torch.randint(2000, (32, 40))

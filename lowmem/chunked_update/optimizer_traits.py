@@ -1,10 +1,10 @@
-"""Learns what an optimizer does by stepping a blank copy of it on made-up weights."""
+"""Learns what an optimizer does by stepping a blank copy of it on dummy parameters."""
 
 import copy
 import enum
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -36,15 +36,11 @@ class Granularity(enum.Enum):
     WHOLE = enum.auto()
 
 
-class StateEntry(NamedTuple):
-    """An entry of state that has one number for each element of a weight."""
+class MomentTraits(NamedTuple):
+    """An entry of state that has one number for each element of a parameter."""
 
     signed: bool
-    roundable: bool  # Not an average of the weights, which needs their precision, nor narrow already.
-
-
-def wraps_another(optimizer: optim.Optimizer) -> bool:
-    return any(isinstance(value, optim.Optimizer) for value in vars(optimizer).values())
+    roundable: bool  # False for an average of the parameters, which needs their precision, or if narrow.
 
 
 def packs_own_state(optimizer: optim.Optimizer) -> bool:
@@ -57,59 +53,56 @@ def granularity(optimizer: optim.Optimizer) -> Granularity:
         return Granularity.ROWS
     if type(optimizer) is optim.SparseAdam or packs_own_state(optimizer):
         return Granularity.TENSORS
-    try:
-        with _apart():
-            watcher = _ReductionWatcher()
-            expected, counts_steps = _trial(optimizer, Granularity.WHOLE, watcher)
-            # One that takes a norm of a tensor may act on it only now and then, which no short trial shows.
-            cuts = [Granularity.TENSORS] if watcher.saw_reduction else [Granularity.ROWS, Granularity.TENSORS]
-            for cut in cuts if expected.any() and not counts_steps else ():
-                if torch.allclose(_trial(optimizer, cut, watcher)[0], expected, rtol=1e-4, atol=1e-9):
-                    return cut
-    except Exception:  # One that cannot be tried is not known to be divisible.
-        pass
+    with suppress(Exception), _apart():  # One that cannot be tried is not known to be divisible.
+        watcher = _ReductionWatcher()
+        expected, counts_steps = _trial(optimizer, Granularity.WHOLE, watcher)
+        # One that takes a norm of a tensor may act on it only now and then, which no short trial shows.
+        cuts = [Granularity.TENSORS] if watcher.saw_reduction else [Granularity.ROWS, Granularity.TENSORS]
+        for cut in cuts if expected.any() and not counts_steps else ():
+            if torch.allclose(_trial(optimizer, cut, watcher)[0], expected, rtol=1e-4, atol=1e-9):
+                return cut
     return Granularity.WHOLE
 
 
-def moments(optimizer: optim.Optimizer) -> dict[str, StateEntry] | None:
+def moments(optimizer: optim.Optimizer) -> dict[str, MomentTraits] | None:
     """The state that it keeps for each element of a matrix. None if it cannot be tried."""
     if packs_own_state(optimizer):
         return None
-    try:
-        with _apart():
-            # Weight decay leaks the weights into the moments, so signs show only beside small ones.
-            small, large = _states(optimizer, 0.0), _states(optimizer, _FAR_FROM_ANY_MOMENT)
-            signed = {name for name, value in small if value.min() < 0}
-            precise = {name for name, value in large if (value / _FAR_FROM_ANY_MOMENT - 1).abs().max() < 0.2}
-            return {
-                name: StateEntry(name in signed, name not in precise and value.dtype == torch.float32)
-                for name, value in small
-            }
-    except Exception:
-        return None
+    with suppress(Exception), _apart():
+        # Weight decay leaks the parameters into the moments, so signs show only beside small ones.
+        small, large = _states(optimizer, 0.0), _states(optimizer, _FAR_FROM_ANY_MOMENT)
+        signed = {name for name, value in small if value.min() < 0}
+        precise = {name for name, value in large if (value / _FAR_FROM_ANY_MOMENT - 1).abs().max() < 0.2}
+        return {
+            name: MomentTraits(name in signed, name not in precise and value.dtype == torch.float32)
+            for name, value in small
+        }
+    return None
 
 
 def _states(optimizer: optim.Optimizer, centre: float) -> list[tuple[str, Tensor]]:
     trial, generator = _blank(optimizer), torch.Generator().manual_seed(0)
     draw = partial(torch.randn, 16, 16, generator=generator, dtype=torch.float32)
-    weights = [(centre + draw()).requires_grad_() for _ in trial.param_groups]
-    for group, weight in zip(trial.param_groups, weights, strict=True):
-        group["params"] = [weight]
+    params = [(centre + draw()).requires_grad_() for _ in trial.param_groups]
+    for group, param in zip(trial.param_groups, params, strict=True):
+        group["params"] = [param]
     if isinstance(optimizer, optim.Adagrad):  # In an older torch, only its constructor makes its state.
-        trial.state = optim.Adagrad(weights).state
+        trial.state = optim.Adagrad(params).state
     for _ in range(3):
-        for weight in weights:
-            weight.grad = draw().to_sparse(1) if type(optimizer) is optim.SparseAdam else draw()
+        for param in params:
+            param.grad = draw().to_sparse(1) if type(optimizer) is optim.SparseAdam else draw()
         bare_step(trial)
     return [
         (name, value)
-        for weight in weights
-        for name, value in trial.state[weight].items()
-        if is_per_element(value, weight) and value.is_floating_point()
+        for param in params
+        for name, value in trial.state[param].items()
+        if is_per_element(value, param) and value.is_floating_point()
     ]
 
 
 class _ReductionWatcher(TorchDispatchMode):
+    """A mode that notes whether any operator gives fewer elements than it takes."""
+
     saw_reduction = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -141,7 +134,7 @@ def _blank(optimizer: optim.Optimizer) -> optim.Optimizer:
 
 
 def _trial(optimizer: optim.Optimizer, cut: Granularity, watcher: TorchDispatchMode) -> tuple[Tensor, bool]:
-    """How far a blank copy moves fixed weights in three steps, and whether a step changes its own numbers."""
+    """How far a blank copy moves parameters in three steps, and whether a step changes its own numbers."""
     trial, generator = _blank(optimizer), torch.Generator().manual_seed(0)
 
     def draw(shape: torch.Size | tuple[int, ...]) -> Tensor:
@@ -150,19 +143,19 @@ def _trial(optimizer: optim.Optimizer, cut: Granularity, watcher: TorchDispatchM
         scale = 0.1 + torch.rand((), generator=generator, dtype=torch.float64)
         return torch.randn(shape, generator=generator, dtype=torch.float64) * rows * scale
 
-    weights: list[tuple[dict[str, Any], Tensor, list[Tensor]]] = []
+    params: list[tuple[dict[str, Any], Tensor, list[Tensor]]] = []
     for group, real_group in zip(trial.param_groups, optimizer.param_groups, strict=True):
-        for rank in sorted({min(2, max(1, weight.ndim)) for weight in real_group["params"]}) * 2:
+        for rank in sorted({min(2, max(1, param.ndim)) for param in real_group["params"]}) * 2:
             whole = draw(_TRIAL_SHAPES[rank])
             parts = list(whole.chunk(2 if cut is Granularity.ROWS else 1))
-            weights.append((group, whole, [part.detach().requires_grad_() for part in parts]))
-    before = torch.cat([whole.flatten() for _, whole, _ in weights])
+            params.append((group, whole, [part.detach().requires_grad_() for part in parts]))
+    before = torch.cat([whole.flatten() for _, whole, _ in params])
     numbers = []
     for _ in range(3):
-        for _, whole, parts in weights:
+        for _, whole, parts in params:
             for part, gradient in zip(parts, draw(whole.shape).chunk(len(parts)), strict=True):
                 part.grad = gradient
-        pairs = [(group, part) for group, _, parts in weights for part in parts]
+        pairs = [(group, part) for group, _, parts in params for part in parts]
         for batch in [pairs] if cut is Granularity.WHOLE else [[pair] for pair in pairs]:
             for group in trial.param_groups:
                 group["params"] = [part for owner, part in batch if owner is group]
@@ -170,7 +163,7 @@ def _trial(optimizer: optim.Optimizer, cut: Granularity, watcher: TorchDispatchM
                 bare_step(trial)
         settings = [value for owner in (vars(trial), *trial.param_groups) for value in owner.values()]
         numbers.append([float(each) for each in settings if _is_number(each)])
-    after = torch.cat([part.detach().flatten() for _, _, parts in weights for part in parts])
+    after = torch.cat([part.detach().flatten() for _, _, parts in params for part in parts])
     return after - before, numbers[-1] != numbers[-2]
 
 

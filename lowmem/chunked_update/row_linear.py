@@ -1,7 +1,8 @@
-"""A linear layer whose weight gradient can be formed a few rows at a time."""
+"""A linear layer whose weight gradient can be formed one row chunk at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lowmem._torch.autograd import Node, custom_function_of, in_function_transform
+from lowmem._torch.autograd import in_function_transform
 from lowmem._torch.cpu import cpu_emulates_bf16
 from lowmem._torch.modes import is_fake
 from lowmem._torch.modules import PARAMETERS
@@ -23,7 +24,7 @@ LARGEST_EMULATED = 2**21  # A CPU that emulates bf16 sums a product in fp32, in 
 
 @dataclass(frozen=True)
 class Factors:
-    """A weight gradient that has not been multiplied out."""
+    """A weight gradient that is not multiplied out, as (samples, in) inputs and a (samples, out) gradient."""
 
     inputs: Tensor
     output_gradient: Tensor
@@ -42,7 +43,7 @@ class Factors:
 
 
 class RowLinear(LayerFunction):
-    """Gives the whole weight gradient as usual, unless its node's `receiver` has been set."""
+    """A linear layer that hands `Factors` to its node's `receiver`, if set, in place of a weight gradient."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -60,34 +61,33 @@ class RowLinear(LayerFunction):
         input_gradient = gradient @ weight.to(gradient.dtype) if for_inputs else None
         factors = Factors(inputs.reshape(-1, inputs.shape[-1]), flat, weight.dtype)
         if ctx.receiver is not None:
-            # An input that is a weight, such as learned queries, may be updated before these are used.
+            # An input that is a parameter, such as learned queries, may be updated before these are used.
             ctx.receiver(replace(factors, inputs=factors.inputs.clone()) if ctx.takes_weight else factors)
         weight_gradient = factors.whole(weight) if for_weight and ctx.receiver is None else None
         return input_gradient, weight_gradient, flat.sum(0) if for_bias else None
 
 
-def is_row_linear(node: Node) -> bool:
-    return custom_function_of(node) is RowLinear
+class InPlaceOfLinear(TorchFunctionMode):
+    """A mode that sends `F.linear` to another function, so that a subclass's forward still runs."""
 
-
-class _Intercept(TorchFunctionMode):
-    """Swaps the one call of `F.linear`, so that a subclass's forward and other wrappers still run."""
-
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, linear: Callable[..., Tensor]) -> None:
         super().__init__()
-        self._weight = weight
+        self._linear = linear
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.linear or kwargs or len(args) < 2 or args[1] is not self._weight:
-            return func(*args, **(kwargs or {}))
-        inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
-        is_dense = inputs.layout == torch.strided and not inputs.is_nested
-        # Gradients are off inside RowLinear itself, which a second strategy's wrapper would meet.
-        if not (is_dense and inputs.is_floating_point() and torch.is_grad_enabled()):
-            return func(*args)
-        if torch.is_autocast_enabled(inputs.device.type) and inputs.dtype != torch.float64:
-            inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
-        return RowLinear.apply(inputs, weight, bias)
+        return (self._linear if func is F.linear else func)(*args, **(kwargs or {}))
+
+
+def _linear_by_rows(weight: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    # Gradients are off inside RowLinear itself, which a second strategy's wrapper would meet.
+    if kwargs or len(args) < 2 or args[1] is not weight or not torch.is_grad_enabled():
+        return F.linear(*args, **kwargs)
+    inputs, bias = args[0], args[2] if len(args) > 2 else None
+    if inputs.layout != torch.strided or inputs.is_nested or not inputs.is_floating_point():
+        return F.linear(*args)
+    if torch.is_autocast_enabled(inputs.device.type) and inputs.dtype != torch.float64:
+        inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
+    return RowLinear.apply(inputs, weight, bias)
 
 
 def large_layers(model: nn.Module, limit: int) -> list[nn.Linear]:
@@ -111,5 +111,5 @@ def weight_by_rows(layer: nn.Module) -> Tensor | None:
 def by_rows(layer: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if (weight := weight_by_rows(layer)) is None:
         return call(*args, **kwargs)
-    with _Intercept(weight):
+    with InPlaceOfLinear(partial(_linear_by_rows, weight)):
         return call(*args, **kwargs)

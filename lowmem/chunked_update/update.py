@@ -1,34 +1,46 @@
-"""The one update that Half, StepInBackward, OffloadOptimizer and QuantizeOptimizer each give a share of."""
+"""Steps the user's own optimizer on one row chunk of the parameters at a time.
+
+The optimizer is shown stand-ins for those rows and their state: on the device, unpacked, and in fp32 where
+the parameters are 16-bit. The results are stored back, so no such copy outlives its row chunk.
+"""
 
 import dataclasses
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from lowmem._torch.hooks import has_users_step_pre_hooks
-from lowmem._torch.modes import is_fake
-from lowmem._torch.optimizers import run_as_step
+from lowmem._torch.modes import has_values, is_fake
+from lowmem._torch.optimizers import bare_step, has_replaced_step, run_as_step
+from lowmem._torch.tensors import local
 from lowmem.base.devices import synchronize
 from lowmem.base.findings import warn
 from lowmem.base.gradients import multiply, parameters_of
 from lowmem.base.nested import tensors_in
 from lowmem.chunked_update import optimizer_traits
-from lowmem.chunked_update.chunked_step import ChunkedOptimizerStep, Observer, piece_limit
 from lowmem.chunked_update.optimizer_traits import Granularity
-from lowmem.chunked_update.state_codec import SMALLEST_PACKED, STATE_DTYPE, StateCodec
+from lowmem.chunked_update.state_codec import Rows, StateCodec, cut_rows, rows_of
 from lowmem.distributed.processes import Processes
-from lowmem.storage import eight_bit
+from lowmem.errors import HALF_UPDATED, ConflictError, LowmemError
 from lowmem.storage.rounding import StochasticRounder
 from lowmem.storage.store import Store, is_offloaded
 
-_SHARES = ("narrower", "quantizer", "store", "make_sweep")
+_SHARES = ("half_rounder", "quantizer", "store", "in_backward")
+_CHUNKS_PER_UPDATE = 64
+_SMALLEST_CHUNK = 2**15
+
+# It is called with a parameter, some of its rows, and the gradient of those rows.
+GradientUser = Callable[[Tensor, Rows, Tensor], None]
 
 
-class Sweep(Protocol):
+class PendingBackward(Protocol):
     """A backward pass that is yet to run, and that keeps no gradient."""
 
     def norm(self) -> Tensor:
@@ -43,20 +55,20 @@ class ChunkedUpdate:
     """An `update` part whose fields several strategies may fill, one strategy for each field.
 
     Attributes:
-    narrower: Rounds 16-bit weights, which are updated in fp32.
-    quantizer: Rounds state to 8 bits.
-    store: Holds state away from the device.
-    make_sweep: Updates during backward.
-    observer: Is shown a weight, some of its rows and their true gradient, as they are about to be used.
+        half_rounder: Rounds 16-bit parameters, which are updated in fp32.
+        quantizer: Rounds state to 8 bits.
+        store: Holds state away from the device.
+        in_backward: Makes the backward pass of a loss, which updates as it goes.
+        observer: Is shown each row chunk's true gradient, as that is about to be used.
     """
 
-    optimizer: torch.optim.Optimizer
+    optimizer: Optimizer
     device: torch.device
-    narrower: StochasticRounder | None = None
+    half_rounder: StochasticRounder | None = None
     quantizer: StochasticRounder | None = None
     store: Store | None = None
-    make_sweep: Callable[["ChunkedUpdate", Tensor | None, Processes], Sweep] | None = None
-    observer: Observer | None = None
+    in_backward: Callable[["ChunkedUpdate", Tensor | None, Processes], PendingBackward] | None = None
+    observer: GradientUser | None = None
 
     def joined(self, other: object) -> "ChunkedUpdate | None":
         """One that does the work of both, or None if they exclude each other."""
@@ -66,50 +78,28 @@ class ChunkedUpdate:
         return None if any(getattr(self, name) for name in theirs) else dataclasses.replace(self, **theirs)
 
     def check(self) -> None:
-        """Raise if it cannot work, before anything has changed."""
-        weights = parameters_of(self.optimizer)
-        if self.store is not None and not any(is_fake(weight) or weight.is_meta for weight in weights):
-            self.store.arena.expected_bytes = sum(map(self._state_bytes, weights))
-            held = [each for each in tensors_in(list(self.optimizer.state.values())) if is_offloaded(each)]
-            self.store.arena.require_room(self.store.arena.expected_bytes - sum(each.nbytes for each in held))
-
-    def settle(self, weight: Tensor) -> None:
-        self._new_keeper().settle(self.optimizer.state.get(weight, {}), weight)
+        """Raise if the store has no room for the state, before anything has changed."""
+        params = parameters_of(self.optimizer)
+        if self.store is not None and all(map(has_values, params)):
+            trained = [param for param in params if param.requires_grad and not is_lazy(param)]
+            self.store.arena.expected_bytes = total = sum(map(self.codec.offloaded_bytes, trained))
+            held = filter(is_offloaded, tensors_in(list(self.optimizer.state.values())))
+            self.store.arena.require_room(total - sum(each.nbytes for each in held))
 
     def __call__(self, factor: float | Tensor) -> None:
         if has_users_step_pre_hooks(self.optimizer):
             # The user's hooks must see true gradients, although the smallest then underflow in fp16.
             multiply(parameters_of(self.optimizer), factor)
             factor = 1.0
-        update = self.new_pass(factor)
-        with update.all_or_reported():
-            self.finish(update)
-
-    def new_pass(self, factor: float | Tensor) -> ChunkedOptimizerStep:
-        limit = piece_limit(self.optimizer, self.device)
-        return ChunkedOptimizerStep(
-            self.optimizer, self._new_keeper(), self.granularity, limit, factor, self.observer
-        )
-
-    def finish(self, update: ChunkedOptimizerStep) -> None:
-        """Step whatever still has a gradient. The optimizer's hooks run once, around that."""
-
-        def step() -> None:
-            for weight in parameters_of(self.optimizer):
-                if (gradient := weight.grad) is not None:
-                    weight.grad = None
-                    update.add_whole(weight, gradient)
-            update.flush()
-            if self.store is not None:
-                synchronize(self.device)  # The caller may read the state, whose copies were not awaited.
-
-        run_as_step(self.optimizer, step)
-        for rounder in self.rounders:
-            rounder.finish_round()
+        ChunkedOptimizerStep(self, factor).run()
 
     @property
     def rounders(self) -> list[StochasticRounder]:
-        return [each for each in (self.narrower, self.quantizer) if each is not None]
+        return [each for each in (self.half_rounder, self.quantizer) if each is not None]
+
+    @cached_property
+    def codec(self) -> StateCodec:
+        return StateCodec(self.optimizer, self.half_rounder, self.quantizer, self.store)
 
     @cached_property
     def granularity(self) -> Granularity:
@@ -122,23 +112,150 @@ class ChunkedUpdate:
             )
         return found
 
-    @cached_property
-    def _moments(self) -> dict[str, optimizer_traits.StateEntry]:
-        return optimizer_traits.moments(self.optimizer) or {}
 
-    @property
-    def _signs(self) -> dict[str, bool]:
-        moments = self._moments if self.quantizer is not None else {}
-        return {name: moment.signed for name, moment in moments.items() if moment.roundable}
+def update_part(strategy: object, optimizer: Any, device: torch.device, **share: Any) -> ChunkedUpdate:
+    """A strategy's share of the update. It refuses an optimizer that cannot be stepped in row chunks."""
+    update, name = ChunkedUpdate(optimizer, device, **share), type(optimizer).__name__
+    if optimizer is None:  # Nothing calls the part then, but it still tells a loop that it needs Runner.step.
+        return update
+    if update.half_rounder is None and optimizer_traits.granularity(optimizer) is Granularity.WHOLE:
+        raise ConflictError(
+            f"{strategy!r} steps a few weights at a time, but {name} must see them all in one step. "
+            "Use an optimizer that treats each tensor alone, such as AdamW."
+        )
+    if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
+        raise ConflictError(
+            f"{strategy!r} cannot update through {name}, which wraps another optimizer and hides its "
+            "weights. Pass the inner optimizer, or remove the strategy."
+        )
+    if has_replaced_step(optimizer):
+        raise ConflictError(
+            f"{strategy!r} steps the optimizer in row chunks, and would go past the `step` that was set on "
+            "this instance. Move that code into optimizer.register_step_post_hook, or remove the strategy."
+        )
+    return update
 
-    def _new_keeper(self) -> StateCodec:
-        return StateCodec(self.narrower, self.quantizer, self._signs, self.store)
 
-    def _state_bytes(self, weight: Tensor) -> int:
-        if torch.nn.parameter.is_lazy(weight) or not weight.requires_grad or weight.numel() < SMALLEST_PACKED:
-            return 0
-        unpacked = weight.element_size() if self.narrower is None else STATE_DTYPE.itemsize
-        each = [1 + 4 / eight_bit.BLOCK if name in self._signs else unpacked for name in self._moments]
-        if not self._moments and optimizer_traits.packs_own_state(self.optimizer):
-            each = [1, 1]  # Adam's two moments in 8 bits.
-        return sum(int(weight.numel() * size) for size in each)
+def chunk_limit(optimizer: Optimizer, device: torch.device) -> int:
+    """The elements of a row chunk. A CPU is fastest within its cache, and a GPU with few launches."""
+    total = sum(param.numel() for param in parameters_of(optimizer) if not is_lazy(param))
+    return min(max(total // _CHUNKS_PER_UPDATE, _SMALLEST_CHUNK), 2**21 if device.type == "cpu" else 2**24)
+
+
+class _RowChunk(NamedTuple):
+    """Some rows of a parameter, and their gradient, which is (rows, *param.shape[1:])."""
+
+    param: Tensor
+    rows: Rows
+    gradient: Tensor
+
+
+class ChunkedOptimizerStep:
+    """One update, which is fed one row chunk at a time. Small ones share a step, as each has a fixed cost."""
+
+    def __init__(self, update: ChunkedUpdate, factor: float | Tensor) -> None:
+        self._update, self._optimizer, self._codec = update, update.optimizer, update.codec
+        self._granularity, self._factor = update.granularity, factor
+        self._limit = chunk_limit(update.optimizer, update.device)
+        self._groups = {param: group for group in self._optimizer.param_groups for param in group["params"]}
+        # Every row chunk must start from the old counters, so new state is gathered here until the last.
+        self._new_state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self._waiting: list[_RowChunk] = []
+        self._waiting_size = 0
+        self._has_begun = False
+
+    def run(self, backward: Callable[[], None] = lambda: None) -> None:
+        """Call `backward`, which may `add` row chunks, and then step whatever still has a gradient."""
+        try:
+            backward()
+            run_as_step(self._optimizer, self._step_the_rest)
+        except BaseException as error:
+            # Once a parameter has changed, an error must not look like one that a retry could cure.
+            if self._has_begun and isinstance(error, Exception):
+                raise LowmemError(f"{HALF_UPDATED} The cause was {type(error).__name__}: {error}") from error
+            if self._has_begun:
+                error.add_note(HALF_UPDATED)
+            raise
+        for rounder in self._update.rounders:
+            rounder.finish_round()
+
+    def cut(self, param: Tensor) -> list[Rows]:
+        if self._granularity is not Granularity.ROWS:
+            return [None]
+        cuts = cut_rows(param, self._limit, aligned=bool(self._codec.signs))
+        # In a dry run, those between only repeat the second.
+        return [*cuts[:2], cuts[-1]] if len(cuts) > 3 and is_fake(param) else cuts
+
+    def add(self, param: Tensor, rows: Rows, gradient: Tensor) -> None:
+        if rows is None or not rows.start:
+            self._codec.settle(param)
+        if self._granularity is not Granularity.WHOLE and self._waiting_size + gradient.numel() > self._limit:
+            self._flush()
+        self._waiting.append(_RowChunk(param, rows, gradient))
+        self._waiting_size += gradient.numel()
+        if self._granularity is not Granularity.WHOLE and 2 * self._waiting_size > self._limit:
+            self._flush()
+
+    def _step_the_rest(self) -> None:
+        for param in parameters_of(self._optimizer):
+            if (gradient := param.grad) is not None:
+                param.grad = None
+                for rows in [None] if gradient.is_sparse else self.cut(param):
+                    self.add(param, rows, rows_of(gradient, rows))
+        self._flush()
+        if self._update.store is not None:
+            synchronize(self._update.device)  # The caller may read the state, whose copies were not awaited.
+
+    @torch.no_grad()
+    def _flush(self) -> None:
+        chunks = {self._stand_in(*chunk): chunk for chunk in self._waiting}
+        self._waiting, self._waiting_size = [], 0
+        if not chunks:
+            return
+        state: defaultdict[Tensor, Any] = defaultdict(dict)
+        for stand_in, chunk in chunks.items():
+            state[stand_in] = self._codec.read(chunk.param, chunk.rows)
+        multiply(chunks, self._factor)
+        for stand_in, chunk in chunks.items() if self._update.observer else ():
+            self._update.observer(chunk.param, chunk.rows, stand_in.grad)  # type: ignore[misc, arg-type]
+        self._has_begun = True
+        self._step(chunks, state)
+        for stand_in, chunk in chunks.items():
+            stand_in.grad = None
+            self._codec.write(chunk.param, chunk.rows, state.pop(stand_in), self._new_state[chunk.param])
+            self._copy_back(stand_in, chunk.param, chunk.rows)
+
+    def _stand_in(self, param: Tensor, rows: Rows, gradient: Tensor) -> Tensor:
+        if self._codec.widens(param):
+            stand_in = rows_of(param.detach(), rows).float().requires_grad_()
+            gradient = gradient.float() if gradient.is_sparse else torch.empty_like(stand_in).copy_(gradient)
+        elif rows is not None or local(param) is not param:
+            stand_in = rows_of(param.detach(), rows).detach().requires_grad_()
+        else:
+            stand_in = param  # Some optimizers look a parameter's settings up by its identity.
+        stand_in.grad = gradient
+        return stand_in
+
+    def _step(self, chunks: Mapping[Tensor, _RowChunk], state: Any) -> None:
+        """Step the optimizer while it holds only these stand-ins and their state."""
+        optimizer = self._optimizer
+        real_state, real_params = optimizer.state, [group["params"] for group in optimizer.param_groups]
+        try:
+            optimizer.state = state
+            for group in optimizer.param_groups:
+                group["params"] = []
+            for stand_in, chunk in chunks.items():
+                self._groups[chunk.param]["params"].append(stand_in)
+            bare_step(optimizer)
+        finally:
+            optimizer.state = real_state
+            for group, params in zip(optimizer.param_groups, real_params, strict=True):
+                group["params"] = params
+
+    def _copy_back(self, stand_in: Tensor, param: Tensor, rows: Rows) -> None:
+        if (rounder := self._update.half_rounder) is not None and self._codec.widens(param):
+            rows_of(param.detach(), rows).copy_(rounder.rounded(stand_in.detach(), param.dtype))
+        elif stand_in.untyped_storage() is not local(param).untyped_storage():  # It assigned to `.data`.
+            rows_of(param.detach(), rows).copy_(stand_in)
+        # Fused kernels and writes to `.data` leave the version alone, and a late reader must see the change.
+        torch.autograd.graph.increment_version(param)

@@ -25,8 +25,7 @@ from lowmem.strategies.checkpoint.checkpoint_blocks import CheckpointBlocks
 from lowmem.strategies.checkpoint.checkpoint_sequential import CheckpointSequential
 from lowmem.strategies.logits.chunked_loss import ChunkedLoss
 from lowmem.strategies.logits.heads import find_heads
-from lowmem.strategies.optimizer.offload_optimizer import OffloadOptimizer
-from lowmem.strategies.optimizer.quantize_optimizer import QuantizeOptimizer
+from lowmem.strategies.optimizer.state import OffloadOptimizer, QuantizeOptimizer
 from lowmem.strategies.optimizer.step_in_backward import StepInBackward
 from lowmem.strategies.precision import Autocast, Half
 from lowmem.strategies.tiles.checkpoint_tiles import CheckpointTiles

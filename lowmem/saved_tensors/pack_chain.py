@@ -7,20 +7,23 @@ are known and its values are final, and what someone else still holds is never c
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lowmem._torch.autograd import (
     Node,
     active_pack_hook,
     in_backward,
+    next_sequence_number,
     saved_argument,
     saved_tensor_hooks_are_disabled,
+    sequence_number,
     unwrapped,
 )
 from lowmem._torch.compiling import never_compiled
@@ -32,14 +35,16 @@ from lowmem.base.gradients import HALF_DTYPES
 from lowmem.base.tensors import storage_of
 from lowmem.model.compiling import GraphBreaks, stops_compiling
 from lowmem.model.patching import Wrapper
-from lowmem.saved_tensors.packing import NodeFacts, Packer, Restore, Use
-from lowmem.saved_tensors.slots import SavedSlot, SavedStorage
+from lowmem.saved_tensors.packing import NodeFacts, Packer, Restore, SavedSlot, SavedStorage, Use
 
+_HAS_NODE_HOOK = hasattr(torch.autograd.graph, "node_creation_hook")
 _SMALLEST_BYTES = 2**12
-_LOOKS = 32  # At how many recent activations, and how many older ones, each operation looks.
+_CHECKED = 32  # Each operation checks this many recent activations, and this many older ones.
 
 
 class PackChain:
+    """The saved-tensor hooks of one model, which pass each released activation through the packers."""
+
     def __init__(self, packers: Sequence[Packer], model: nn.Module, strategy: object) -> None:
         self._packers, self._model = packers, model
         self.graph_breaks = GraphBreaks(
@@ -50,11 +55,11 @@ class PackChain:
         self._older: deque[int] = deque()
         self._saves = count()
         self._frozen_shapes: set[tuple[int, ...]] | None = None
-        self._forward_ended = False
+        self._forward_ended = self._in_function = False
 
     def around(self, wrappers: Sequence[Wrapper]) -> list[Wrapper]:
         """Outermost, so that a checkpoint's hooks take over inside it and hand back only its inputs."""
-        return [self._with_hooks, *wrappers, self._then_sweep] if self._packers else list(wrappers)
+        return [self._with_hooks, *wrappers, self._then_pack] if self._packers else list(wrappers)
 
     @stops_compiling
     def _with_hooks(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -68,23 +73,26 @@ class PackChain:
             torch.autograd.graph.saved_tensors_hooks(self._save, peekable(self._load)),
             self._watching_nodes(),
         ):
-            output = self._then_sweep(call, *args, **kwargs)
+            output = self._then_pack(call, *args, **kwargs)
         self._forward_ended = True
         return output
 
     def _watching_nodes(self) -> AbstractContextManager[Any]:
-        return torch.autograd.graph.node_creation_hook(self._on_node)
+        if _HAS_NODE_HOOK:
+            return torch.autograd.graph.node_creation_hook(self._on_node)
+        # Moving a tensor is the same for any use, so it need not pay for the walk.
+        return nullcontext() if all(packer.moves for packer in self._packers) else _Around(self._find_nodes)
 
-    def _then_sweep(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _then_pack(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = call(*args, **kwargs)
         if active_pack_hook() == self._save:
-            self._sweep()
+            self._pack_released()
         return output
 
     @never_compiled
     def _save(self, tensor: Tensor) -> SavedSlot:
         with DisableTorchFunction():
-            self._look()
+            self._pack_some()
             if not self._is_activation(tensor):
                 return SavedSlot(tensor)
             offset = int(tensor.storage_offset())
@@ -103,37 +111,54 @@ class PackChain:
             if self._forward_ended and in_backward():
                 self._forward_ended = False
                 tensor = tensor.detach()  # One more holder, so that it is not packed as it is read.
-                self._sweep()  # For what the output held, such as a key-value cache.
+                self._pack_released()  # This packs what the output held, such as a key-value cache.
             return tensor
 
     @never_compiled
     def _on_node(self, node: Node) -> None:
         if active_pack_hook() == self._save:
-            describe_uses(node)
-            self._look()
+            _describe_uses(node)
+            self._pack_some()
 
-    def _look(self) -> None:
+    def _find_nodes(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run a torch function, and walk back from its result, since torch before 2.14 announces no nodes.
+
+        A node that is missed does no harm: what it saved is then of unknown use, and is kept whole.
+        """
+        if self._in_function or active_pack_hook() != self._save:
+            return func(*args, **kwargs)
+        first, self._in_function = next_sequence_number(), True
+        try:
+            output = func(*args, **kwargs)
+        finally:
+            self._in_function = False
+        if next_sequence_number() > first:
+            with DisableTorchFunction():
+                for node in _nodes_since(first, output):
+                    _describe_uses(node)
+                self._pack_some()
+        return output
+
+    def _pack_some(self) -> None:
         """Pack what has been released, in bounded time however many activations the model holds on to."""
-        while len(self._recent) > _LOOKS:
+        if self._in_function:  # What that has saved so far is not described yet.
+            return
+        while len(self._recent) > _CHECKED:
             self._older.append(self._recent.popleft())
-        for keys in (self._older, self._recent):
-            self._pack_released(keys, min(len(keys), _LOOKS))
+        self._pack_released(_CHECKED)
 
-    def _sweep(self) -> None:
+    def _pack_released(self, most: int | None = None) -> None:
         for keys in (self._older, self._recent):
-            self._pack_released(keys, len(keys))
-
-    def _pack_released(self, keys: deque[int], looks: int) -> None:
-        for _ in range(looks):
-            key = keys.popleft()
-            if (activation := self._unpacked.get(key)) is None:
-                continue
-            if activation.is_released:
-                del self._unpacked[key]
-                with DisableTorchFunction():
-                    activation.pack(partial(_through, self._packers))
-            else:
-                keys.append(key)
+            for _ in range(len(keys) if most is None else min(len(keys), most)):
+                key = keys.popleft()
+                if (activation := self._unpacked.get(key)) is None:
+                    continue
+                if activation.is_released:
+                    del self._unpacked[key]
+                    with DisableTorchFunction():
+                        activation.pack(partial(_through, self._packers))
+                else:
+                    keys.append(key)
 
     def _is_activation(self, tensor: Tensor) -> bool:
         ordinary = type(tensor) in (Tensor, FakeTensor) and tensor.layout == torch.strided
@@ -156,6 +181,28 @@ class PackChain:
         return tuple(sorted(whole.shape)) in self._frozen_shapes
 
 
+class _Around(TorchFunctionMode):
+    """A mode that passes every torch function to `run`."""
+
+    def __init__(self, run: Callable[..., Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        return self._run(func, args, kwargs or {})
+
+
+def _nodes_since(first: int, output: Any) -> set[Node]:
+    def is_older(node: Node) -> bool:
+        return sequence_number(node) < first
+
+    results = output if isinstance(output, tuple | list) else [output]
+    roots = [result.grad_fn for result in results if isinstance(result, Tensor) and result.grad_fn]
+    return {node for root in roots for node in graph.upstream(root, stop=is_older) if not is_older(node)}
+
+
 def _through(packers: Sequence[Packer], tensor: Tensor, uses: Sequence[Use]) -> Sequence[Restore]:
     def keep(part: Tensor) -> Restore:
         whole = Use(tuple(part.shape), part.stride(), 0, False, uses[-1].order)
@@ -172,7 +219,7 @@ def _casts_a_weight(node: Node) -> bool:
     return isinstance(getattr(node, "variable", None), nn.Parameter)
 
 
-def describe_uses(node: Node) -> None:
+def _describe_uses(node: Node) -> None:
     node = unwrapped(node)
     tensor_names, setting_names = saved_names(type(node))  # type: ignore[arg-type]
     saved = {name: packed_as(node, name) for name in tensor_names}

@@ -17,7 +17,7 @@ from lowmem.core.claims import Claims
 from lowmem.errors import ConfigError
 from lowmem.loss.objective import Outcome, find_loss
 from lowmem.model.patching import chain
-from lowmem.saved_tensors.walking_chain import chain_for
+from lowmem.saved_tensors.pack_chain import PackChain
 from lowmem.step.foreign_loops import needs_runner
 from lowmem.step.setup import Setup
 
@@ -31,7 +31,7 @@ class Forward:
     """Wraps the outermost forward: a call of the whole model, or of a function that is handed the model."""
 
     def __init__(self, setup: Setup, claims: Claims) -> None:
-        packing = chain_for(claims.packers, setup.model, claims.claimant("pack"))
+        packing = PackChain(claims.packers, setup.model, claims.claimant("pack"))
         self.graph_breaks = packing.graph_breaks
         self._wrappers = packing.around(claims.around_forward)
         self._dtype = claims.parts.autocast

@@ -11,7 +11,7 @@ from lowmem._torch.tensors import version
 from lowmem.base import gradients
 from lowmem.base.devices import LateRead
 from lowmem.base.findings import WarnOnce
-from lowmem.chunked_update.update import ChunkedUpdate, Sweep
+from lowmem.chunked_update.update import ChunkedUpdate, PendingBackward
 from lowmem.core.strategy import Hooks
 from lowmem.distributed.processes import Processes
 from lowmem.errors import HALF_UPDATED, ConfigError, LowmemError
@@ -29,8 +29,8 @@ class UpdatePolicy:
     def __init__(self, setup: Setup, parts: Hooks, processes: Processes) -> None:
         self._setup, self._replacement = setup, parts.update
         self.chunked = parts.update if isinstance(parts.update, ChunkedUpdate) else None
-        self._make_sweep = None if self.chunked is None else self.chunked.make_sweep
-        self.in_backward = self._make_sweep is not None
+        self._make_backward = None if self.chunked is None else self.chunked.in_backward
+        self.in_backward = self._make_backward is not None
         self.scaler = LossScaler(parts.loss_scale) if parts.loss_scale else None
         guarded = setup.skips_non_finite and self.scaler is None
         self._guard = FiniteGuard() if guarded else None
@@ -66,7 +66,7 @@ class UpdatePolicy:
     def settle(self, weight: Tensor) -> None:
         """Bring a weight's optimizer state into the form that the strategies keep it in."""
         if self.chunked is not None:
-            self.chunked.settle(weight)
+            self.chunked.codec.settle(weight)
         elif weight in self.optimizer.state:
             restore_plain_state(self.optimizer.state[weight], weight)
 
@@ -86,15 +86,15 @@ class UpdatePolicy:
 
         For an update `in_backward`, the gradients are those of the loss `postponed`.
         """
-        sweep = (
-            self._make_sweep(self.chunked, postponed, self._processes)
-            if self.chunked and self._make_sweep
+        backward = (
+            self._make_backward(self.chunked, postponed, self._processes)
+            if self.chunked and self._make_backward
             else None
         )
-        # A sweep's norm costs a backward pass, so the guard asks for it only where clipping does anyway.
+        # In backward, the norm costs a pass, so the guard asks for it only where clipping does anyway.
         norm, clips = None, self._setup.max_grad_norm is not None
-        if self.scaler is not None or (clips if sweep is not None else self._guard is not None):
-            norm = self._norm() if sweep is None else sweep.norm()
+        if self.scaler is not None or (clips if backward is not None else self._guard is not None):
+            norm = self._norm() if backward is None else backward.norm()
         if self.scaler is not None and norm is not None:
             unscale = self.scaler.settle(norm, loss)
             if unscale is None:
@@ -103,13 +103,13 @@ class UpdatePolicy:
             factor *= unscale
         if self._guard is not None:
             # Waiting for backward would idle a GPU, so its bad gradients are zeroed there.
-            zeroes = norm is not None and norm.is_cuda and sweep is None and self._alone
+            zeroes = norm is not None and norm.is_cuda and backward is None and self._alone
             if not self._is_finite(self._guard, loss, None if zeroes else norm):
                 self.skip_as_not_finite()
                 return False
             if zeroes and norm is not None:
                 norm = self._guard.zero_if_not_finite(norm, self.parameters())
-        self._apply(factor, norm, sweep)
+        self._apply(factor, norm, backward)
         self._count_update()
         return True
 
@@ -131,7 +131,7 @@ class UpdatePolicy:
                 rounder.take_back_round()
         return made
 
-    def _apply(self, factor: float | Tensor, norm: Tensor | None, sweep: Sweep | None) -> None:
+    def _apply(self, factor: float | Tensor, norm: Tensor | None, backward: PendingBackward | None) -> None:
         """`norm` is that of the gradients as they are, if it has been taken."""
         if self._replacement is None:
             self.finish_gradients(factor, None if isinstance(factor, Tensor) or factor != 1 else norm)
@@ -139,11 +139,11 @@ class UpdatePolicy:
             return
         if (limit := self._setup.max_grad_norm) is not None:
             factor = factor * gradients.clip_factor((self._norm() if norm is None else norm) * factor, limit)
-        if sweep is None:
+        if backward is None:
             self._replacement(factor)
             return
         with self._guard.repairing() if self._guard is not None and norm is None else nullcontext() as repair:
-            sweep.update(factor, repair)
+            backward.update(factor, repair)
 
     def _step(self) -> None:
         first = None if self.optimizer.state else list(map(version, self.parameters()))

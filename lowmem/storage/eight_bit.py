@@ -17,13 +17,17 @@ _SUFFIXES = {True: ".signed_scales", False: ".unsigned_scales"}
 
 
 def scales_name(name: str, signed: bool) -> str:
-    """The key of the scales in a weight's state. It tells the sign too, as load_state_dict loses dtypes."""
+    """The key of a moment's scales in the state. It tells the sign too, as load_state_dict loses dtypes."""
     return name + _SUFFIXES[signed]
 
 
-def codes_name(name: str) -> str:
-    """Not `name` itself, so that a plain optimizer never takes the codes for its moments."""
-    return name + _CODES
+def keys_for(name: str, signed: bool | None) -> list[str]:
+    """The keys that hold a moment. Codes have their own, so that no plain optimizer takes them for it."""
+    return [name] if signed is None else [name + _CODES, scales_name(name, signed)]
+
+
+def keys_of(state: dict[str, Any], name: str) -> list[str]:
+    return keys_for(name, signedness(state, name))
 
 
 def plain_name(key: Any) -> Any:
@@ -39,12 +43,8 @@ def signedness(state: dict[str, Any], name: str) -> bool | None:
     return next((signed for signed in _SUFFIXES if f"{name}{_SUFFIXES[signed]}" in state), None)
 
 
-def code_dtype(signed: bool) -> torch.dtype:
-    return torch.int8 if signed else torch.uint8
-
-
 def encode(values: Tensor, signed: bool, noise: Tensor | float) -> tuple[Tensor, Tensor]:
-    """Codes, still as floats, and scales. `noise` is uniform in (0, 1), and decides which way each rounds."""
+    """Codes as floats in the shape of `values`, and (blocks,) scales. `noise` in (0, 1) rounds each one."""
     blocks = _blocks(values.float())
     levels = blocks.abs()
     scales = levels.amax(1, keepdim=True)

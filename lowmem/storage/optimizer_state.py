@@ -1,4 +1,4 @@
-"""What an optimizer keeps for each weight, and where that belongs."""
+"""What an optimizer keeps for each parameter, and where that belongs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,58 +13,58 @@ from lowmem.storage import eight_bit
 from lowmem.storage.store import is_offloaded
 
 
-def is_per_element(value: Any, weight: Tensor) -> bool:
+def is_per_element(value: Any, param: Tensor) -> bool:
     dense = isinstance(value, Tensor) and value.layout == torch.strided
-    return dense and value.ndim > 0 and value.shape == weight.shape
+    return dense and value.ndim > 0 and value.shape == param.shape
 
 
-def own_rows(whole: Tensor, weight: Any) -> Tensor:
-    """The part of `whole` that matches this process's part of `weight`."""
-    if not is_sharded(weight):
+def own_rows(whole: Tensor, param: Any) -> Tensor:
+    """The part of `whole` that matches this process's part of `param`."""
+    if not is_sharded(param):
         return whole
-    rows = -(-len(whole) // weight.device_mesh.size())
-    return whole[rows * weight.device_mesh.get_local_rank() :][: len(local(weight))]
+    rows = -(-len(whole) // param.device_mesh.size())
+    return whole[rows * param.device_mesh.get_local_rank() :][: len(local(param))]
 
 
-def shaped_like(whole: Tensor, weight: Tensor) -> Tensor:
-    """State of the weight's shape, on its device, with its strides and divided as it is."""
-    if not is_sharded(weight) and (whole.device, whole.stride()) == (weight.device, weight.stride()):
+def shaped_like(whole: Tensor, param: Tensor) -> Tensor:
+    """State of the parameter's shape, on its device, with its strides and divided as it is."""
+    if not is_sharded(param) and (whole.device, whole.stride()) == (param.device, param.stride()):
         return whole
-    if not is_sharded(weight):
-        return torch.empty_strided(
-            weight.shape, weight.stride(), dtype=whole.dtype, device=weight.device
-        ).copy_(whole)
-    placed = torch.empty_like(weight.detach(), dtype=whole.dtype)
-    local(placed).copy_(own_rows(whole, weight))
+    if not is_sharded(param):
+        return torch.empty_strided(param.shape, param.stride(), dtype=whole.dtype, device=param.device).copy_(
+            whole
+        )
+    placed = torch.empty_like(param.detach(), dtype=whole.dtype)
+    local(placed).copy_(own_rows(whole, param))
     return placed
 
 
-def beside(value: Tensor, name: str, weight: Any, group: dict[str, Any]) -> Tensor:
-    """Any of a weight's state, placed where the optimizer expects it."""
+def beside(value: Tensor, name: str, param: Any, group: dict[str, Any]) -> Tensor:
+    """Any of a parameter's state, placed where the optimizer expects it."""
     if is_offloaded(value):
         return value
-    if is_per_element(value, weight) and type(value) is Tensor:
-        return shaped_like(value, weight)
+    if is_per_element(value, param) and type(value) is Tensor:
+        return shaped_like(value, param)
     # Adam keeps its counters on the CPU unless it is fused or capturable.
     if name in ("step", "mu_product") and not (group.get("fused") or group.get("capturable")):
         return value
-    return value.to(weight.device)
+    return value.to(param.device)
 
 
-def restore_plain_state(state: dict[str, Any], weight: Tensor) -> None:
+def restore_plain_state(state: dict[str, Any], param: Tensor) -> None:
     """Undo quantizing and offloading, for a run that goes on without them."""
     for key, value in list(state.items()):
         name = eight_bit.plain_name(key)
         if (signed := eight_bit.signedness(state, name)) is not None:
             values = eight_bit.decode(state.pop(key), state.pop(eight_bit.scales_name(name, signed)), signed)
-            state[name] = shaped_like(values.to(weight.dtype), weight)
+            state[name] = shaped_like(values.to(param.dtype), param)
         elif is_offloaded(value) and not eight_bit.is_scales(key):
-            state[key] = shaped_like(value.clone(), weight)
+            state[key] = shaped_like(value.clone(), param)
 
 
 @contextmanager
 def loading_unchanged(optimizer: torch.optim.Optimizer, settle: Callable[[Tensor], None]) -> Iterator[None]:
-    """Inside, `load_state_dict` neither casts state to the weights' dtype nor moves it all to the device."""
+    """Inside, `load_state_dict` neither casts state to the parameters' dtype nor moves it to the device."""
     held: list[dict[str, Any]] = []
 
     def set_aside(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
@@ -74,13 +74,13 @@ def loading_unchanged(optimizer: torch.optim.Optimizer, settle: Callable[[Tensor
     def put_back(_: Any) -> None:
         saved = held.pop()
         for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-            for weight, key in zip(group["params"], saved_group["params"], strict=True):
+            for param, key in zip(group["params"], saved_group["params"], strict=True):
                 if key in saved["state"]:
-                    optimizer.state[weight] = {
-                        name: map_tensors(lambda t: beside(t.clone(), name, weight, group), value)  # noqa: B023
+                    optimizer.state[param] = {
+                        name: map_tensors(lambda t: beside(t.clone(), name, param, group), value)  # noqa: B023
                         for name, value in saved["state"][key].items()
                     }
-                    settle(weight)
+                    settle(param)
 
     with (
         optimizer.register_load_state_dict_pre_hook(set_aside),

@@ -11,7 +11,7 @@ _NOISE_BITS = 12  # All that fp32 has left beside fp16's 11.
 
 
 class StochasticRounder:
-    """Draws from a generator of its own, so that the model's random numbers stay the plain loop's."""
+    """A source of rounding noise. Its generator is its own, so the model draws as in the plain loop."""
 
     def __init__(self, stream: int = 0) -> None:
         self._stream, self._rounds = stream, 0

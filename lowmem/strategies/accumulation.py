@@ -1,3 +1,5 @@
+"""GradientAccumulation: makes one update from several batches or micro-batches."""
+
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +21,9 @@ class GradientAccumulation(Strategy):
 
     Args:
         steps: Make one update from this many batches, as if they were one.
-        micro_batch_size: Run each batch in even pieces of at most this many samples.
-        split_fn: `split_fn(batch, size)` gives the pieces, where lowmem cannot tell what a sample is.
-        weight_fn: `weight_fn(piece)` gives the loss's denominator, where lowmem cannot infer it.
+        micro_batch_size: Run each batch in even micro-batches of at most this many samples.
+        split_fn: `split_fn(batch, size)` gives the micro-batches, where lowmem cannot find the samples.
+        weight_fn: `weight_fn(micro_batch)` gives the loss's denominator, where lowmem cannot infer it.
     """
 
     _nesting = Nesting.ACTIVATIONS
@@ -38,7 +40,7 @@ class GradientAccumulation(Strategy):
         if self.micro_batch_size is None and (self.steps is None or self.split_fn is not None):
             raise ConfigError(
                 f"{self!r} does not say how to accumulate. Give micro_batch_size=8 to run each batch in "
-                "pieces (split_fn needs it), or steps=4 to make one update from four batches."
+                "micro-batches (split_fn needs it), or steps=4 to make one update from four batches."
             )
 
     def hooks(self, context: Context) -> Hooks:
@@ -56,34 +58,36 @@ class GradientAccumulation(Strategy):
 
 
 class _Splitter:
+    """The part that cuts each batch into micro-batches, and warns where that is useless or not exact."""
+
     def __init__(self, strategy: GradientAccumulation, context: Context) -> None:
         self._strategy, self._context = strategy, context
         self._norms = {name: m for name, m in context.model.named_modules() if isinstance(m, BatchNorm)}
         self._warn = WarnOnce()
-        self._sizes: list[int] = []  # Of the latest batch's pieces.
+        self._sizes: list[int] = []  # Of the latest micro-batches.
         self._has_accumulated = (strategy.steps or 1) > 1
 
     def split(self, batch: Any) -> list[Any]:
         strategy, size = self._strategy, self._strategy.micro_batch_size
         coupled = next((name for name, norm in self._norms.items() if _uses_batch_statistics(norm)), None)
         if size is None:
-            pieces = [batch]
+            micro_batches = [batch]
         elif strategy.split_fn is not None:
-            pieces = self._checked(strategy.split_fn(batch, size))
+            micro_batches = self._checked(strategy.split_fn(batch, size))
         else:
             # BatchNorm cannot take the statistics of a single sample.
-            pieces = split_evenly(batch, size, smallest=1 if coupled is None else 2)
-        self._sizes = [count_samples(piece) for piece in pieces]
-        if pieces and self._context.in_step:
-            self._has_accumulated |= len(pieces) > 1
+            micro_batches = split_evenly(batch, size, smallest=1 if coupled is None else 2)
+        self._sizes = [count_samples(each) for each in micro_batches]
+        if micro_batches and self._context.in_step:
+            self._has_accumulated |= len(micro_batches) > 1
             self._check(coupled)
-        return pieces
+        return micro_batches
 
     def freed(self, activations: int, _: int) -> int | None:
         return activations * (len(self._sizes) - 1) if len(self._sizes) > 1 else None
 
     def refuse_split_sequences(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Wraps a layer that reads (time, batch, features), to see which of the two was cut."""
+        """Wrap a layer that reads (time, batch, features), to see which of the two was cut."""
         shape: Any = getattr(args[0], "shape", ()) if args else ()
         was_cut = len(self._sizes) > 1 and len(shape) == 3 and shape[0] in self._sizes
         if was_cut and shape[1] not in self._sizes:
@@ -97,16 +101,18 @@ class _Splitter:
         if not self._has_accumulated:
             self._warn("whole", NotSplit(self._strategy))
         elif coupled is not None:
-            cause = f"BatchNorm ({coupled!r}) takes its statistics from each piece, not from the whole batch."
+            cause = (
+                f"BatchNorm ({coupled!r}) takes its statistics from each micro-batch, not the whole batch."
+            )
             self._warn("BatchNorm", Inexact(cause, EXACT_ALTERNATIVE, self._strategy))
 
     @staticmethod
-    def _checked(pieces: Any) -> list[Any]:
-        if isinstance(pieces, Tensor | dict) or not isinstance(pieces, Iterable):
+    def _checked(micro_batches: Any) -> list[Any]:
+        if isinstance(micro_batches, Tensor | dict) or not isinstance(micro_batches, Iterable):
             raise ConfigError(
-                f"split_fn returned a {type(pieces).__name__}. Return a list of smaller batches."
+                f"split_fn returned a {type(micro_batches).__name__}. Return a list of smaller batches."
             )
-        return list(pieces)
+        return list(micro_batches)
 
 
 def _uses_batch_statistics(norm: nn.Module) -> bool:

@@ -1,3 +1,5 @@
+"""NoGrad: keeps no graph in eval mode."""
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -16,12 +16,12 @@ from lowmem.base.devices import fast_low_precision
 from lowmem.base.gradients import HALF_DTYPES
 from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.chunked_update.row_linear import LARGEST_EMULATED, large_layers
+from lowmem.chunked_update.update import update_part
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
 from lowmem.errors import ConfigError
 from lowmem.model.compiling import has_compiled_parts
 from lowmem.model.patching import Wrapper
 from lowmem.storage.rounding import StochasticRounder
-from lowmem.strategies.optimizer.checks import update_part
 from lowmem.strategies.savings_check import SavingsCheck
 
 _AUTOCAST_SCALE = 2.0**16  # GradScaler's default.
@@ -37,15 +37,12 @@ class Autocast(Strategy):
     """
 
     _nesting = Nesting.AUTOCAST
+    exact = False
     dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
             _require_half_dtype(self.dtype)
-
-    @property
-    def exact(self) -> bool:
-        return False
 
     def hooks(self, context: Context) -> Hooks:
         dtype = self.dtype or fast_low_precision(context.device)
@@ -61,12 +58,12 @@ class Autocast(Strategy):
                 "into NaN. Call model.float() first, or use Half(), which trains fp16 weights safely."
             )
         # Each 16-bit activation frees its own size, and each weight's cast copy is new.
-        judge = SavingsCheck(self, context).of_activations(
+        check = SavingsCheck(self, context).of_activations(
             lambda activations, cast_weights: activations - cast_weights, dtype
         )
         return Hooks(
             autocast=dtype,
-            around_forward=judge,
+            around_forward=check,
             loss_scale=_AUTOCAST_SCALE if dtype == torch.float16 else None,
         )
 
@@ -89,7 +86,7 @@ _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 class Half(Strategy):
     """Keeps weights, gradients, optimizer state and activations in 16 bits, with no fp32 copy. Lossy.
 
-    Each update is computed in fp32, piece by piece, and rounded back stochastically. Buffers, and the
+    Each update is computed in fp32, in row chunks, and rounded back stochastically. Buffers, and the
     weights of layers that keep running statistics, stay as they are. The cast is not undone on exit.
 
     Args:
@@ -97,28 +94,23 @@ class Half(Strategy):
     """
 
     _nesting = Nesting.CASTS
+    exact = False
     dtype: torch.dtype = torch.float16
 
     def __post_init__(self) -> None:
         _require_half_dtype(self.dtype)
 
-    @property
-    def exact(self) -> bool:
-        return False
-
     def hooks(self, context: Context) -> Hooks:
         model, rounder = context.model, StochasticRounder()
-        update, weights = update_part(self, context, narrower=rounder), _weights_to_cast(model)
+        update = update_part(self, context.optimizer, context.device, half_rounder=rounder)
+        weights = _weights_to_cast(model)
         self._check_range(weights)
         return InternalHooks(
-            row_layers=self._sparing_scratch(context),
+            row_layers=self._row_layers(context),
             cast_weights=partial(self._cast_weights, list(weights.values())),
-            # Reconciles the fp32 tensors that a model makes for itself, such as rotary embeddings.
+            # This reconciles the fp32 tensors that a model makes for itself, such as rotary embeddings.
             autocast=self.dtype,
-            wrap={
-                **self._layer_casts(context, set(weights.values())),
-                model: self._input_cast(model),
-            },
+            wrap=self._input_casts(model, set(weights.values())),
             loss_scale=_HALF_SCALE if self.dtype == torch.float16 else None,
             update=update,
             state=rounder,
@@ -148,51 +140,42 @@ class Half(Strategy):
             if gradient is not None:
                 weight.grad = gradient.to(self.dtype)
 
-    def _cast(self, value: Any) -> Any:
-        return map_tensors(
-            lambda tensor: tensor.to(self.dtype) if tensor.is_floating_point() else tensor, value
-        )
-
-    def _input_cast(self, model: nn.Module) -> Wrapper:
-        """Targets that pass through the model on their way to its loss keep their precision."""
-        names = list(inspect.signature(model.forward).parameters)
-        skipped = {index for index, name in enumerate(names) if index and name in _TARGET_NAMES}
-
-        def cast_inputs(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            return call(
-                *(value if index in skipped else self._cast(value) for index, value in enumerate(args)),
-                **{
-                    name: value if name in _TARGET_NAMES else self._cast(value)
-                    for name, value in kwargs.items()
-                },
-            )
-
-        return cast_inputs
-
-    def _sparing_scratch(self, context: Context) -> list[nn.Linear]:
-        """Where bf16 is emulated, a large weight's gradient is formed a few rows at a time."""
-        is_emulated = context.device.type == "cpu" and self.dtype == torch.bfloat16 and cpu_emulates_bf16()
-        if not is_emulated or has_compiled_parts(context.model):  # It would cut a compiled graph.
-            return []
-        return large_layers(context.model, 2 * LARGEST_EMULATED)
-
-    def _layer_casts(self, context: Context, weights: set[nn.Parameter]) -> dict[nn.Module, Wrapper]:
+    def _input_casts(self, model: nn.Module, weights: set[nn.Parameter]) -> dict[nn.Module, Wrapper]:
         """Autocast leaves some layers with mismatched dtypes, and runs norms in fp32 on a GPU."""
-
-        def cast(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            return call(*self._cast(args), **self._cast(kwargs))
-
-        def cast_norm(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
-            with torch.autocast(next(tensors_in((args, kwargs))).device.type, self.dtype, enabled=False):
-                return cast(call, *args, **kwargs)
-
-        return {
-            module: cast_norm if type(module) in _NORMS else cast
-            for module in context.model.modules()
+        layers: dict[nn.Module, Wrapper] = {
+            module: self._call_norm if type(module) in _NORMS else partial(self._call_cast, ())
+            for module in model.modules()
             if not isinstance(module, _CAST_BY_AUTOCAST)
             and next(module.children(), None) is None
             and not weights.isdisjoint(module.parameters())
         }
+        # Targets that pass through the model on their way to its loss keep their precision.
+        names = inspect.signature(model.forward).parameters
+        positions = [index for index, name in enumerate(names) if index and name in _TARGET_NAMES]
+        return {**layers, model: partial(self._call_cast, (*_TARGET_NAMES, *positions))}
+
+    def _call_cast(self, skipped: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Cast the arguments, apart from those whose name or position is in `skipped`."""
+
+        def cast(key: int | str, value: Any) -> Any:
+            return value if key in skipped else map_tensors(self._cast, value)
+
+        cast_args = [cast(index, value) for index, value in enumerate(args)]
+        return call(*cast_args, **{name: cast(name, value) for name, value in kwargs.items()})
+
+    def _call_norm(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(next(tensors_in((args, kwargs))).device.type, self.dtype, enabled=False):
+            return self._call_cast((), call, *args, **kwargs)
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+    def _row_layers(self, context: Context) -> list[nn.Linear]:
+        """Where bf16 is emulated, row chunks of a large weight's gradient need less scratch memory."""
+        is_emulated = context.device.type == "cpu" and self.dtype == torch.bfloat16 and cpu_emulates_bf16()
+        if not is_emulated or has_compiled_parts(context.model):  # It would cut a compiled graph.
+            return []
+        return large_layers(context.model, 2 * LARGEST_EMULATED)
 
 
 def _weights_to_cast(model: nn.Module) -> dict[str, nn.Parameter]:

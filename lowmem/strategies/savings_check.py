@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,9 +17,10 @@ from lowmem.base.findings import NoSaving, warn
 from lowmem.base.nested import tensors_in
 from lowmem.base.sizes import format_size
 from lowmem.base.tensors import size_in_bytes, storage_of
+from lowmem.chunked_update.optimizer_traits import moments
 from lowmem.core.strategy import Context, Strategy
 from lowmem.model.patching import Wrapper
-from lowmem.saved_tensors.slots import SavedSlot
+from lowmem.saved_tensors.packing import SavedSlot
 
 WORTHWHILE_SHARE = 0.05
 LARGEST_GRAPH_SHARE = 0.75  # Nothing is freed inside a compiled graph, so one that holds more sets the peak.
@@ -95,15 +96,16 @@ class SavingsCheck:
             complain, lambda: self._context.in_step and not torch.compiler.is_compiling()
         )
 
-    def of_optimizer_state(self, moments: Sized | None) -> Wrapper | None:
-        """`moments` is None where the optimizer's state is unknown."""
-        if moments is None:
+    def of_optimizer_state(self) -> Wrapper | None:
+        """None where the optimizer's state is unknown."""
+        optimizer = self._context.optimizer
+        if optimizer is None or (known := moments(optimizer)) is None:
             return None
-        if not len(moments):
+        if not known:
             return self.known_in_advance(
                 "this optimizer keeps no state of the weights' size. Remove the strategy."
             )
-        return self.of_weight_copies("optimizer state", len(moments))
+        return self.of_weight_copies("optimizer state", len(known))
 
     def weights_dominate(self, freed: int) -> str | None:
         """The complaint, if freeing this many bytes of activations is not worthwhile."""
@@ -120,8 +122,8 @@ class SavingsCheck:
         """Those of the weights, their gradients and their optimizer state."""
         optimizer, weights = self._context.optimizer, self._context.model.parameters()
         settings = optimizer.defaults if optimizer is not None else {}
-        moments = 2 if "betas" in settings else int(bool(settings.get("momentum")))
-        return sum(size_in_bytes(weight) * (2 + moments if weight.requires_grad else 1) for weight in weights)
+        state = 2 if "betas" in settings else int(bool(settings.get("momentum")))
+        return sum(size_in_bytes(weight) * (2 + state if weight.requires_grad else 1) for weight in weights)
 
 
 class PackingCheck(SavingsCheck):

@@ -8,13 +8,13 @@ from torch.utils.checkpoint import checkpoint
 import lowmem
 from lowmem._torch import saved_tensors, shape_rules
 from lowmem.base import graph
-from lowmem.saved_tensors import walking_chain
+from lowmem.saved_tensors import pack_chain
 from tests.support import assert_trains_as_plain, labelled, mlp, tiny_model, training_peak
 
 
 @pytest.fixture(autouse=True)
 def as_on_an_older_torch(monkeypatch):
-    monkeypatch.setattr(walking_chain, "_HAS_NODE_HOOK", False)
+    monkeypatch.setattr(pack_chain, "_HAS_NODE_HOOK", False)
     monkeypatch.setattr(saved_tensors, "_TORCH_SHOWS", False)
 
 

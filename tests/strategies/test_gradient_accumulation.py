@@ -112,7 +112,7 @@ def test_steps_equal_the_joined_batches_with_a_ragged_last_window(labels, steps,
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5"])
-def test_language_models_with_a_fully_masked_piece(name):
+def test_language_models_with_a_fully_masked_micro_batch(name):
     model, batch, forward_fn = architectures.build(name)
     batch["labels"][1] = -100
     batch["labels"][2, 0] = -100  # A causal model never predicts the first label.
@@ -148,7 +148,7 @@ def test_weight_fn_serves_a_loss_that_cannot_be_read():
     forward_fn, batch = as_forward(lambda m, o, t: OpaqueLoss.apply(o, t)), masked_batch(UNEVEN)
     with pytest.warns(lowmem.LowmemWarning, match="weight_fn"):
         train(mlp().double(), [GradientAccumulation(micro_batch_size=4)], [batch], forward_fn)
-    strategy = GradientAccumulation(micro_batch_size=4, weight_fn=lambda piece: (piece[1] >= 0).sum())
+    strategy = GradientAccumulation(micro_batch_size=4, weight_fn=lambda batch: (batch[1] >= 0).sum())
     assert_trains_as_plain(mlp().double(), [strategy], [batch], forward_fn, 1e-10)
 
 
@@ -247,7 +247,7 @@ COUPLED = {
 
 
 @pytest.mark.parametrize("loss", COUPLED)
-def test_a_loss_that_pieces_cannot_match_warns_once_and_names_the_alternative(loss):
+def test_a_loss_that_micro_batches_cannot_match_warns_once_and_names_the_alternative(loss):
     batches = [masked_batch([1, 2, 3, 3, -100, 1, 0, -100])] * 3
     with pytest.warns(lowmem.LowmemWarning, match="CheckpointSequential") as caught:
         train(mlp().double(), [GradientAccumulation(micro_batch_size=4)], batches, as_forward(COUPLED[loss]))
@@ -274,7 +274,7 @@ def test_a_fully_masked_batch_makes_no_update():
     assert_same_state(model, before)
 
 
-def test_warns_when_the_batch_fits_in_one_piece():
+def test_warns_when_the_batch_fits_in_one_micro_batch():
     with pytest.warns(lowmem.LowmemWarning, match="saves nothing"):
         train(mlp(), [GradientAccumulation(micro_batch_size=64)], [labelled(12)])
     train(mlp(), [GradientAccumulation(micro_batch_size=8)], [labelled(12), labelled(3)])
@@ -298,8 +298,8 @@ def test_bad_arguments(arguments):
 @pytest.mark.parametrize(
     "arguments",
     [
-        {"weight_fn": lambda piece: -1},
-        {"weight_fn": lambda piece: piece[1]},
+        {"weight_fn": lambda batch: -1},
+        {"weight_fn": lambda batch: batch[1]},
         {"split_fn": lambda batch, size: []},
     ],
 )

@@ -316,9 +316,9 @@ def test_half_leaves_the_random_stream_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_many_pieces_summed_in_bf16_warn():
+def test_many_micro_batches_summed_in_bf16_warn():
     strategies = [Half(torch.bfloat16), GradientAccumulation(micro_batch_size=1)]
-    with pytest.warns(lowmem.LowmemWarning, match="64 pieces are summed into torch.bfloat16"):
+    with pytest.warns(lowmem.LowmemWarning, match="64 micro-batches are summed into torch.bfloat16"):
         train(mlp(depth=1), strategies, [labelled(64)])
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -18,6 +17,7 @@ _POOLED_DIMS = {
     **{f"{kind}MaxPool{dims}D": dims for kind in ("Adaptive", "Fractional") for dims in (2, 3)},
 }
 _ALONG_A_DIM = ("Max", "Min", "Sort", "Topk", "Kthvalue", "Median", "Mode")
+_WINDOW_SETTINGS = ("kernel_size", "stride", "padding", "dilation")
 _OUTSIDE = 255
 
 
@@ -46,17 +46,21 @@ def _narrowed(tensor: Tensor, count: int, keep: Keep) -> Restore | None:
     return None
 
 
-@dataclass(frozen=True)
 class _Windows:
     """The windows of a max-pool. An index is its window's first position plus one of a few steps."""
 
-    counts: Sequence[int]
-    kernel: Sequence[int]
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
-    pitch: Sequence[int]  # How far the index moves with one input element.
-    inner: int  # The elements that are stored between one window and the next: channels, if they come last.
+    def __init__(self, use: Use) -> None:
+        dims, settings = _WINDOWED[use.operation.kind], use.operation.settings
+        image, self.counts = use.operation.shapes["self"][-dims:], use.shape[-dims:]
+        given = [settings[name] or settings["kernel_size"] for name in _WINDOW_SETTINGS]
+        self.kernel, self.stride, self.padding, self.dilation = (
+            list(each) * dims if len(each) == 1 else list(each) for each in given
+        )
+        # How far the index moves with one input element, along each dimension.
+        self.pitch = [math.prod(image[dim + 1 :]) for dim in range(dims)]
+        # The elements that are stored between one window and the next: channels, if they come last.
+        strides = zip(use.stride[-dims:], self.counts, strict=True)
+        self.inner = min((step for step, size in strides if size > 1), default=1)
 
     def firsts(self, device: torch.device) -> Tensor:
         return self._grid(self.counts, self.stride, device)[:, None] - self._flat(self.padding)
@@ -69,6 +73,7 @@ class _Windows:
         return self._flat([(size - 1) * gap for size, gap in zip(self.kernel, self.dilation, strict=True)])
 
     def planes(self, flat: Tensor) -> Tensor:
+        """A view of the flat indices as (planes, windows, inner)."""
         return flat.view(-1, math.prod(self.counts), self.inner)
 
     def _flat(self, position: Sequence[int]) -> int:
@@ -81,23 +86,8 @@ class _Windows:
         return grid.flatten()
 
 
-def _windows_of(use: Use) -> _Windows:
-    dims, settings = _WINDOWED[use.operation.kind], use.operation.settings
-    image = use.operation.shapes["self"][-dims:]
-
-    def each_dim(name: str) -> list[int]:
-        given = list(settings[name] or settings["kernel_size"])
-        return given * dims if len(given) == 1 else given
-
-    counts = use.shape[-dims:]
-    inner = min((step for step, size in zip(use.stride[-dims:], counts, strict=True) if size > 1), default=1)
-    pitch = [math.prod(image[dim + 1 :]) for dim in range(dims)]
-    kernel, stride, padding, dilation = map(each_dim, ("kernel_size", "stride", "padding", "dilation"))
-    return _Windows(counts, kernel, stride, padding, dilation, pitch, inner)
-
-
 def _by_window(tensor: Tensor, use: Use, keep: Keep) -> Restore | None:
-    windows = _windows_of(use)
+    windows = _Windows(use)
     if math.prod(windows.kernel) > _OUTSIDE or len(tensor) % (math.prod(windows.counts) * windows.inner):
         return None
     steps, before = windows.steps(tensor.device), windows.firsts(tensor.device) - 1

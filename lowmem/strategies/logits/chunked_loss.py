@@ -19,7 +19,7 @@ from lowmem._torch.compiling import never_compiled
 from lowmem._torch.modes import FakeTensor
 from lowmem._torch.tensors import is_weight
 from lowmem.base.nested import map_tensors
-from lowmem.chunked_update.row_linear import weight_by_rows
+from lowmem.chunked_update.row_linear import InPlaceOfLinear, weight_by_rows
 from lowmem.core import deferred
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
 from lowmem.errors import ConfigError, require_count
@@ -172,7 +172,7 @@ class _OutputLayers:
         """`row_layer` is the layer itself if another strategy forms its weight's gradient in row chunks."""
         by_rows = None if row_layer is None else weight_by_rows(row_layer)
         # A subclass, a parametrization or another strategy may have its own way to the product.
-        with _InPlaceOfLinear(partial(self._linear, by_rows=by_rows)):
+        with InPlaceOfLinear(partial(self._linear, by_rows=by_rows)):
             return call(*args, **kwargs)
 
     def _linear(
@@ -222,17 +222,6 @@ class _OutputLayers:
 
     def _rows_per_chunk(self, hidden: Tensor, weight: Tensor) -> int:
         return rows_per_chunk(self._chunk_size, math.prod(hidden.shape[:-1]), len(weight))
-
-
-class _InPlaceOfLinear(TorchFunctionMode):
-    """Sends a layer's call of `F.linear` to another function."""
-
-    def __init__(self, linear: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self._linear = linear
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._linear if func is F.linear else func)(*args, **(kwargs or {}))
 
 
 class _InPlaceOfTableProducts(TorchFunctionMode):

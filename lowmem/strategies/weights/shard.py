@@ -1,3 +1,5 @@
+"""Shard: divides the parameters among the processes."""
+
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +29,6 @@ from lowmem.strategies.logits.heads import find_heads
 from lowmem.strategies.savings_check import SavingsCheck
 
 _WITH_WHOLE_WEIGHTS = "_lowmem_with_whole_weights"
-_in_forward_fn: set[nn.Module] = set()
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,8 +127,19 @@ def _shard(context: Context, recomputed: set[nn.Module]) -> None:
         if len(set(map(is_sharded, group["params"]))) > 1:  # No kernel takes both kinds of tensor at once.
             group.update({name: False for name in ("foreach", "fused") if name in group})
     reduce_unused_too(model)
-    model.register_forward_hook(_reshard_without_backward)
-    vars(model)[_WITH_WHOLE_WEIGHTS] = MethodType(lambda _, call: (watch(), call())[1], model)
+    # A forward_fn may use the parameters without calling the model, or after it, so they stay whole for it.
+    running: list[object] = []
+
+    def with_whole_weights(_: nn.Module, call: Callable[[], Any]) -> Any:
+        watch()
+        running.append(call)
+        try:
+            return call()
+        finally:
+            running.pop()
+
+    model.register_forward_hook(observer(lambda root, *_: None if running else _reshard_if_no_backward(root)))
+    vars(model)[_WITH_WHOLE_WEIGHTS] = MethodType(with_whole_weights, model)
     register_fsdp_forward_method(model, _WITH_WHOLE_WEIGHTS)
 
 
@@ -167,19 +179,14 @@ def _note_use(shard: Tensor, gathered: Tensor) -> None:
 def _forward(model: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not (args and args[0] is model):
         return call(*args, **kwargs)
-    _in_forward_fn.add(model)  # It may use the weights without calling the model itself.
-    try:
-        output = getattr(model, _WITH_WHOLE_WEIGHTS)(partial(call, *args, **kwargs))
-    finally:
-        _in_forward_fn.discard(model)
-    _reshard_without_backward(model)
+    output = getattr(model, _WITH_WHOLE_WEIGHTS)(partial(call, *args, **kwargs))
+    _reshard_if_no_backward(model)
     return output
 
 
-@observer
-def _reshard_without_backward(model: Any, *_: Any) -> None:
+def _reshard_if_no_backward(model: Any) -> None:
     """FSDP keeps the outermost weights whole for a backward that will not come."""
-    if not (torch.is_grad_enabled() or model in _in_forward_fn or deferred.are_expected()):
+    if not (torch.is_grad_enabled() or deferred.are_expected()):
         model.reshard()
 
 

@@ -40,7 +40,7 @@ OPTIMIZERS = {
 
 
 def wide(width=300):
-    """Its middle layer is updated in several pieces."""
+    """Its middle layer is updated in several row chunks."""
     return mlp(2, width).double()
 
 

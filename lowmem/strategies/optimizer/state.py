@@ -1,11 +1,42 @@
+"""OffloadOptimizer and QuantizeOptimizer: keep optimizer state off the device, or in 8 bits."""
+
 from dataclasses import dataclass
 
 from lowmem.chunked_update.optimizer_traits import moments
-from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
+from lowmem.chunked_update.update import update_part
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
 from lowmem.errors import ConfigError, ConflictError
+from lowmem.storage.files import Directory, check_directory
 from lowmem.storage.rounding import StochasticRounder
-from lowmem.strategies.optimizer.checks import require_subsets, update_part
+from lowmem.storage.store import open_store
 from lowmem.strategies.savings_check import SavingsCheck
+
+
+@dataclass(frozen=True, repr=False)
+class OffloadOptimizer(Strategy):
+    """Keeps optimizer state off the device, and brings it back a few rows at a time. Exact.
+
+    The state stays offloaded on exit.
+
+    Args:
+        directory: Keep it in files on this folder's disk. By default it is in pinned host memory for a
+            CUDA device, and otherwise in temporary files.
+    """
+
+    _nesting = Nesting.OPTIMIZER_STATE
+    directory: Directory = None
+
+    def __post_init__(self) -> None:
+        check_directory(self.directory)
+
+    def hooks(self, context: Context) -> Hooks:
+        store = open_store(context.device, self.directory, "OffloadOptimizer")
+        return InternalHooks(
+            update=update_part(self, context.optimizer, context.device, store=store),
+            around_forward=SavingsCheck(self, context).of_optimizer_state(),
+            on_exit=store.arena.close,
+            excludes={"shard": "sharded state cannot leave its device"},
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,6 +50,7 @@ class QuantizeOptimizer(Strategy):
     """
 
     _nesting = Nesting.OPTIMIZER_STATE
+    exact = False
     bits: int = 8
 
     def __post_init__(self) -> None:
@@ -28,15 +60,10 @@ class QuantizeOptimizer(Strategy):
                 "OffloadOptimizer() to save the rest."
             )
 
-    @property
-    def exact(self) -> bool:
-        return False
-
     def hooks(self, context: Context) -> Hooks:
-        require_subsets(self, context)
         optimizer, rounder = context.optimizer, StochasticRounder(stream=1)
-        known = None if optimizer is None else moments(optimizer)
-        if optimizer is not None and known is None:
+        update = update_part(self, optimizer, context.device, quantizer=rounder)
+        if optimizer is not None and moments(optimizer) is None:
             raise ConflictError(
                 f"{self!r} cannot read the state of {type(optimizer).__name__}, which may pack it already. "
                 "Use a plain optimizer such as torch.optim.AdamW, or remove the strategy."
@@ -47,8 +74,8 @@ class QuantizeOptimizer(Strategy):
                 "give a negative variance. Use centered=False, or OffloadOptimizer()."
             )
         return Hooks(
-            update=update_part(self, context, quantizer=rounder),
+            update=update,
             state=rounder,
-            around_forward=SavingsCheck(self, context).of_optimizer_state(known),
+            around_forward=SavingsCheck(self, context).of_optimizer_state(),
             excludes={"shard": "blocks of 8-bit state cannot be divided among processes"},
         )

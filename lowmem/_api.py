@@ -20,10 +20,8 @@ from lowmem.strategies.optimizer.step_in_backward import StepInBackward
 from lowmem.strategies.precision import Autocast, Half
 from lowmem.strategies.tiles.checkpoint_tiles import CheckpointTiles
 from lowmem.strategies.weights.shard import Shard
-from lowmem.training.callbacks import Callback, EarlyStopping, SaveBest
+from lowmem.training.callbacks import Callback, EarlyStopping, LogTo, SaveBest, SaveState
 from lowmem.training.history import History
-from lowmem.training.log_to import LogTo
-from lowmem.training.save_state import SaveState
 from lowmem.training.saving.weights import load_weights, save_weights
 from lowmem.training.trainer import Trainer
 

@@ -1,27 +1,33 @@
-"""Runs a parsed command line."""
+"""Runs a parsed command line. Strategies are written as Python there, and that text is never evaluated."""
 
+import ast
+import difflib
 import json
+import re
 import sys
 import warnings
 from argparse import Namespace
 from contextlib import redirect_stdout
 from typing import Any
 
+import torch
+
+import lowmem
 from lowmem.base.display import check_plot_path
 from lowmem.base.sizes import parse_size
 from lowmem.cli.sources import load
-from lowmem.cli.strategy_code import parse_named, parse_strategies
-from lowmem.errors import LowmemWarning
+from lowmem.core.strategy import Strategy
+from lowmem.errors import ConfigError, LowmemWarning
 from lowmem.planning.budgets import parse_budget
-from lowmem.planning.planner import plan
-from lowmem.reports.comparison import compare
-from lowmem.reports.profiling import estimate, profile
 
 _DEFAULT_SETS = ["CheckpointSequential()", "Autocast()", "CheckpointSequential(), Autocast()"]
+_DTYPES = {"bfloat16": torch.bfloat16, "bf16": torch.bfloat16}
+_DTYPES |= {"float16": torch.float16, "fp16": torch.float16, "half": torch.float16}
+_EXAMPLE = "Write them as in Python, like \"CheckpointBlocks('layer1.*'), Autocast(torch.bfloat16)\"."
 
 
 def run(options: Namespace) -> str:
-    """What to print."""
+    """Return the text to print."""
     if options.plot is not None:
         check_plot_path(options.plot)
     # A model's own prints must not end up inside the JSON.
@@ -35,45 +41,70 @@ def run(options: Namespace) -> str:
                 show(message, category, *where)
 
         warnings.showwarning = show_briefly  # type: ignore[assignment]
-        return {"compare": _compare, "plan": _plan}.get(options.command, _report)(options)
+        size = None if options.fit is None else parse_size(options.fit)
+        result = _compare(options) if options.command == "compare" else _examine(options)
+        if options.plot is not None:
+            result.plot(options.plot)
+        largest = {} if size is None else {"largest_batch": result.largest_batch(size)}
+        if options.json:
+            return json.dumps(result.to_dict() | largest)
+        notes = (f"The largest batch that fits in {options.fit} is {count:,}." for count in largest.values())
+        return "\n\n".join([str(result), *notes])
 
 
-def _compare(options: Namespace) -> str:
+def _compare(options: Namespace) -> Any:
     sets = dict(map(parse_named, options.strategies or _DEFAULT_SETS))
-    job = load(options, on_meta=False)
-    job.pop("strategies", None)
-    comparison = compare(strategies=sets if [] in sets.values() else {"plain": [], **sets}, **job)
-    if options.plot is not None:
-        comparison.plot(options.plot)
-    return json.dumps(comparison.to_dict()) if options.json else str(comparison)
+    given: dict[str, Any] = {"strategies": sets if [] in sets.values() else {"plain": [], **sets}}
+    return lowmem.compare(**load(options) | given)
 
 
-def _plan(options: Namespace) -> str:
-    strategies = [strategy for code in options.strategies for strategy in parse_strategies(code)]
-    budget, job = parse_budget(options.budget), load(options, on_meta=False)
+def _examine(options: Namespace) -> Any:
+    """Call `profile`, `estimate` or `plan`. The command line overrides what the model's file gives."""
+    given: dict[str, Any] = {"inference": True} if options.inference else {}
     if options.strategies:
-        job["strategies"] = strategies
-    found = plan(budget=budget, lossy=options.lossy, **job)
-    if options.plot is not None:
-        found.plot(options.plot)
-    return json.dumps(found.to_dict()) if options.json else str(found)
+        given["strategies"] = [each for code in options.strategies for each in parse_strategies(code)]
+    if options.command == "plan":
+        given |= {"budget": parse_budget(options.budget), "lossy": options.lossy}
+    return getattr(lowmem, options.command)(**load(options) | given)
 
 
-def _report(options: Namespace) -> str:
-    strategies = [strategy for code in options.strategies for strategy in parse_strategies(code)]
-    fit = getattr(options, "fit", None)
-    size = None if fit is None else parse_size(fit)
-    job = load(options, on_meta=options.command == "estimate")
-    if options.strategies:
-        job["strategies"] = strategies
-    if options.inference:
-        job["inference"] = True
-    report = (estimate if options.command == "estimate" else profile)(**job)
-    if options.plot is not None:
-        report.plot(options.plot)
-    largest = {} if size is None else {"largest_batch": report.largest_batch(size)}
-    if options.json:
-        return json.dumps(report.to_dict() | largest)
-    return "\n\n".join(
-        [str(report), *(f"The largest batch that fits in {fit} is {n:,}." for n in largest.values())]
-    )
+def parse_named(text: str) -> tuple[str, list[Strategy]]:
+    """Read `name=code`, or code that is its own name."""
+    match = re.fullmatch(r"([^=(\[]+)=(.*)", text, re.DOTALL)
+    name, code = (match[1].strip(), match[2]) if match else (text.strip() or "plain", text)
+    return name, parse_strategies(code)
+
+
+def parse_strategies(code: str) -> list[Strategy]:
+    code = code.strip().removeprefix("strategies=")  # A line of advice can be pasted whole.
+    try:
+        tree = ast.parse(code or "[]", mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise ConfigError(f"Cannot read the strategies {code!r}. {_EXAMPLE}") from None
+    return [_strategy(node) for node in (tree.elts if isinstance(tree, ast.List | ast.Tuple) else [tree])]
+
+
+def _strategy(node: ast.expr) -> Strategy:
+    call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
+    known = [name for name in lowmem.__all__ if Strategy in getattr(getattr(lowmem, name), "__bases__", ())]
+    if (name := ast.unparse(call.func).removeprefix("lowmem.")) not in known:
+        choices = difflib.get_close_matches(name, known, n=2) or sorted(known)
+        raise ConfigError(f"{name!r} is not a strategy. Use {' or '.join(choices)}.")
+    args = [_value(each) for each in call.args]
+    kwargs = {str(each.arg): _value(each.value) for each in call.keywords}
+    try:
+        return getattr(lowmem, name)(*args, **kwargs)
+    except TypeError as error:
+        raise ConfigError(f"Cannot build {ast.unparse(node)}: {error}. {_EXAMPLE}") from None
+
+
+def _value(node: ast.expr) -> Any:
+    text = ast.unparse(node)
+    if (dtype := _DTYPES.get(text.removeprefix("torch."))) is not None:
+        return dtype
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError):
+        raise ConfigError(
+            f"{text!r} is not a number, string, list or 16-bit dtype, and code is not run. {_EXAMPLE}"
+        ) from None

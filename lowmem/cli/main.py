@@ -22,6 +22,8 @@ _COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors take one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"lowmem: {message}. See `{self.prog} --help`.\n")
 
@@ -38,6 +40,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="lowmem", description="See what fills a model's memory, and what would help.")
+    parser.set_defaults(inference=False, fit=None)  # Only some commands have these.
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(

@@ -1,7 +1,6 @@
 """What a run has logged."""
 
-from collections import defaultdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from lowmem.base.devices import LateRead
 from lowmem.base.display import PlotPath, literal, new_figure, saved_to
 from lowmem.step.step import Update
+from lowmem.training.saving.format import SavedHistory
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -16,106 +16,97 @@ if TYPE_CHECKING:
 _MOST_UNREAD = 512
 
 
-class _Logged(NamedTuple):
+class _UnreadUpdate(NamedTuple):
+    """An update's loss and scalars, which may still be on their way from the device."""
+
     samples: int
     values: dict[str, LateRead | float]
 
 
-class History:
-    """The losses of a run, over all calls of `fit`.
-
-    Values are sent to the host in the background, so that logging neither makes a step wait nor fills a GPU.
-    """
+class RunLog:
+    """Collects a run's figures. They reach the host in the background, so no step waits for them."""
 
     def __init__(self) -> None:
-        self._losses: list[float] = []
-        self._epochs: list[dict[str, float]] = []
-        self._epoch_ends: list[int] = []  # How many updates had been made.
-        self._unread: list[_Logged | dict[str, float]] = []  # A dict marks the end of an epoch.
-        self._sums: defaultdict[str, list[float]] = defaultdict(_zero_sum_and_count)
+        self.losses: list[float] = []
+        self.epochs: list[dict[str, float]] = []
+        self.epoch_ends: list[int] = []  # How many updates had been made when each epoch ended.
+        self._sums: dict[str, list[float]] = {}  # Each figure's sum and its count of samples, in this epoch.
+        self._unread: list[_UnreadUpdate | dict[str, float]] = []  # A dict marks the end of an epoch.
 
-    @property
-    def losses(self) -> list[float]:
-        """One loss for each update."""
-        self._read()
-        return self._losses
-
-    @property
-    def epochs(self) -> list[dict[str, float]]:
-        """For each finished epoch: "loss", the loss's other scalars, any "val_..." and "seconds"."""
-        self._read()
-        return self._epochs
-
-    def plot(self, path: PlotPath = None) -> "Figure":
-        """The losses, above a panel for each other figure. It is saved if `path` is given, as PNG or SVG."""
-        return _plot_history(self.losses, self.epochs, self._epoch_ends, path)
-
-    def __repr__(self) -> str:
-        last = f", last loss {self.losses[-1]:.4g}" if self.losses else ""
-        return f"<History of {len(self.losses)} updates in {len(self.epochs)} epochs{last}>"
-
-    def _add(self, entry: Update | dict[str, float]) -> None:
-        if isinstance(entry, Update):
-            values = {"loss": entry.loss, **entry.scalars}.items()
-            sent = {name: LateRead(each) if isinstance(each, Tensor) else each for name, each in values}
-            self._unread.append(_Logged(entry.samples, sent))
-        else:
-            self._unread.append(entry)
+    def add_update(self, update: Update) -> None:
+        values = {"loss": update.loss, **update.scalars}.items()
+        sent = {name: LateRead(each) if isinstance(each, Tensor) else each for name, each in values}
+        self._unread.append(_UnreadUpdate(update.samples, sent))
         if len(self._unread) >= _MOST_UNREAD:
-            self._read()
+            self.read()
 
-    def _read(self) -> None:
+    def end_epoch(self, figures: dict[str, float]) -> None:
+        self._unread.append(figures)
+
+    def read(self) -> "RunLog":
+        """Bring the lists up to date, which waits for the device."""
         for entry in self._unread:
-            if isinstance(entry, _Logged):
+            if isinstance(entry, _UnreadUpdate):
                 logged = {
                     name: float(each.value() if isinstance(each, LateRead) else each)
                     for name, each in entry.values.items()
                 }
-                self._losses.append(logged["loss"])
+                self.losses.append(logged["loss"])
                 for name, value in logged.items():
-                    self._sums[name][0] += value * entry.samples
-                    self._sums[name][1] += entry.samples
+                    total, samples = self._sums.get(name, (0.0, 0.0))
+                    self._sums[name] = [total + value * entry.samples, samples + entry.samples]
             else:
                 means = {name: total / samples for name, (total, samples) in self._sums.items()}
-                self._epochs.append({"loss": float("nan"), **means, **entry})
-                self._epoch_ends.append(len(self._losses))
-                self._sums.clear()
+                self.epochs.append({"loss": float("nan"), **means, **entry})
+                self.epoch_ends.append(len(self.losses))
+                self._sums = {}
         self._unread.clear()
+        return self
 
-    def _state_dict(self) -> dict[str, Any]:
-        return {
-            "losses": torch.tensor(self.losses, dtype=torch.float64, device="cpu"),
-            "epochs": self.epochs,
-            "epoch_ends": self._epoch_ends,
-            "sums": dict(self._sums),
-        }
+    def state_dict(self) -> SavedHistory:
+        losses = torch.tensor(self.read().losses, dtype=torch.float64, device="cpu")
+        return SavedHistory(losses=losses, epochs=self.epochs, epoch_ends=self.epoch_ends, sums=self._sums)
 
-    def _load_state_dict(self, state: dict[str, Any]) -> None:
-        self._losses, self._epochs = state["losses"].tolist(), state["epochs"]
-        self._epoch_ends, self._unread = state["epoch_ends"], []
-        self._sums = defaultdict(_zero_sum_and_count, state["sums"])
+    def load_state_dict(self, state: SavedHistory) -> None:
+        self.losses, self.epochs = state["losses"].tolist(), state["epochs"]
+        self.epoch_ends, self._sums, self._unread = state["epoch_ends"], state["sums"], []
 
 
-def _zero_sum_and_count() -> list[float]:
-    return [0.0, 0.0]
+class History:
+    """The losses of a run, over all calls of `fit`."""
 
+    def __init__(self, log: RunLog | None = None) -> None:
+        self._log = log or RunLog()
 
-def _plot_history(
-    losses: list[float], epochs: list[dict[str, float]], ends: list[int], path: PlotPath
-) -> "Figure":
-    logged = [name.removeprefix("val_") for epoch in epochs for name in epoch if name != "seconds"]
-    names = list(dict.fromkeys(["loss", *logged]))
-    figure = new_figure(path, height=1 + 2.2 * len(names))
-    panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
-    panels[0].plot(
-        range(1, len(losses) + 1), losses, color="C0", alpha=0.3, linewidth=0.8, label="each update"
-    )
-    for name, axes in zip(names, panels, strict=True):
-        for key, label, colour in ((name, "training", "C0"), (f"val_{name}", "validation", "C1")):
-            if points := [(end, epoch[key]) for end, epoch in zip(ends, epochs, strict=True) if key in epoch]:
-                axes.plot(*zip(*points, strict=True), ".-", color=colour, label=label)
-        axes.set_ylabel(literal(name))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
-    panels[-1].set_xlabel("update")
-    return saved_to(figure, path)
+    @property
+    def losses(self) -> list[float]:
+        """One loss for each update."""
+        return self._log.read().losses
+
+    @property
+    def epochs(self) -> list[dict[str, float]]:
+        """For each finished epoch: "loss", the loss's other scalars, any "val_..." and "seconds"."""
+        return self._log.read().epochs
+
+    def plot(self, path: PlotPath = None) -> "Figure":
+        """Draw the losses, above a panel for each other figure. With `path`, save that as PNG or SVG."""
+        losses, epochs = self.losses, list(zip(self._log.epoch_ends, self.epochs, strict=True))
+        logged = [name.removeprefix("val_") for epoch in self.epochs for name in epoch if name != "seconds"]
+        names = list(dict.fromkeys(["loss", *logged]))
+        figure = new_figure(path, height=1 + 2.2 * len(names))
+        panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
+        updates = range(1, len(losses) + 1)
+        panels[0].plot(updates, losses, color="C0", alpha=0.3, linewidth=0.8, label="each update")
+        for name, axes in zip(names, panels, strict=True):
+            for key, label, colour in ((name, "training", "C0"), (f"val_{name}", "validation", "C1")):
+                if points := [(end, epoch[key]) for end, epoch in epochs if key in epoch]:
+                    axes.plot(*zip(*points, strict=True), ".-", color=colour, label=label)
+            axes.set_ylabel(literal(name))
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.legend(frameon=False)
+        panels[-1].set_xlabel("update")
+        return saved_to(figure, path)
+
+    def __repr__(self) -> str:
+        last = f", last loss {self.losses[-1]:.4g}" if self.losses else ""
+        return f"<History of {len(self.losses)} updates in {len(self.epochs)} epochs{last}>"

@@ -1,125 +1,210 @@
-"""One call of `fit`: epochs, updates, validation and callbacks, in that order of nesting."""
+"""One call of `fit`: its epochs and updates, validation, callbacks, and a stop on Ctrl-C or SIGTERM."""
 
+import os
+import signal
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lowmem.base.findings import warn
+from lowmem.core.claims import as_strategies
 from lowmem.errors import ConfigError
 from lowmem.training.budgeted_runner import BudgetedRunner
+from lowmem.training.callbacks import Event, SaveState, check_monitors, listen_for_updates
 from lowmem.training.data.data_sharding import END
 from lowmem.training.data.feed import Feed
-from lowmem.training.progress import Bar
+from lowmem.training.progress import ProgressBar, progress_bar
 from lowmem.training.run_state import RunState
 
-
-@dataclass(frozen=True)
-class Length:
-    """A run's totals, over all calls of `fit`."""
-
-    epochs: int | None
-    max_steps: int | None
-
-    def is_reached(self, run: RunState) -> bool:
-        return (self.epochs is not None and run.epoch >= self.epochs) or (
-            self.max_steps is not None and run.step >= self.max_steps
-        )
-
-    def is_over(self, run: RunState) -> bool:
-        """Asked before any training, so that it warns."""
-        if self.is_reached(run):
-            warn(
-                f"fit did nothing: the run is already at epoch {run.epoch} and update {run.step}, and "
-                "`epochs` and `max_steps` are totals over all calls. Pass a larger total to train on."
-            )
-        return self.is_reached(run)
-
-    def completed(self, run: RunState, feed: Feed) -> "Length":
-        if self.epochs is None and self.max_steps is None:
-            # An epoch that `max_steps` left with no batches to go is closed on the way.
-            return Length(run.epoch + (2 if feed.peek() is END else 1), None)
-        if self.epochs is not None and isinstance(feed.data, Iterator) and self.epochs > run.epoch + 1:
-            raise ConfigError(
-                "train_data is an iterator, which can be read only once, so it cannot fill several epochs. "
-                "Pass a DataLoader or a list."
-            )
-        return self
+if TYPE_CHECKING:
+    from lowmem.training.trainer import Trainer
 
 
 @dataclass
 class Loop:
-    """Attributes:
-    notify: Calls a method of every callback, by name.
-    is_watched: Whether any callback listens for updates.
-    should_stop: Is asked by all processes at the same points, and gives them the same answer.
-    """
+    """Trains a run until it has `epochs` epochs or `max_steps` updates, over all calls of `fit`."""
 
+    trainer: "Trainer"  # It is handed to the callbacks, and validates.
     run: RunState
-    feed: Feed
-    stepping: BudgetedRunner
-    length: Length
-    bar: Bar
-    epoch_scheduler: Any
-    validate: Callable[[], dict[str, float]]
-    notify: Callable[[str], None]
-    should_stop: Callable[[], bool]
-    is_watched: bool
+    val_data: Iterable[Any] | None
+    epochs: int | None
+    max_steps: int | None
+    progress: bool | None
     _clock: float = 0.0
 
-    def __call__(self) -> None:
-        while not (self.length.is_reached(self.run) or self.should_stop()):
-            self._clock = time.perf_counter()
-            if self._train_to_end_of_epoch():
-                self._end_epoch()
-
-    def _train_to_end_of_epoch(self) -> bool:
-        feed = self.feed
-        feed.peek()  # Its length is known once the epoch is open.
-        self.bar.start_epoch(self.run.epoch, feed.position, feed.length)
-        while feed.peek() is not END:
-            step_before = self.run.step
-            self.stepping.step(feed.peek())
-            feed.advance()
-            if self.is_watched or feed.may_read_the_run or self.run.step + 1 == self.length.max_steps:
-                self.stepping.confirm()  # Otherwise the next batch is loaded first, while the device works.
-            self.bar.advance(self.run.history)
-            self._after_any_update(step_before)
-            pausing = self.stepping.is_between_updates and (
-                self.length.is_reached(self.run) or self.should_stop()
+    def warn_if_done(self) -> bool:
+        if self._is_done():
+            warn(
+                f"fit did nothing: the run is already at epoch {self.run.epoch} and update {self.run.step}, "
+                "and `epochs` and `max_steps` are totals over all calls. Pass a larger total to train on."
             )
-            if pausing and not feed.is_used_up:
+        return self._is_done()
+
+    def fit(self, feed: Feed) -> None:
+        run, savers = self.run, [each for each in self.run.callbacks if isinstance(each, SaveState)]
+        applied = run.resolve(given := as_strategies(self.trainer.strategies))
+        # Bad data and a budget that is too small must show before the weights change for good.
+        if applied.changes_weights_for_good and feed.peek() is not END:
+            applied.step.micro_batches(feed.peek())
+            if not run.callbacks:  # One of them may yet load a later epoch.
+                self._check_repeatable(feed)
+        if not any(each.resume for each in savers):
+            self._plan_first_batch(feed)
+        (applied if run.plans is None else run.resolve(given)).prepare()
+        if self.val_data is None:
+            check_monitors(run.callbacks)
+        self._notify("on_fit_start")
+        if savers:
+            run.users_state()  # State that cannot be saved must show now, and not at the first save.
+        feed.epoch = run.epoch
+        if run.resume(feed):
+            self._notify("_on_resume")
+            if self._is_done() and feed.is_used_up:  # The save came just before the last validation.
+                self.epochs, self.max_steps = run.epoch + 1, None
+        if not self.warn_if_done():
+            self._check_repeatable(feed)
+            if self.epochs is None and self.max_steps is None:
+                # An epoch that `max_steps` left with no batches to go is closed on the way.
+                self.epochs = run.epoch + (2 if feed.peek() is END else 1)
+            self._plan_first_batch(feed)
+            self._train(feed)
+        self._notify("on_fit_end")
+
+    def _train(self, feed: Feed) -> None:
+        run = self.run
+        with (
+            BudgetedRunner(run, as_strategies(self.trainer.strategies)) as runner,
+            progress_bar(run.processes.is_main and self.progress, run.device, run.log) as bar,
+        ):
+            while not self._should_stop():
+                self._clock = time.perf_counter()
+                if self._train_to_end_of_epoch(feed, runner, bar):
+                    self._end_epoch(feed, bar)
+        runner.step.sync.share_buffers(running_averages=True)
+
+    def _train_to_end_of_epoch(self, feed: Feed, runner: BudgetedRunner, bar: ProgressBar | None) -> bool:
+        """Return False if it stopped before the end."""
+        run, is_watched = self.run, listen_for_updates(self.run.callbacks)
+        feed.peek()  # Its length is known once the epoch is open.
+        if bar:
+            bar.start_epoch(run.epoch, feed.position, feed.length)
+        while feed.peek() is not END:
+            step_before = run.step
+            runner.train_on(feed.peek())
+            feed.advance()
+            if is_watched or feed.may_read_the_run or run.step + 1 == self.max_steps:
+                run.confirm()  # Otherwise the next batch is loaded first, while the device works.
+            if bar:
+                bar.advance()
+            self._after_any_update(step_before)
+            if runner.step.is_between_updates and self._should_stop() and not feed.is_used_up:
                 return False
-        step_before = self.run.step
-        self.stepping.flush()
+        step_before = run.step
+        runner.flush()
         self._after_any_update(step_before)
         return True
 
     def _after_any_update(self, step_before: int) -> None:
         self._count_time()
         if self.run.step > step_before:
-            self.notify("on_update")
+            self._notify("on_update")
 
-    def _end_epoch(self) -> None:
-        run, scores = self.run, self.validate()
+    def _end_epoch(self, feed: Feed, bar: ProgressBar | None) -> None:
+        run, scores = self.run, {} if self.val_data is None else self.trainer.evaluate(self.val_data)
         self._count_time()
-        run.history._add(
-            {**{f"val_{name}": value for name, value in scores.items()}, "seconds": run.epoch_seconds}
-        )
+        figures = {f"val_{name}": value for name, value in scores.items()}
+        run.log.end_epoch({**figures, "seconds": run.epoch_seconds})
         run.epoch, run.epoch_seconds = run.epoch + 1, 0.0
-        self.feed.restart()
-        self.feed.epoch = run.epoch
-        if isinstance(self.epoch_scheduler, ReduceLROnPlateau):
+        feed.restart()
+        feed.epoch = run.epoch
+        if isinstance(run.scheduler, ReduceLROnPlateau):
             if "loss" not in scores:
                 raise ConfigError("ReduceLROnPlateau needs a validation loss. Return 'loss' from eval_fn.")
-            self.epoch_scheduler.step(scores["loss"])
-        elif self.epoch_scheduler is not None:
-            self.epoch_scheduler.step()
-        self.bar.end_epoch(run.epoch, run.history)
-        self.notify("on_epoch_end")
+            run.scheduler.step(scores["loss"])
+        elif run.scheduler is not run.setup.scheduler:
+            run.scheduler.step()
+        if bar:
+            bar.end_epoch(run.epoch)
+        self._notify("on_epoch_end")
 
     def _count_time(self) -> None:
         before, self._clock = self._clock, time.perf_counter()
         self.run.epoch_seconds += self._clock - before
+
+    def _notify(self, event: Event) -> None:
+        for callback in self.run.callbacks:
+            if (method := getattr(callback, event)) is not None:
+                method(self.trainer)
+
+    def _is_done(self) -> bool:
+        return (self.epochs is not None and self.run.epoch >= self.epochs) or (
+            self.max_steps is not None and self.run.step >= self.max_steps
+        )
+
+    def _should_stop(self) -> bool:
+        """All processes must ask at the same points, and they get the same answer."""
+        if self._is_done():
+            return True
+        requests = self.run.processes.exchange((self.run.stop_requested, self.run.interrupted))
+        if any(interrupted for _, interrupted in requests):
+            self.run.interrupted = True
+        return any(requested for requested, _ in requests)
+
+    def _check_repeatable(self, feed: Feed) -> None:
+        if self.epochs is not None and isinstance(feed.data, Iterator) and self.epochs > self.run.epoch + 1:
+            raise ConfigError(
+                "train_data is an iterator, which can be read only once, so it cannot fill several epochs. "
+                "Pass a DataLoader or a list."
+            )
+
+    def _plan_first_batch(self, feed: Feed) -> None:
+        plans, given = self.run.plans, as_strategies(self.trainer.strategies)
+        if plans is None or self.run.to_resume is not None or feed.peek() is END:
+            return
+        if not plans.is_ready_for(feed.peek(), given):
+            plans.choose(feed.peek())
+
+
+@contextmanager
+def stopping_on_signals(run: RunState) -> Iterator[None]:
+    """A second Ctrl-C acts at once. A handler of the user's own is called when the block has ended."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before: dict[int, Any] = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    before = {number: handler for number, handler in before.items() if handler not in (None, signal.SIG_IGN)}
+    received: list[int] = []
+    owner = os.getpid()
+
+    def handle(number: int, _: Any) -> None:
+        if (
+            os.getpid() != owner
+        ):  # This is a forked child. A loader's worker must outlive Ctrl-C by one update.
+            if number == signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+            return
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        if run.processes.is_main and not received:
+            with suppress(OSError):  # The signal may have interrupted a call of print.
+                os.write(2, b"\nlowmem: stopping after this update. Press Ctrl-C again to stop at once.\n")
+        received.append(number)
+        run.stop_requested = run.interrupted = True
+
+    try:
+        for number in before:
+            signal.signal(number, handle)
+        yield
+    finally:
+        for number, handler in before.items():
+            if signal.getsignal(number) is handle:
+                signal.signal(number, handler)
+    for number in dict.fromkeys(received):
+        if callable(before[number]) and before[number] is not signal.default_int_handler:
+            before[number](number, None)

@@ -1,8 +1,11 @@
-"""All that a run has come to, apart from its weights and its optimizer."""
+"""The state that a Trainer keeps from one call to the next, and how it is saved and loaded."""
 
 import uuid
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,39 +13,64 @@ import torch
 from lowmem.base.findings import warn
 from lowmem.base.nested import map_tensors
 from lowmem.base.randomness import RandomState, global_generators, reseed
-from lowmem.distributed.processes import Processes
+from lowmem.core.strategy import Strategy
+from lowmem.distributed.processes import ALONE, Processes
 from lowmem.errors import ConfigError
 from lowmem.model.snapshot import generators_of
+from lowmem.step.applied import AppliedStrategies
 from lowmem.step.setup import Setup
-from lowmem.training.callbacks import Callback
+from lowmem.step.step import Update
+from lowmem.training.callbacks import Callback, by_saved_name
 from lowmem.training.data.feed import Feed
-from lowmem.training.history import History
-from lowmem.training.saving.plain import as_plain
+from lowmem.training.history import RunLog
+from lowmem.training.plan_cache import PlanCache
+from lowmem.training.saving import disk, folder
+from lowmem.training.saving.format import SavedProcess, SavedRun
+from lowmem.training.saving.optimizer import check_optimizer, load_optimizer, split_optimizer
+from lowmem.training.saving.tensor_files import TensorWriter, as_plain, opened, write_state
+from lowmem.training.saving.weights import copy_into, prepare_loading, writer_for
+
+_MODULE_FILES = ("weights", "loss")  # There is one for each of `Setup.modules`.
 
 
+@dataclass
 class RunState:
-    """Attributes:
-    name: Tells this run's saves from those of other runs in the same directory.
-    runner: The runner's state between calls of `fit`.
-    """
+    """One training run: what it trains, and how far it has come."""
 
-    def __init__(self, setup: Setup, scheduler: Any, device: torch.device, processes: Processes) -> None:
-        self.setup, self._scheduler, self.device, self.processes = setup, scheduler, device, processes
-        self.name = uuid.uuid4().hex
-        self.history = History()
-        self.step = self.epoch = 0
-        self.epoch_seconds = 0.0
-        self.runner: dict[str, Any] | None = None
-        self.feed: Feed | None = None
-        self._awaiting_fit: dict[str, Any] | None = None  # This process's loaded generators and position.
+    setup: Setup
+    scheduler: Any  # `setup` holds it too if it steps after each update.
+    callbacks: list[Callback]
+    device: torch.device
+    processes: Processes
+    plans: PlanCache | None  # It is None without a budget.
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    log: RunLog = field(default_factory=RunLog)
+    step: int = 0
+    epoch: int = 0
+    epoch_seconds: float = 0.0
+    feed: Feed | None = None
+    applied: AppliedStrategies | None = None  # The strategies that are on the model while `fit` trains.
+    runner_state: dict[str, Any] | None = None  # Their state, from when they were last taken off.
+    to_resume: SavedProcess | None = None  # `load` leaves it for `fit`, which alone is sure to have the data.
+    stop_requested: bool = False
+    interrupted: bool = False
 
-    @property
-    def awaits_fit(self) -> bool:
-        """Whether it has been loaded, and its place in the data is yet to be found."""
-        return self._awaiting_fit is not None
+    def resolve(self, given: list[Strategy], *, alone: bool = False) -> AppliedStrategies:
+        """Check the user's strategies together with those that the budget adds. This changes nothing."""
+        strategies = [*given, *(self.plans.added_to(given) if self.plans else ())]
+        return AppliedStrategies(self.setup, strategies, self.device, ALONE if alone else self.processes)
+
+    def confirm(self) -> None:
+        """Count the latest update, if the device has yet to say whether it made it."""
+        if self.applied is not None:
+            self.applied.step.confirm()
+
+    def count_update(self, update: Update) -> None:
+        self.step += 1
+        self.log.add_update(update)
 
     def feed_for(self, data: Iterable[Any] | None) -> Feed:
-        """The same data carries on from where it was."""
+        """Return the feed of the training data. The same data carries on from where it was."""
         if data is None and self.feed is not None:
             return self.feed
         if data is None:
@@ -57,33 +85,102 @@ class RunState:
         self.feed.epoch = self.epoch
         return self.feed
 
-    def state_dict(self, callbacks: Sequence[Callback]) -> dict[str, Any]:
-        """Every process must call this."""
-        own = self._awaiting_fit or {
-            "random": self.random_state().state_dict(),
-            "data": self.feed and self.feed.state_dict(),
-        }
-        return {
-            **self.users_state(callbacks),
-            **{"run": self.name, "step": self.step, "epoch": self.epoch, "epoch_seconds": self.epoch_seconds},
-            "history": self.history._state_dict(),
-            "runner": as_plain(self.runner, "a strategy"),
-            "processes": self.processes.exchange(own),
-        }
+    def random_state(self) -> RandomState:
+        modules = (module for root in self.setup.modules for module in root.modules())
+        own = dict.fromkeys(generator for module in modules for generator in generators_of(module))
+        return RandomState([self.device], [*global_generators(), *own])
 
-    def users_state(self, callbacks: Sequence[Callback]) -> dict[str, Any]:
-        scheduler = self._scheduler
+    def users_state(self) -> tuple[tuple[str, dict[str, Any]] | None, dict[str, dict[str, Any]]]:
+        """Return the state of the scheduler and of the callbacks, or raise if it could not be saved."""
+        scheduler = self.scheduler
         if scheduler is not None and not callable(getattr(scheduler, "state_dict", None)):
             raise ConfigError("The scheduler has no state_dict(), so the run could not resume. Give it one.")
-        return {
-            "scheduler": scheduler
-            and (type(scheduler).__name__, as_plain(scheduler.state_dict(), "the scheduler")),
-            "callbacks": {key: as_plain(each.state_dict(), key) for key, each in _keyed(callbacks).items()},
-        }
+        return (
+            scheduler and (type(scheduler).__name__, as_plain(scheduler.state_dict(), "the scheduler")),
+            {name: as_plain(each.state_dict(), name) for name, each in by_saved_name(self.callbacks).items()},
+        )
 
-    def check(self, state: dict[str, Any]) -> None:
-        saved = state["scheduler"] and state["scheduler"][0]
-        present = None if self._scheduler is None else type(self._scheduler).__name__
+    def save(self, path: Path) -> None:
+        """Every process must make the call, and the main one writes."""
+        setup, runner = self.setup, self.applied.step.state_dict() if self.applied else self.runner_state
+        own = self.to_resume or SavedProcess(
+            random=self.random_state().state_dict(), data=self.feed.state_dict() if self.feed else None
+        )
+        scheduler, callbacks = self.users_state()
+        optimizer, tensors = split_optimizer(setup.optimizer) if setup.optimizer is not None else (None, {})
+        state = SavedRun(
+            scheduler=scheduler,
+            callbacks=callbacks,
+            run=self.name,
+            step=self.step,
+            epoch=self.epoch,
+            epoch_seconds=self.epoch_seconds,
+            history=self.log.state_dict(),
+            runner=as_plain(runner, "a strategy"),
+            processes=self.processes.exchange(own),
+            plans=self.plans.state_dict() if self.plans else None,
+            optimizer=as_plain(optimizer, "the optimizer"),
+        )
+        writers = dict(zip(_MODULE_FILES, map(writer_for, setup.modules), strict=False))
+        outside = {f"weight.{index}": each for index, each in enumerate(setup.outside_parameters)}
+        writers["optimizer"] = TensorWriter(tensors | outside)
+        with disk.explaining_failure(path):
+            try:
+                if self.processes.is_main:
+                    fills: dict[str, Any] = {part: writer.write for part, writer in writers.items()}
+                    fills["state"] = partial(write_state, state)
+                    folder.write(path, fills, self.name, self.step, self.epoch)
+            finally:
+                for writer in writers.values():
+                    writer.close()
+
+    def load(self, path: Path, given: list[Strategy]) -> None:
+        """Check that the save is whole and fits this run, and only then change anything."""
+        setup = self.setup
+        source = self.processes.from_main(folder.latest_whole(path) if self.processes.is_main else None)
+        with ExitStack() as open_files:
+            with self.processes.together():
+                files = folder.checked_files(source)
+                # It is mapped, so that a callback's copy of the model is read straight into its own tensors.
+                state: SavedRun = torch.load(files["state"], map_location="cpu", weights_only=True, mmap=True)
+                loaders = [
+                    prepare_loading(module, files[part], open_files)
+                    for part, module in zip(_MODULE_FILES, setup.modules, strict=False)
+                    if part in files
+                ]
+                tensors = open_files.enter_context(opened(files["optimizer"]))
+                check_optimizer(setup.optimizer, state["optimizer"])
+            self._check_scheduler(state["scheduler"][0] if state["scheduler"] else None)
+            if self.plans is not None and (plans := state.get("plans")):
+                self.plans.load_state_dict(plans, given)
+            applied = self.resolve(given)
+            for name, callback in by_saved_name(self.callbacks).items():
+                if name in state["callbacks"]:
+                    callback.load_state_dict(state["callbacks"][name])
+            applied.prepare()
+            for load_module in loaders:
+                load_module()
+            for index, parameter in enumerate(setup.outside_parameters):
+                copy_into(parameter, tensors.read(f"weight.{index}"))
+            if setup.optimizer is not None and state["optimizer"] is not None:
+                load_optimizer(setup.optimizer, state["optimizer"], tensors.read, applied.step.policy.settle)
+            # The rest is copied, since its tensors are mapped from a file that will be deleted.
+            self._load_progress(map_tensors(torch.clone, {**state, "callbacks": {}, "optimizer": None}))
+
+    def resume(self, feed: Feed) -> bool:
+        """Find the saved position in the data. Return False if no run has just been loaded."""
+        saved, self.to_resume = self.to_resume, None
+        if saved is None:
+            return False
+        if saved["data"] is None:
+            feed.restart()
+        else:
+            feed.load_state_dict(saved["data"])
+        self.random_state().load_state_dict(saved["random"]).restore()
+        return True
+
+    def _check_scheduler(self, saved: str | None) -> None:
+        present = None if self.scheduler is None else type(self.scheduler).__name__
         if saved and present and saved != present:
             raise ConfigError(
                 f"The saved run does not fit: its scheduler was {saved}, and this run has {present}. "
@@ -95,54 +192,15 @@ class RunState:
                 "will not follow the same course. Build the scheduler as it was, unless that is meant."
             )
 
-    @staticmethod
-    def load_callbacks(state: dict[str, Any], callbacks: Sequence[Callback]) -> None:
-        for key, callback in _keyed(callbacks).items():
-            if key in state["callbacks"]:
-                callback.load_state_dict(state["callbacks"][key])
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        # Copies, since the state's tensors are mapped from a file that will be deleted.
-        state = map_tensors(
-            torch.clone, {k: v for k, v in state.items() if k not in ("callbacks", "optimizer")}
-        )
-        if state["scheduler"] and self._scheduler is not None:
-            self._scheduler.load_state_dict(state["scheduler"][1])
+    def _load_progress(self, state: SavedRun) -> None:
+        if state["scheduler"] and self.scheduler is not None:
+            self.scheduler.load_state_dict(state["scheduler"][1])
         self.name, self.step, self.epoch = state["run"], state["step"], state["epoch"]
-        self.epoch_seconds, self.runner = state["epoch_seconds"], state["runner"]
-        self.history._load_state_dict(state["history"])
+        self.epoch_seconds, self.runner_state = state["epoch_seconds"], state["runner"]
+        self.log.load_state_dict(state["history"])
         rank, saved = self.processes.rank, state["processes"]
-        self.random_state().load_state_dict(saved[rank % len(saved)]["random"]).restore()
+        own = saved[rank % len(saved)]
+        self.random_state().load_state_dict(own["random"]).restore()
         if rank >= len(saved):
             reseed(rank)
-        self._awaiting_fit = {
-            "random": self.random_state().state_dict(),
-            "data": saved[rank % len(saved)]["data"],
-        }
-
-    def resume(self, feed: Feed) -> bool:
-        """After a load, find the saved place in the data, which only `fit` is sure to have."""
-        saved, self._awaiting_fit = self._awaiting_fit, None
-        if saved is None:
-            return False
-        if saved["data"] is None:
-            feed.restart()
-        else:
-            feed.load_state_dict(saved["data"])
-        self.random_state().load_state_dict(saved["random"]).restore()
-        return True
-
-    def random_state(self) -> RandomState:
-        modules = (module for root in self.setup.modules for module in root.modules())
-        own = dict.fromkeys(generator for module in modules for generator in generators_of(module))
-        return RandomState([self.device], [*global_generators(), *own])
-
-
-def _keyed(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """By class, and by order within a class, so that other callbacks may come and go."""
-    seen: Counter[str] = Counter()
-    keyed = {}
-    for callback in callbacks:
-        seen[name := type(callback).__name__] += 1
-        keyed[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
-    return keyed
+        self.to_resume = SavedProcess(random=self.random_state().state_dict(), data=own["data"])

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""`Trainer`, which checks its arguments and hands each call to the loop, the evaluator or the run's state."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lowmem.base.devices import Device, choose_device, without_autotuning
 from lowmem.base.findings import Finding, warning_only_if
@@ -14,27 +15,19 @@ from lowmem.base.nested import map_tensors, to_device
 from lowmem.core.claims import as_strategies
 from lowmem.core.strategy import Strategy
 from lowmem.distributed import launching
-from lowmem.distributed.processes import ALONE
 from lowmem.errors import ConfigError, require_count, require_function
 from lowmem.loss.objective import Objective, call_model
 from lowmem.model.modes import evaluating
 from lowmem.step.applied import AppliedStrategies
 from lowmem.step.setup import Setup, check_scheduler, default_optimizer
-from lowmem.training.arguments import callbacks_in_order, check_interval, check_validation
-from lowmem.training.budgeted_runner import BudgetedRunner
-from lowmem.training.budgeting import Budgeting
-from lowmem.training.callbacks import Callback, listen_for_updates
-from lowmem.training.data.data_sharding import END
-from lowmem.training.data.feed import Feed, check_data
+from lowmem.training.callbacks import Callback, callbacks_in_order
+from lowmem.training.data.feed import Feed, check_data, length_of, no_batches
 from lowmem.training.evaluation import Evaluator
 from lowmem.training.history import History
-from lowmem.training.loop import Length, Loop
-from lowmem.training.progress import progress_bar
+from lowmem.training.loop import Loop, stopping_on_signals
+from lowmem.training.plan_cache import PlanCache
 from lowmem.training.run_state import RunState
-from lowmem.training.save_state import SaveState
-from lowmem.training.saving import disk, series
-from lowmem.training.saving.run import opened_run, save_run
-from lowmem.training.signals import StopRequest, deferred_signals
+from lowmem.training.saving import disk
 
 
 class Trainer:
@@ -43,10 +36,10 @@ class Trainer:
         Trainer(model, [CheckpointSequential()], train_data=loader, loss_fn=F.cross_entropy).fit()
 
     Args:
-        model: Stays yours: the same modules and parameter objects, with no patch left after a call.
-        strategies: In any order. They may be changed between calls.
+        model: The model keeps its modules and parameter objects, and no patch is left on it after a call.
+        strategies: Their order does not matter, and they may be changed between calls.
         train_data: Any iterable of batches. By default, the model's `train_dataloader()`.
-        val_data: Is evaluated at the end of each epoch.
+        val_data: Batches that are evaluated at the end of each epoch.
         loss_fn: For batches of `(inputs, target)`; the loss is `loss_fn(model(inputs), target)`.
         forward_fn: For any other batch; the loss is `forward_fn(model, batch)`. With neither, the
             model is called on the batch and returns its own loss.
@@ -59,7 +52,7 @@ class Trainer:
         budget: Such as "8GiB", "auto" or "min". Exact strategies are added until a step fits in it, and a
             step that still runs out of memory is undone and repeated with more.
         example_batch: The batch to plan for first. By default, the first of the data.
-        callbacks: Such as EarlyStopping, SaveBest, SaveState and LogTo, or your own.
+        callbacks: EarlyStopping, SaveBest, SaveState, LogTo or your own.
         device: By default, the best one available.
         progress: Whether to show a progress bar. By default, only on a terminal or in a notebook.
     """
@@ -88,50 +81,42 @@ class Trainer:
         launching.refuse_launcher_settings()
         setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, max_grad_norm=max_grad_norm)
         check_scheduler(scheduler, optimizer)
-        check_interval(scheduler, scheduler_interval)
-        self._device, self._progress = choose_device(device), progress
-        self._setup = dataclasses.replace(
+        _check_interval(scheduler, scheduler_interval)
+        if budget is None and example_batch is not None:
+            raise ConfigError("example_batch is only used to plan for a budget. Pass budget=... too.")
+        device = choose_device(device)
+        setup = dataclasses.replace(
             setup,
-            optimizer=optimizer or default_optimizer(setup, self._device),
+            optimizer=optimizer or default_optimizer(setup, device),
             scheduler=scheduler if scheduler_interval == "update" else None,
             skips_non_finite=True,
         )
-        self._epoch_scheduler = None if scheduler_interval == "update" else scheduler
-        self._evaluator = Evaluator(setup.objective, eval_fn, metrics)
-        self._callbacks = callbacks_in_order(callbacks)
-        self._processes = launching.join(self._device)
-        self._train_data, self._val_data = train_data, val_data
-        self._run = RunState(self._setup, scheduler, self._device, self._processes)
-        if budget is None and example_batch is not None:
-            raise ConfigError("example_batch is only used to plan for a budget. Pass budget=... too.")
-        self._budgeting = (
-            None
-            if budget is None
-            else Budgeting(budget, example_batch, self._setup, self._device, self._processes)
-        )
-        self._validates, self._stop = False, StopRequest(self._processes)
+        callbacks, processes = callbacks_in_order(callbacks), launching.join(device)
+        plans = None if budget is None else PlanCache(budget, example_batch, setup, device, processes)
+        self._run = RunState(setup, scheduler, callbacks, device, processes, plans)
+        self._evaluator, self._history = Evaluator(self._run, eval_fn, metrics), History(self._run.log)
+        self._train_data, self._val_data, self._progress = train_data, val_data, progress
         self._warnings: set[str] = set()
-        self._active: BudgetedRunner | None = None
         self.strategies = as_strategies(strategies)
-        self._session()  # So that a conflict or a wrong block name shows now.
+        self._run.resolve(self.strategies)  # A conflict or a wrong block name shows now.
 
     @property
     def model(self) -> nn.Module:
-        return self._setup.model
+        return self._run.setup.model
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
-        return self._setup.optimizer
+        return self._run.setup.optimizer
 
     @property
     def history(self) -> History:
-        self._confirm()
-        return self._run.history
+        self._run.confirm()
+        return self._history
 
     @property
     def step(self) -> int:
         """How many updates have been made."""
-        self._confirm()
+        self._run.confirm()
         return self._run.step
 
     @property
@@ -142,21 +127,21 @@ class Trainer:
     @property
     def added_strategies(self) -> list[Strategy]:
         """What the budget has added to `strategies` for the latest batch."""
-        return [] if self._budgeting is None else self._budgeting.added_to(as_strategies(self.strategies))
+        return self._run.plans.added_to(as_strategies(self.strategies)) if self._run.plans else []
 
     @property
     def is_main(self) -> bool:
         """Whether this is the one process that should print and write."""
-        return self._processes.is_main
+        return self._run.processes.is_main
 
     @property
     def interrupted(self) -> bool:
         """Whether the latest `fit` ended on Ctrl-C or SIGTERM."""
-        return self._stop.by_signal
+        return self._run.interrupted
 
     def stop(self) -> None:
         """End the running `fit` between two updates, in every process. A later `fit` carries on."""
-        self._stop.is_made = True
+        self._run.stop_requested = True
 
     def fit(
         self,
@@ -172,38 +157,18 @@ class Trainer:
         """
         require_count("epochs", epochs)
         require_count("max_steps", max_steps)
-        length, val_data = Length(epochs, max_steps), self._val_data if val_data is None else val_data
-        if not self._run.awaits_fit and length.is_over(self._run):
+        run, val_data = self._run, self._val_data if val_data is None else val_data
+        loop = Loop(self, run, val_data, epochs, max_steps, self._progress)
+        if run.to_resume is None and loop.warn_if_done():
             return self.history
-        check_validation(val_data, self._epoch_scheduler, self._processes)
-        self._validates, self._stop = val_data is not None, StopRequest(self._processes)
-        with self._together(), deferred_signals(self._stop.on_signal, quiet=not self.is_main):
-            feed, session = (
-                self._run.feed_for(self._train_data if train_data is None else train_data),
-                self._session(),
-            )
-            if session.changes_weights_for_good and feed.peek() is not END:
-                session.step.micro_batches(feed.peek())  # So that bad data shows first.
-                if not self._callbacks:  # One of them may yet load a later epoch.
-                    length.completed(self._run, feed)
-            if not any(isinstance(each, SaveState) and each.resume for each in self._callbacks):
-                self._plan_early(feed)
-            (session if self._budgeting is None else self._session()).prepare()
-            self._notify("on_fit_start")
-            feed.epoch = self.epoch
-            if resumed := self._run.resume(feed):
-                self._notify("_on_resume")
-            if resumed and length.is_reached(self._run) and feed.is_used_up:
-                length = Length(self.epoch + 1, None)  # The save came just before the last validation.
-            if not length.is_over(self._run):
-                length = length.completed(self._run, feed)
-                self._plan_early(feed)
-                self._train(feed, val_data, length)
-            self._notify("on_fit_end")
+        _check_validation(val_data, run)
+        run.stop_requested = run.interrupted = False
+        with self._together(), stopping_on_signals(run):
+            loop.fit(run.feed_for(self._train_data if train_data is None else train_data))
         return self.history
 
     def evaluate(self, data: Iterable[Any] | None = None) -> dict[str, float]:
-        """The loss and each metric over all samples of `data`, by default `val_data`.
+        """Return the loss and each metric over all samples of `data`, by default `val_data`.
 
         Several processes share the work, so all must make the call.
         """
@@ -211,49 +176,28 @@ class Trainer:
         if data is None:
             raise ConfigError("evaluate has no data. Pass it some, or give Trainer val_data=...")
         with self._together():
-            feed = Feed(data, "The evaluation data", self._processes, training=False)
+            feed = Feed(data, "The evaluation data", self._run.processes, training=False)
             feed.peek()
-            with self._inference(self._session) as session:
-                session.sync.share_buffers(running_averages=True)
-                return self._evaluator(
-                    self.model,
-                    session,
-                    feed,
-                    self._device,
-                    self._budgeting.split_to_fit if self._budgeting else None,
-                )
+            with self._inference() as applied:
+                applied.sync.share_buffers(running_averages=True)
+                return self._evaluator(applied, feed)
 
     def save(self, path: disk.PathName) -> None:
         """Save the whole run into the directory `path`, atomically. Every process must make the call."""
         with self._together():
-            if self._active is not None:
-                self._run.runner = self._active.session.step.state_dict()
-            facts = {"run": self._run.name, "step": self.step, "epoch": self.epoch}
-            state = self._run.state_dict(self._callbacks)
-            state["plans"] = self._budgeting and self._budgeting.state_dict()
-            save_run(disk.as_path("path", path), self._setup, state, facts, self._processes)
+            self._run.save(disk.as_path("path", path))
 
     def load(self, path: disk.PathName) -> None:
         """Carry on from what `save` wrote, or from the latest whole save in a `SaveState`'s directory.
 
-        All is checked before anything changes. Every process must make the call.
+        Everything is checked before anything changes. Every process must make the call.
         """
-        if self._active is not None:
+        if self._run.applied is not None:
             raise ConfigError(
                 "A run cannot be loaded in the middle of fit. Load it before, or use load_weights."
             )
         with self._together():
-            given = disk.as_path("path", path)
-            source = self._processes.from_main(series.latest_whole(given) if self.is_main else None)
-            with opened_run(source, self._setup, self._processes) as saved:
-                self._run.check(saved.state)
-                if self._budgeting is not None and saved.state.get("plans"):
-                    self._budgeting.load_state_dict(saved.state["plans"], as_strategies(self.strategies))
-                session = self._session()
-                self._run.load_callbacks(saved.state, self._callbacks)
-                session.prepare()
-                saved.load_tensors(session.step.policy.settle)
-                self._run.load_state_dict(saved.state)
+            self._run.load(disk.as_path("path", path), as_strategies(self.strategies))
 
     def predict(
         self, data: Iterable[Any], *, forward_fn: Callable[[Any, Any], Any] | None = None
@@ -261,83 +205,66 @@ class Trainer:
         """Yield the output for each batch, on the CPU. A batch is all input, with no target."""
         check_data("The data to predict on", data)
         require_function("forward_fn", forward_fn)
-        prepared = self._session(alone=True)
-        return (self._predict(prepared, batch, forward_fn) for batch in data)
+        resolved = self._run.resolve(as_strategies(self.strategies), alone=True)
+        advice = "A batch for predict is all input: drop the targets, or pass forward_fn(model, batch)."
 
-    def _predict(
-        self, prepared: AppliedStrategies, batch: Any, forward_fn: Callable[[Any, Any], Any] | None
-    ) -> Any:
-        # Entered for each batch, so that the caller's code between batches runs as usual.
-        with self._inference(lambda: prepared) as session:
-            batch = to_device(batch, self._device)
-            if forward_fn is not None:
-                output = session.run(forward_fn, self.model, batch)
-            else:
-                advice = (
-                    "A batch for predict is all input: drop the targets, or pass forward_fn(model, batch)."
-                )
-                output = call_model(self.model, batch, advice)
-            return map_tensors(lambda tensor: tensor.detach().cpu(), output)
+        def predict_one(batch: Any) -> Any:
+            # This is entered for each batch, so that the caller's code between batches runs as usual.
+            with self._inference(resolved) as applied:
+                batch = to_device(batch, self._run.device)
+                if forward_fn is None:
+                    output = call_model(self.model, batch, advice)
+                else:
+                    output = applied.run(forward_fn, self.model, batch)
+                return map_tensors(lambda tensor: tensor.detach().cpu(), output)
 
-    def _train(self, feed: Feed, val_data: Any, length: Length) -> None:
-        def validate() -> dict[str, float]:
-            return {} if val_data is None else self.evaluate(val_data)
-
-        stepping = BudgetedRunner(self._run, self._session, as_strategies(self.strategies), self._budgeting)
-        with stepping, progress_bar(self.is_main and self._progress, self._device) as bar:
-            self._active = stepping
-            try:
-                events = validate, self._notify, self._stop.is_agreed, listen_for_updates(self._callbacks)
-                Loop(self._run, feed, stepping, length, bar, self._epoch_scheduler, *events)()
-            finally:
-                self._active = None
-        stepping.session.sync.share_buffers(running_averages=True)
-
-    def _plan_early(self, feed: Feed) -> None:
-        """So that a budget that is too small fails before anything has changed."""
-        if self._budgeting is None or self._run.awaits_fit:
-            return
-        given, batch = as_strategies(self.strategies), feed.peek()
-        if batch is not END and not self._budgeting.is_ready_for(batch, given):
-            self._budgeting.choose(batch, given)
-
-    def _confirm(self) -> None:
-        if self._active is not None:
-            self._active.confirm()
-
-    def _notify(self, event: str) -> None:
-        for callback in self._callbacks:
-            if (method := getattr(callback, event, None)) is not None:
-                method(self)
-
-    def _check_state_can_be_saved(self) -> None:
-        self._run.users_state(self._callbacks)
-
-    def _session(self, *, alone: bool = False) -> AppliedStrategies:
-        strategies = [*as_strategies(self.strategies), *self.added_strategies]
-        return AppliedStrategies(self._setup, strategies, self._device, ALONE if alone else self._processes)
+        return (predict_one(batch) for batch in data)
 
     @contextmanager
     def _together(self) -> Iterator[None]:
         with (
             warning_only_if(self._is_news),
-            nullcontext() if self._budgeting is None else without_autotuning(),
-            self._processes.together(),
+            nullcontext() if self._run.plans is None else without_autotuning(),
+            self._run.processes.together(),
         ):
             yield
 
     @contextmanager
-    def _inference(self, make_session: Callable[[], AppliedStrategies]) -> Iterator[AppliedStrategies]:
-        # Not inference_mode, whose tensors would break training if the model cached them.
-        with evaluating(*self._setup.modules), torch.no_grad():
-            if self._active is not None:
-                yield self._active.session
+    def _inference(self, resolved: AppliedStrategies | None = None) -> Iterator[AppliedStrategies]:
+        # The tensors of inference_mode would break training if the model cached them.
+        with evaluating(*self._run.setup.modules), torch.no_grad():
+            if self._run.applied is not None:
+                yield self._run.applied
             else:
-                with (session := make_session()).applied(training=False):
-                    yield session
+                resolved = resolved or self._run.resolve(as_strategies(self.strategies))
+                with resolved.applied(training=False):
+                    yield resolved
 
     def _is_news(self, finding: Finding) -> bool:
         """Each warning is given once in a run, and by the main process alone."""
         is_new = str(finding) not in self._warnings
         self._warnings.add(str(finding))
         return is_new and self.is_main
+
+
+def _check_interval(scheduler: Any, interval: str | None) -> None:
+    if isinstance(scheduler, ReduceLROnPlateau) and interval in (None, "epoch"):
+        return
+    if scheduler is None and interval is not None:
+        raise ConfigError("scheduler_interval was given without a scheduler. Pass scheduler=... too.")
+    if scheduler is not None and interval not in ("update", "epoch"):
+        raise ConfigError(
+            f"scheduler_interval is {interval!r}, and a wrong guess would silently change the learning rate. "
+            "Pass scheduler_interval='update' or scheduler_interval='epoch'."
+        )
+
+
+def _check_validation(val_data: Any, run: RunState) -> None:
+    if val_data is not None:
+        check_data("val_data", val_data)
+        if length_of(val_data) == 0 and run.processes.count == 1:
+            raise no_batches("val_data")
+    elif isinstance(run.scheduler, ReduceLROnPlateau):
+        raise ConfigError(
+            "ReduceLROnPlateau follows the validation loss, and there is none. Pass val_data=..."
+        )

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import lowmem
+from lowmem.cli.commands import parse_named, parse_strategies
 from lowmem.cli.main import main
-from lowmem.cli.strategy_code import parse_named, parse_strategies
 from tests import architectures
 
 MODEL_FILE = """

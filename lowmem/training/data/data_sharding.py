@@ -5,27 +5,31 @@ Data that differs between them is taken to be divided already.
 """
 
 import copy
+import hashlib
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lowmem._torch.loaders import forget_persistent_workers, has_persistent_workers, workers_of
+from lowmem.base.nested import children
 from lowmem.base.randomness import RandomState, generator_types, global_generators, reseed
 from lowmem.distributed.processes import Processes
-from lowmem.training.data.fingerprints import differs_between, fingerprint, of_first_sample
 
-END: Any = object()
+END: Any = object()  # It follows an epoch's last batch.
+_READINGS = 6
+_DEEPEST_OBJECT = 3
 
 
 def parts_of(data: Any) -> list[Any]:
-    """The data, its samplers and its datasets."""
+    """Return the data, its samplers and its datasets."""
     batch_sampler = getattr(data, "batch_sampler", None)
     parts = [data, getattr(data, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
     return list({id(part): part for part in [*parts, *_datasets(data)] if part is not None}.values())
@@ -42,20 +46,19 @@ def generators_in(parts: Iterable[Any]) -> list[Any]:
 
 
 class DataSharder:
-    """Attributes:
-    is_divided: Whether each process holds data of its own. Known once an epoch has been opened.
+    """Opens an epoch of some data, and gives this process its batches of it.
+
+    Attributes:
+        is_divided: Whether each process holds data of its own. It is known once an epoch has been opened.
     """
 
     def __init__(self, data: Any, processes: Processes, each_sample_once: bool) -> None:
         self._data, self._processes = data, processes
-        self._by_index = (
-            type(data).__iter__ is DataLoader.__iter__ and not isinstance(data.dataset, IterableDataset)
-            if isinstance(data, DataLoader)
-            else False
-        )
+        is_plain_loader = isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__
+        self._by_index = is_plain_loader and not isinstance(data.dataset, IterableDataset)
         if each_sample_once and processes.count > 1 and self._by_index:
             self._data = _without_padding(data)
-        self._picking: DataLoader[Any] | None = None
+        self._own_loader: DataLoader[Any] | None = None
         self._order = _SharedOrder()
         declared = getattr(data, "is_divided", None)
         self._has_compared = processes.count == 1 or isinstance(declared, bool)
@@ -63,18 +66,20 @@ class DataSharder:
 
     @property
     def has_live_workers(self) -> bool:
-        return has_persistent_workers(self._data if self._picking is None else self._picking)
+        return has_persistent_workers(self._data if self._own_loader is None else self._own_loader)
 
     def set_live_workers(self, live: bool) -> None:
         """A loader draws its workers' seed only as it starts them, which shifts the next shuffle."""
         if getattr(self._data, "persistent_workers", False):
-            loader = self._picker(slice(0)) if self._by_index and self._processes.count > 1 else self._data
+            loader = (
+                self._loader_for(slice(0)) if self._by_index and self._processes.count > 1 else self._data
+            )
             forget_persistent_workers(loader)
             if live:
                 iter(loader)
 
     def open(self, skip: int) -> Iterator[Any]:
-        """This process's batches, after `skip` batches of all processes together."""
+        """Return this process's batches, after `skip` batches of all processes together."""
         processes, self._order.state = self._processes, None
         if processes.count == 1:
             return self._open_by_index(skip) if self._by_index else self._open_stream(skip)
@@ -97,9 +102,9 @@ class DataSharder:
             return _advanced(batches, skip)
         first = list(islice(batches, 1))
         if not self._has_compared:
-            self.is_divided = differs_between(self._processes, fingerprint(first))
+            self.is_divided = _differs_between(self._processes, _fingerprint(first))
         batches = chain(iter(first), self._order.drawing(batches))
-        skip, turns = self._share(skip)
+        skip, turns = self._own_turns(skip)
         return islice(_advanced(batches, skip), turns.start, None, turns.step)
 
     def _open_by_index(self, skip: int) -> Iterator[Any]:
@@ -108,32 +113,32 @@ class DataSharder:
             start = _as_in_main(parts_of(self._data), self._processes)
             with start.rewound():
                 first = next(iter(_index_source(self._data)), None)
-            sample = of_first_sample(self._data, first, start)
-            self.is_divided = differs_between(self._processes, fingerprint(first), sample)
-        # Workers draw from generators of their own, which only loading the same samples again can wind on.
+            sample = _fingerprint_of_sample(self._data, first, start)
+            self.is_divided = _differs_between(self._processes, _fingerprint(first), sample)
+        # Workers draw from generators of their own, which only loading the same samples again can advance.
         reloaded = skip // count if self._data.num_workers and skip % count == 0 else 0
         if count == 1 and skip == reloaded:
             return _advanced(_started(self._data), skip)
-        skip, turns = self._share(0 if reloaded else skip)
-        loader = self._picker(turns, skip)
+        skip, turns = self._own_turns(0 if reloaded else skip)
+        loader = self._loader_for(turns, skip)
         batches = _started(loader)
         _index_source(loader).start()
         return _advanced(batches, reloaded)
 
-    def _share(self, skip: int) -> tuple[int, slice]:
+    def _own_turns(self, skip: int) -> tuple[int, slice]:
         rank, count = self._processes.rank, self._processes.count
         return (skip // count, slice(0, None, 1)) if self.is_divided else (skip, slice(rank, None, count))
 
-    def _picker(self, turns: slice, skip: int = 0) -> "DataLoader[Any]":
-        """A copy of the loader that loads only this process's batches. It lasts, as its workers may."""
-        loader = self._picking
+    def _loader_for(self, turns: slice, skip: int = 0) -> "DataLoader[Any]":
+        """Copy the loader to load only this process's batches. The copy is kept, as its workers may be."""
+        loader = self._own_loader
         if loader is None:
-            loader = _with_indices(self._data, _Picks(self._order, _index_source(self._data)))
+            loader = _with_indices(self._data, _OwnIndices(self._order, _index_source(self._data)))
             if not self._processes.is_main:
                 loader.worker_init_fn = partial(_start_worker, self._processes.rank, loader.worker_init_fn)
-            self._picking = loader if self._processes.count > 1 else None
-        picks = _index_source(loader)
-        picks.turns, picks.skip = turns, skip
+            self._own_loader = loader if self._processes.count > 1 else None
+        indices = _index_source(loader)
+        indices.turns, indices.skip = turns, skip
         return loader
 
 
@@ -141,27 +146,20 @@ class _SharedOrder:
     """Global generators that only decide the data's order, so that they stay the same in all processes."""
 
     def __init__(self) -> None:
-        self.state: RandomState | None = None  # None while the real ones are still the same.
+        self.state: RandomState | None = None  # It is None while the real ones are still the same.
 
     def drawing(self, items: Iterator[Any]) -> Iterator[Any]:
         while True:
-            with self._entered():
+            with nullcontext() if self.state is None else self.state.rewound():
                 item = [next(items, END)]
+                if self.state is not None:
+                    self.state = RandomState((), global_generators())
             if item[0] is END:
                 return
-            yield item.pop()
-
-    @contextmanager
-    def _entered(self) -> Iterator[None]:
-        if self.state is None:
-            yield
-            return
-        with self.state.rewound():
-            yield
-            self.state = RandomState((), global_generators())
+            yield item.pop()  # A local name would keep the batch alive while this generator waits.
 
 
-class _Picks:
+class _OwnIndices:
     """Stands in for a loader's sampler, and gives some of its batches of indices."""
 
     def __init__(self, order: _SharedOrder, sampler: Iterable[Any]) -> None:
@@ -176,7 +174,7 @@ class _Picks:
             indices = _advanced(indices, self.skip) if self.skip else chain(list(islice(indices, 1)), indices)
             self._indices = islice(indices, self.turns.start, self.turns.stop, self.turns.step)
 
-    def __iter__(self) -> "_Picks":
+    def __iter__(self) -> "_OwnIndices":
         self._indices = None
         return self
 
@@ -229,3 +227,41 @@ def _start_worker(rank: int, users_own: Any, worker: int) -> None:
     reseed(rank)
     if users_own is not None:
         users_own(worker)
+
+
+def _differs_between(processes: Processes, *fingerprints: str | None) -> bool:
+    """A fingerprint of None could not be taken, and is left out."""
+    return any(len(set(each) - {None}) > 1 for each in zip(*processes.exchange(fingerprints), strict=True))
+
+
+def _fingerprint_of_sample(loader: "DataLoader[Any]", indices: Any, start: RandomState) -> str | None:
+    """Return None if it varies from one reading to the next, as with an augmentation's own generator."""
+    readings = set()
+    for _ in range(_READINGS):
+        with start.rewound(), suppress(Exception):  # The loader reports a bad dataset better.
+            one = loader.dataset[indices] if loader.batch_sampler is None else [loader.dataset[indices[0]]]
+            readings.add(_fingerprint(loader.collate_fn(one)))
+    return readings.pop() if len(readings) == 1 else None
+
+
+def _fingerprint(batch: Any) -> str:
+    digest = hashlib.sha256()
+    for content in _contents(batch, _DEEPEST_OBJECT):
+        digest.update(content)
+    return digest.hexdigest()
+
+
+def _contents(node: Any, depth: int) -> Iterable[Any]:
+    if isinstance(node, Tensor):
+        for part in node.unbind() if node.is_nested else [node]:
+            flat = part.detach().to_dense().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+            yield flat.view(torch.uint8).numpy().data
+    elif isinstance(node, str | bytes | int | float):
+        yield repr(node).encode()
+    elif (parts := children(node)) is not None:
+        for part in parts:
+            yield from _contents(part, depth)
+    elif callable(getattr(node, "tobytes", None)):  # It is an array or an image.
+        yield node.tobytes()
+    elif depth:
+        yield from _contents(getattr(node, "__dict__", {}), depth - 1)

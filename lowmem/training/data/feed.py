@@ -13,6 +13,7 @@ from lowmem.distributed.processes import Processes
 from lowmem.errors import ConfigError, require_instance
 from lowmem.step.gradient_sync import NO_BATCH
 from lowmem.training.data.data_sharding import END, DataSharder, generators_in, parts_of
+from lowmem.training.saving.format import SavedPosition
 
 
 def check_data(name: str, data: Any) -> None:
@@ -41,14 +42,14 @@ def length_of(data: Any) -> int | None:
 
 
 def _loads_apart(data: Any) -> bool:
-    """Whether it is a loader that only looks samples up, or whose workers have their own copy of all."""
+    """Return whether it is a loader that only looks samples up, or whose workers have their own copy."""
     return isinstance(data, DataLoader) and (
         data.num_workers > 0 or not isinstance(data.dataset, IterableDataset)
     )
 
 
 class Feed:
-    """One epoch after another of the same data. All processes move through it together.
+    """Gives the batches of some data, one epoch after another, to all processes in step.
 
     Attributes:
         epoch: The number that samplers with `set_epoch` are given. None leaves them alone.
@@ -60,7 +61,7 @@ class Feed:
         self.data, self._name, self._processes = data, name, processes
         self.epoch: int | None = None
         self.may_read_the_run = not (isinstance(data, Sequence) or _loads_apart(data))
-        self._dealer = DataSharder(data, processes, each_sample_once=not training)
+        self._sharder = DataSharder(data, processes, each_sample_once=not training)
         self._generators = generators_in(parts_of(data))
         self._used = 0  # Batches of this epoch, counted over all processes, as `_total` is.
         self._total: int | None = None
@@ -83,7 +84,7 @@ class Feed:
         return (expected or bool(self._ahead)) and self.peek() is END
 
     def peek(self) -> Any:
-        """The next batch, without using it up. NO_BATCH if only other processes have one, or else END."""
+        """Return the next batch without using it up, or NO_BATCH if only other processes have one, or END."""
         if not self._ahead:
             batch = next(self._open() if self._batches is None else self._batches, NO_BATCH)
             self._ahead.append(batch if self._processes.any(batch is not NO_BATCH) else END)
@@ -99,27 +100,27 @@ class Feed:
     def restart(self) -> None:
         self._batches, self._ahead, self._used, self._epoch_start = None, [], 0, None
 
-    def state_dict(self) -> dict[str, Any]:
-        """Generators as they are now, and as they were when the epoch was shuffled."""
-        start, had_workers = self._epoch_start or (None, self._dealer.has_live_workers)
+    def state_dict(self) -> SavedPosition:
+        start, had_workers = self._epoch_start or (None, self._sharder.has_live_workers)
         ended = bool(self._ahead) and self._ahead[0] is END
-        return {
-            "used": self._used,
-            "total": self._total,
-            "divided": self._dealer.is_divided,
-            "ended": ended,
-            "live_workers": self._dealer.has_live_workers if ended else had_workers,
-            "epoch_start": start and start.state_dict(),
-            "generators": RandomState((), self._generators).state_dict(),
-        }
+        return SavedPosition(
+            used=self._used,
+            total=self._total,
+            divided=self._sharder.is_divided,
+            ended=ended,
+            live_workers=self._sharder.has_live_workers if ended else had_workers,
+            epoch_start=start.state_dict() if start else None,
+            generators=RandomState((), self._generators).state_dict(),
+        )
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SavedPosition) -> None:
         """Shuffle as that epoch did and pass over what it used. This draws from the global generators."""
-        if isinstance(self.data, Iterator) and self._batches is not None:
-            self._wind_on(state["used"])  # It cannot be opened again.
+        if isinstance(self.data, Iterator) and self._batches is not None:  # It cannot be opened again.
+            while self._used < state["used"] and self.peek() is not END:
+                self.advance()
             return
         self.restart()
-        self._dealer.set_live_workers(state["live_workers"])
+        self._sharder.set_live_workers(state["live_workers"])
         if state["ended"]:
             self._ahead, self._used, self._total = [END], state["used"], state["total"]
         elif state["epoch_start"] is not None:
@@ -128,12 +129,8 @@ class Feed:
             self._open()
         RandomState((), self._generators).load_state_dict(state["generators"]).restore()
 
-    def _wind_on(self, used: int) -> None:
-        while self._used < used and self.peek() is not END:
-            self.advance()
-
     def _in_own_batches(self, used: int, saved_total: int | None, divided: bool) -> int:
-        """With another batch size, the same share of the epoch."""
+        """Return the position at the same share of the epoch, which another batch size would shift."""
         total = self._count_batches(divided)
         if not (saved_total and total) or total == saved_total:
             return used
@@ -151,9 +148,9 @@ class Feed:
         for part in parts_of(self.data) if self.epoch is not None else ():
             if callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(self.epoch)
-        self._epoch_start = self._random_state(), self._dealer.has_live_workers
-        self._batches = self._dealer.open(self._used)
-        self._total = self._count_batches(self._dealer.is_divided)
+        self._epoch_start = self._random_state(), self._sharder.has_live_workers
+        self._batches = self._sharder.open(self._used)
+        self._total = self._count_batches(self._sharder.is_divided)
         return self._batches
 
     def _count_batches(self, divided: bool) -> int | None:

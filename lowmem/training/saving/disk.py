@@ -1,5 +1,6 @@
-"""Writes that survive a kill or a power cut: aside first, then synced, then renamed."""
+"""Writes files so that they survive a kill or a power cut: under another name, synced, and then renamed."""
 
+import glob
 import os
 import uuid
 import zlib
@@ -49,7 +50,7 @@ def synced(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole."""
+    """Yield a file that takes the place of `path` once it is whole."""
     aside = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with synced(aside) as file:
@@ -62,9 +63,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 def remove_leftovers(path: Path) -> None:
     """Delete what killed calls of `replacing` left, where no other process may be writing."""
-    for each in path.parent.iterdir():
-        if each.name.startswith(f".{path.name}.") and each.name.endswith(".partial"):
-            each.unlink(missing_ok=True)
+    for each in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        each.unlink(missing_ok=True)
 
 
 def sync_folder(folder: Path) -> None:

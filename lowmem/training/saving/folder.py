@@ -1,112 +1,170 @@
-"""A saved run's folder: data files, and a manifest whose renaming makes them the save.
+"""A saved run's folder, and a directory of such folders with names like `000007-step-1400`.
 
-Each save into a folder writes files under new names, so the earlier save is whole until that rename.
+Each save into a folder writes its files under new names, and then replaces the manifest that lists them. So
+the earlier save is whole until that moment.
 """
 
 import json
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+from lowmem.base.findings import warn
 from lowmem.errors import ConfigError, DamagedFile
 from lowmem.training.saving import disk
+from lowmem.training.saving.format import VERSION, ListedFile, Manifest
 
-FORMAT_VERSION = 1
-MANIFEST = "lowmem-run.json"
-_SUFFIXES = {"weights": "safetensors", "loss": "safetensors", "optimizer": "safetensors", "state": "pt"}
-_OWN_FILE = re.compile(rf"(?:{'|'.join(_SUFFIXES)})\.lowmem-(\d+)\.(?:safetensors|pt)")
+_MANIFEST = "lowmem-run.json"
+_OWN_FILE = re.compile(r"(?:weights|loss|optimizer|state)\.lowmem-(\d+)\.(?:safetensors|pt)")
+_NUMBERED_SAVE = re.compile(r"\d{6,}-step-\d+")
 
 
-def write(folder: Path, writers: Mapping[str, Callable[[IO[bytes]], None]], facts: dict[str, Any]) -> None:
+def write(
+    folder: Path, writers: Mapping[str, Callable[[IO[bytes]], None]], run: str, step: int, epoch: int
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     _remove_unlisted(folder)
     number = 1 + max((int(match[1]) for match in _own_files(folder)), default=0)
     files = {}
     try:
         for part, fill in writers.items():
-            path = folder / f"{part}.lowmem-{number}.{_SUFFIXES[part]}"
+            path = folder / f"{part}.lowmem-{number}.{'pt' if part == 'state' else 'safetensors'}"
             with disk.synced(path) as file:
                 fill(file)
-            files[part] = {"name": path.name, "bytes": path.stat().st_size, "crc32": disk.checksum(path)}
+            files[part] = ListedFile(name=path.name, bytes=path.stat().st_size, crc32=disk.checksum(path))
         disk.sync_folder(folder)
-        manifest = {"format": "lowmem-run", "version": FORMAT_VERSION, **facts, "files": files}
-        with disk.replacing(folder / MANIFEST) as file:
+        manifest = Manifest(
+            format="lowmem-run", version=VERSION, run=run, step=step, epoch=epoch, files=files
+        )
+        with disk.replacing(folder / _MANIFEST) as file:
             file.write(json.dumps(manifest, indent=1).encode() + b"\n")
     finally:
         _remove_unlisted(folder)
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        version: Any = manifest["version"] if manifest["format"] == "lowmem-run" else None
-        is_newer = version > FORMAT_VERSION
-        if not is_newer and not all(
-            _OWN_FILE.fullmatch(entry["name"]) for entry in manifest["files"].values()
-        ):
-            raise ValueError
-    except (FileNotFoundError, NotADirectoryError):
-        raise DamagedFile(
-            f"{folder} is not a saved run: it has no {MANIFEST}. Give the folder that Trainer.save wrote, "
-            "or use load_weights for a file of weights."
-        ) from None
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise _damaged(folder, f"{MANIFEST} is not lowmem's, or is cut short") from None
-    if is_newer:
-        raise ConfigError(
-            f"{folder} was saved in format version {version}, and this lowmem reads up to {FORMAT_VERSION}. "
-            "Upgrade lowmem."
-        )
-    return manifest
-
-
 def checked_files(folder: Path, only: str | None = None) -> dict[str, Path]:
-    """Each part's file, once its size and checksum have proved it whole."""
-    listed = read_manifest(folder)["files"]
-    if not listed.keys() >= {"weights", "optimizer", "state"}:
-        raise _damaged(folder, f"{MANIFEST} lists too few files")
-    for entry in listed.values() if only is None else [listed[only]]:
+    """Return each part's file, once its size and checksum have proved it whole."""
+    if not (folder / _MANIFEST).exists():
+        raise DamagedFile(
+            f"{folder} is not a saved run: it has no {_MANIFEST}. Give the folder that Trainer.save wrote, "
+            "or use load_weights for a file of weights."
+        )
+    if damage := _find_damage(folder, only):
+        raise DamagedFile(
+            f"The save in {folder} is damaged: {damage}. Nothing was loaded. Use an earlier save."
+        )
+    return {part: folder / entry["name"] for part, entry in _listed_files(folder).items()}
+
+
+def saves_in(directory: Path) -> list[Path]:
+    """Return the numbered saves, the oldest first."""
+    found = (each for each in directory.glob("*-step-*") if _NUMBERED_SAVE.fullmatch(each.name))
+    return sorted(filter(Path.is_dir, found), key=_number)
+
+
+def latest_whole(directory: Path) -> Path:
+    """Return the latest numbered save that is whole, or the directory itself if it holds none."""
+    saves = [] if (directory / _MANIFEST).exists() else saves_in(directory)
+    for save in reversed(saves):
+        if not (damage := _find_damage(save)):
+            return save
+        if save == saves[0]:
+            raise DamagedFile(
+                f"No save in {directory} is whole, so the run cannot resume. The save in {save} is damaged: "
+                f"{damage}. Restore one, or move them away to start afresh."
+            )
+        warn(f"The save in {save} is damaged: {damage}. Trying the save before it.")
+    return directory
+
+
+@contextmanager
+def next_save(directory: Path, step: int, keep: int | None) -> Iterator[Path]:
+    """Yield a folder to save into, which gets its number only once it is whole."""
+    unfinished = directory / ".lowmem-unfinished"
+    with disk.explaining_failure(directory):
+        _remove(unfinished)
+        try:
+            yield unfinished
+            number = 1 + max(map(_number, saves_in(directory)), default=0)
+            newest = unfinished.rename(directory / f"{number:06d}-step-{step}")
+        finally:
+            _remove(unfinished)
+        disk.sync_folder(directory)
+        own = [save for save in saves_in(directory) if _run_of(save) == _run_of(newest)]
+        for save in own[:-keep] if keep else ():
+            if all(each.name == _MANIFEST or _OWN_FILE.fullmatch(each.name) for each in save.iterdir()):
+                save = save.rename(unfinished)  # A kill must not leave half a save under its number.
+            _remove(save)
+
+
+def _read_manifest(folder: Path) -> Manifest | None:
+    """Return None if it is missing, cut short or not lowmem's. A newer format may hold any other keys."""
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        manifest: Manifest = json.loads((folder / _MANIFEST).read_bytes())
+        if manifest["format"] == "lowmem-run" and (
+            manifest["version"] > VERSION
+            or all(_OWN_FILE.fullmatch(entry["name"]) for entry in manifest["files"].values())
+        ):
+            return manifest
+    return None
+
+
+def _listed_files(folder: Path) -> dict[str, ListedFile]:
+    manifest = _read_manifest(folder)
+    return manifest["files"] if manifest and manifest["version"] <= VERSION else {}
+
+
+def _run_of(save: Path) -> str | None:
+    manifest = _read_manifest(save)
+    return manifest.get("run") if manifest and manifest["version"] <= VERSION else None
+
+
+def _find_damage(folder: Path, only: str | None = None) -> str | None:
+    if (manifest := _read_manifest(folder)) is None:
+        return f"{_MANIFEST} is missing, is not lowmem's, or is cut short"
+    if manifest["version"] > VERSION:
+        raise ConfigError(
+            f"{folder} was saved in format version {manifest['version']}, and this lowmem reads up to "
+            f"{VERSION}. Upgrade lowmem."
+        )
+    if not manifest["files"].keys() >= {"weights", "optimizer", "state"}:
+        return f"{_MANIFEST} lists too few files"
+    for entry in manifest["files"].values() if only is None else [manifest["files"][only]]:
         path = folder / entry["name"]
         if not path.is_file():
-            raise _damaged(folder, f"{path.name} is missing")
+            return f"{path.name} is missing"
         if (size := path.stat().st_size) != entry.get("bytes"):
-            raise _damaged(folder, f"{path.name} has {size} bytes, and {entry.get('bytes')} were written")
+            return f"{path.name} has {size} bytes, and {entry.get('bytes')} were written"
         if disk.checksum(path) != entry.get("crc32"):
-            raise _damaged(folder, f"{path.name} has changed since it was written")
-    return {part: folder / entry["name"] for part, entry in listed.items()}
+            return f"{path.name} has changed since it was written"
+    return None
 
 
-def remove(folder: Path) -> None:
-    """Delete lowmem's own files, and the folder if nothing else is in it."""
-    (folder / MANIFEST).unlink(missing_ok=True)
-    _remove_unlisted(folder)
-    with suppress(OSError):
-        folder.rmdir()
-
-
-def holds_only_own_files(folder: Path) -> bool:
-    return all(each.name == MANIFEST or _OWN_FILE.fullmatch(each.name) for each in folder.iterdir())
+def _number(save: Path) -> int:
+    return int(save.name.partition("-")[0])
 
 
 def _own_files(folder: Path) -> list[re.Match[str]]:
     return [match for each in folder.iterdir() if (match := _OWN_FILE.fullmatch(each.name))]
 
 
+def _remove(folder: Path) -> None:
+    """Delete lowmem's own files, and the folder if nothing else is in it."""
+    if folder.is_dir():
+        (folder / _MANIFEST).unlink(missing_ok=True)
+        _remove_unlisted(folder)
+        with suppress(OSError):
+            folder.rmdir()
+
+
 def _remove_unlisted(folder: Path) -> None:
-    try:
-        listed = [entry["name"] for entry in read_manifest(folder)["files"].values()]
-    except ConfigError:
-        if (folder / MANIFEST).exists():  # What it lists is unknown, so nothing may go.
-            return
-        listed = []
+    listed = [entry["name"] for entry in _listed_files(folder).values()]
+    if not listed and (folder / _MANIFEST).exists():  # What it lists is unknown, so nothing may go.
+        return
     for match in _own_files(folder):
         if match[0] not in listed:
             with suppress(OSError):  # Windows cannot delete a file that is still mapped.
                 (folder / match[0]).unlink()
-    disk.remove_leftovers(folder / MANIFEST)
-
-
-def _damaged(folder: Path, cause: str) -> DamagedFile:
-    return DamagedFile(f"The save in {folder} is damaged: {cause}. Nothing was loaded. Use an earlier save.")
+    disk.remove_leftovers(folder / _MANIFEST)

@@ -4,6 +4,7 @@ import base64
 import io
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,8 @@ from lowmem.distributed import launching
 from lowmem.distributed.processes import ALONE
 from lowmem.errors import ConfigError
 from lowmem.storage.optimizer_state import own_rows
-from lowmem.training.saving import disk, folder, series
-from lowmem.training.saving.plain import as_plain, to_bytes
-from lowmem.training.saving.tensor_reader import Contents, opened
-from lowmem.training.saving.tensor_writer import TensorWriter, is_storable
+from lowmem.training.saving import disk, folder
+from lowmem.training.saving.tensor_files import TensorWriter, as_plain, is_storable, opened, to_bytes
 
 _OTHER_ENTRIES = "lowmem.other_entries"
 _WRAPPER_PREFIXES = ("", "module.", "model.")
@@ -38,14 +37,11 @@ def save_weights(model: nn.Module, path: disk.PathName) -> None:
     if target.is_dir():
         raise ConfigError(f"{target} is a folder. Name a file, such as {target / 'model.safetensors'}.")
     processes = launching.join(device_of(model)) if has_shards(model) else ALONE
-    with processes.together(), disk.explaining_failure(target):
-        try:
-            if processes.is_main:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with disk.replacing(target) as file:
-                    writer.write(file)
-        finally:
-            writer.finish()
+    with processes.together(), disk.explaining_failure(target), closing(writer):
+        if processes.is_main:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with disk.replacing(target) as file:
+                writer.write(file)
 
 
 def load_weights(model: nn.Module, path: disk.PathName) -> None:
@@ -56,9 +52,9 @@ def load_weights(model: nn.Module, path: disk.PathName) -> None:
     """
     source = disk.as_path("path", path)
     if source.is_dir():
-        source = folder.checked_files(series.latest_whole(source), only="weights")["weights"]
-    with opened(source) as contents:
-        prepare_loading(model, contents, source)()
+        source = folder.checked_files(folder.latest_whole(source), only="weights")["weights"]
+    with ExitStack() as open_files:
+        prepare_loading(model, source, open_files)()
 
 
 def writer_for(model: nn.Module) -> TensorWriter:
@@ -72,20 +68,17 @@ def writer_for(model: nn.Module) -> TensorWriter:
     )
 
 
-def prepare_loading(model: nn.Module, contents: Contents, path: Path) -> Callable[[], None]:
+def prepare_loading(model: nn.Module, path: Path, open_files: ExitStack) -> Callable[[], None]:
     """Check that the file suits the model. The function that is returned does the loading."""
-    others: dict[str, Any] = {}
+    contents, others = open_files.enter_context(opened(path)), {}
     if encoded := contents.metadata.get(_OTHER_ENTRIES):
         others = torch.load(io.BytesIO(base64.b64decode(encoded)), map_location="cpu", weights_only=True)
     shapes = contents.shapes | {name: getattr(value, "shape", None) for name, value in others.items()}
     sources = _pair_names(_entries(model), shapes, path)
 
     def load() -> None:
-        entries, own, rest = (
-            _entries(model),
-            {id(each) for each in chain(model.parameters(), model.buffers())},
-            {},
-        )
+        entries, rest = _entries(model), {}
+        own = {id(each) for each in chain(model.parameters(), model.buffers())}
         for name, source in sources.items():
             target, value = entries[name], others[source] if source in others else contents.read(source)
             if id(target) in own and (is_plain(target) or is_sharded(target)):
@@ -93,7 +86,7 @@ def prepare_loading(model: nn.Module, contents: Contents, path: Path) -> Callabl
             else:
                 rest[name] = value
             del value
-        if rest:  # What a module packs and unpacks itself, such as its extra state.
+        if rest:  # A module packs and unpacks these itself, as it does its extra state.
             model.load_state_dict(rest, strict=False)
 
     return load
@@ -121,7 +114,7 @@ def _entries(model: nn.Module) -> dict[str, Any]:
 
 
 def _pair_names(entries: dict[str, Any], shapes: dict[str, Any], path: Path) -> dict[str, str]:
-    """The file's name for each of the model's. A tied weight needs only one of its names."""
+    """Return the file's name for each of the model's. A tied weight needs only one of its names."""
     ours, theirs = max(
         ((_bare(entries, a), _bare(shapes, b)) for a in _WRAPPER_PREFIXES[:2] for b in _WRAPPER_PREFIXES),
         key=lambda pair: len(pair[0].keys() & pair[1].keys()),
@@ -152,7 +145,7 @@ def _pair_names(entries: dict[str, Any], shapes: dict[str, Any], path: Path) -> 
 
 
 def _bare(names: Iterable[str], prefix: str) -> dict[str, str]:
-    """Names without what DDP, Lightning or torch.compile put before them."""
+    """Index the names without what DDP, Lightning or torch.compile put before them."""
     return {name.replace("_orig_mod.", "").removeprefix(prefix): name for name in names}
 
 

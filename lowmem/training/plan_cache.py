@@ -1,4 +1,4 @@
-"""Keeps a plan for each size of batch that a run has met."""
+"""The plans that a Trainer makes for its budget."""
 
 import dataclasses
 from contextlib import suppress
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lowmem.base.findings import collecting_findings
+from lowmem.base.findings import Finding, NoSaving, NotSplit, collecting_findings
 from lowmem.base.nested import tensors_in
 from lowmem.base.samples import count_samples, split_evenly
 from lowmem.base.tensors import size_in_bytes
@@ -20,6 +20,7 @@ from lowmem.planning.planner import plan_job
 from lowmem.step.gradient_sync import NO_BATCH
 from lowmem.step.setup import Setup
 from lowmem.storage.store import is_offloaded
+from lowmem.training.saving.format import SavedChoice, SavedPlan, SavedPlans
 from lowmem.trials.job import Job
 from lowmem.trials.runs import account_of
 
@@ -30,10 +31,10 @@ class BatchSize(NamedTuple):
     """How large a batch is, in the ways that memory grows with."""
 
     samples: int
-    numbers: int
+    elements: int
     largest_tensor: int
     longest_side: int
-    sides: tuple[int, ...] = ()  # Of each tensor, unless the batch is a list of samples.
+    sides: tuple[int, ...] = ()  # These are each tensor's, unless the batch is a list of samples.
 
     @classmethod
     def of(cls, batch: Any) -> "BatchSize":
@@ -51,17 +52,17 @@ class BatchSize(NamedTuple):
         return max(theirs / max(1, ours) for ours, theirs in pairs)
 
 
-class _Known(NamedTuple):
-    extents: list[BatchSize]  # Of the batches that it was made for, one from each process.
+class _CachedPlan(NamedTuple):
+    """A plan, with the size of each process's batch that it was made for."""
+
+    sizes: list[BatchSize]
     choice: Choice
     peak: int
     slowdown: float
 
 
-class Budgeting:
-    """Attributes:
-    added: The strategies of the plan in use, beside the user's.
-    """
+class PlanCache:
+    """Keeps a run within its budget, with a plan for each size of batch that the run has met."""
 
     def __init__(
         self, budget: Any, example: Any, setup: Setup, device: torch.device, processes: Processes
@@ -70,60 +71,62 @@ class Budgeting:
         self._example, self._device, self._processes = example, device, processes
         self._setup = dataclasses.replace(setup, scheduler=None)
         self._limit: Budget = self._asked
+        self._given: list[Strategy] = []  # The user's own strategies.
         self._made_for: list[str] = []
-        self._known: list[_Known] = []
-        self._current: _Known | None = None
-        self._evaluated: dict[
-            tuple[int, BatchSize], int
-        ] = {}  # How many samples fit at once, by limit and batch.
-        self._extents: list[BatchSize] = []  # Of each process's present batch.
-        self.added: list[Strategy] = []
+        self._plans: list[_CachedPlan] = []
+        self._current: _CachedPlan | None = None
+        self._sizes: list[BatchSize] = []  # The size of each process's present batch.
+        self._evaluated: dict[tuple[int, BatchSize], int] = {}  # How many samples fit at once in each limit.
+        self.added: list[Strategy] = []  # The strategies that the current plan adds to the user's.
 
     def added_to(self, given: list[Strategy]) -> list[Strategy]:
-        """Nothing, if the plans were made beside other strategies."""
+        """Return `added`, or nothing if the plans were made beside other strategies."""
         return list(self.added) if self._signature(given) == self._made_for else []
 
+    def concerns_the_user(self, finding: Finding) -> bool:
+        """What a plan added for the largest batch may well save nothing on a smaller one."""
+        return not (isinstance(finding, NoSaving | NotSplit) and finding.strategy in self.added)
+
     def is_ready_for(self, batch: Any, given: list[Strategy]) -> bool:
-        """Whether the plan in use is the one for this batch. Every process must make the call."""
+        """Return whether the current plan is the one for this batch. Every process must make the call."""
         if (signature := self._signature(given)) != self._made_for:
-            self._made_for, self._known, self._limit, self.added = signature, [], self._asked, []
-        self._extents = self._processes.exchange(BatchSize.of(batch))
+            self._made_for, self._plans, self._limit, self.added = signature, [], self._asked, []
+        self._given, self._sizes = given, self._processes.exchange(BatchSize.of(batch))
         return self._current is not None and self._best_known() is self._current
 
-    def choose(self, batch: Any, given: list[Strategy]) -> None:
-        """After `is_ready_for`, with no strategies on the model."""
-        if self._example is not None and not self._known:
-            self._plan(self._example, given, self._processes.exchange(BatchSize.of(self._example)))
+    def choose(self, batch: Any) -> None:
+        """Find or make the plan for a batch that `is_ready_for` refused. No strategy may be on the model."""
+        if self._example is not None and not self._plans:
+            self._plan(self._example, self._processes.exchange(BatchSize.of(self._example)))
         if self._best_known() is None:
-            self._plan(batch, given, self._extents)
-        self._use(self._best_known() or self._known[-1], batch, given)
+            self._plan(batch, self._sizes)
+        self._current = self._best_known() or self._plans[-1]
+        self.added = self._strategies_of(self._current)
 
-    def tighten(self, batch: Any, given: list[Strategy]) -> bool:
-        """After running out of memory. False if no plan needs less."""
+    def tighten(self, batch: Any) -> bool:
+        """Plan anew after running out of memory. Return False if no plan needs less."""
         assert self._current is not None
-        failed, self._known = self._current, []
+        failed, self._plans = self._current, []
         self._limit = int(_AFTER_RUNNING_OUT * failed.peak)
-        self._plan(batch, given, self._extents)
-        self._use(self._known[-1], batch, given)
-        return self._known[-1].peak < failed.peak
+        self._plan(batch, self._sizes)
+        self._current, self.added = self._plans[-1], self._strategies_of(self._plans[-1])
+        return self._current.peak < failed.peak
 
     def split_to_fit(self, batch: Any) -> list[Any]:
-        """For evaluation, which checkpoints and tiles do nothing for."""
+        """Split a batch for evaluation, which checkpoints and tiles do nothing for."""
         limit = self._limit if isinstance(self._limit, int) else self._current and self._current.peak
-        extent = BatchSize.of(batch)
-        with suppress(Exception):  # It cannot be traced or cut, and runs whole.
-            if limit and (limit, extent) not in self._evaluated:
-                roomy = (
-                    known
-                    for (at, known), size in self._evaluated.items()
-                    if at <= limit and size >= known.samples
+        size = BatchSize.of(batch)
+        with suppress(Exception):  # A batch that cannot be traced or cut runs whole.
+            if limit and (limit, size) not in self._evaluated:
+                fits = any(
+                    at <= limit and samples >= known.samples and known.growth_to(size) <= 1
+                    for (at, known), samples in self._evaluated.items()
                 )
-                fits = any(known.growth_to(extent) <= 1 for known in roomy)
-                self._evaluated[limit, extent] = extent.samples
+                self._evaluated[limit, size] = size.samples
                 if not fits:
-                    self._evaluated[limit, extent] = self._samples_in_evaluation(batch, limit)
-            if limit and self._evaluated[limit, extent] < extent.samples:
-                return split_evenly(batch, self._evaluated[limit, extent])
+                    self._evaluated[limit, size] = self._samples_in_evaluation(batch, limit)
+            if limit and self._evaluated[limit, size] < size.samples:
+                return split_evenly(batch, self._evaluated[limit, size])
         return [batch]
 
     def _samples_in_evaluation(self, batch: Any, limit: int) -> int:
@@ -136,48 +139,45 @@ class Budgeting:
         room = limit - held - found.overhead - sum(each.nbytes for each in state if not is_offloaded(each))
         return max(1, int(count_samples(batch) * _ROOM_IN_EVALUATION * room / max(1, peak.bytes - held)))
 
-    def state_dict(self) -> dict[str, Any]:
-        known = [
-            (list(map(tuple, each.extents)), dataclasses.asdict(each.choice), *each[2:])
-            for each in self._known
+    def state_dict(self) -> SavedPlans:
+        known: list[SavedPlan] = [
+            ([size[:] for size in sizes], _saved_choice(choice), peak, slowdown)
+            for sizes, choice, peak, slowdown in self._plans
         ]
-        return {"made_for": self._made_for, "known": known}
+        return SavedPlans(made_for=self._made_for, known=known)
 
-    def load_state_dict(self, state: dict[str, Any], given: list[Strategy]) -> None:
+    def load_state_dict(self, state: SavedPlans, given: list[Strategy]) -> None:
         """The same plans give the same rounding, which a resumed run needs to be the same bit for bit."""
         if state["made_for"] == self._signature(given):
             self._made_for, self._limit, self._current = state["made_for"], self._asked, None
-            self._known = [
-                _Known([BatchSize(*each) for each in extents], Choice(**choice), *rest)
-                for extents, choice, *rest in state["known"]
+            self._plans = [
+                _CachedPlan([BatchSize(*size) for size in sizes], _loaded_choice(choice), peak, slowdown)
+                for sizes, choice, peak, slowdown in state["known"]
             ]
-            if self._known:
-                self.added = ChoiceSpace(self._job(None, given), lossy=False).strategies(
-                    self._known[-1].choice
-                )
+            if self._plans:
+                self.added = self._strategies_of(self._plans[-1])
 
     def _signature(self, given: list[Strategy]) -> list[str]:
-        """What a plan holds for, apart from the batch."""
-        trained = "".join("01"[weight.requires_grad] for weight in self._setup.weights)
+        """Describe all that a plan depends on, apart from the batch."""
+        trained = "".join("01"[parameter.requires_grad] for parameter in self._setup.weights)
         return [str(self._asked), self._device.type, trained, *sorted(map(repr, given))]
 
-    def _best_known(self) -> _Known | None:
+    def _best_known(self) -> _CachedPlan | None:
         # Offloaded state stays offloaded, since fetching it back for each small batch would cost far more.
-        usable = [each for each in self._known if each.choice.state == self._known[-1].choice.state]
-        covering = [each for each in usable if all(self._covers(each, extent) for extent in self._extents)]
+        usable = [each for each in self._plans if each.choice.state == self._plans[-1].choice.state]
+        covering = [each for each in usable if all(self._covers(each, size) for size in self._sizes)]
         return min(covering, key=lambda each: each.slowdown, default=None)
 
-    def _covers(self, known: _Known, extent: BatchSize) -> bool:
-        growth = min(each.growth_to(extent) for each in known.extents)
+    def _covers(self, plan: _CachedPlan, size: BatchSize) -> bool:
+        growth = min(each.growth_to(size) for each in plan.sizes)
         # Attention grows with the square of a side, and nothing usual grows faster.
-        return growth <= 1 or (isinstance(self._limit, int) and known.peak * growth**2 <= self._limit)
+        return growth <= 1 or (isinstance(self._limit, int) and plan.peak * growth**2 <= self._limit)
 
-    def _plan(self, batch: Any, given: list[Strategy], extents: list[BatchSize]) -> None:
+    def _plan(self, batch: Any, sizes: list[BatchSize]) -> None:
         """The process with the largest batch plans for all, since they must use the same strategies."""
-        planner, found = extents.index(max(extents, key=lambda each: each.numbers)), None
-        if self._processes.rank == planner:
-            found = self._plan_here(self._job(batch, given))
-        self._known.append(_Known(extents, *self._processes.exchange(found)[planner]))
+        planner = sizes.index(max(sizes, key=lambda each: each.elements))
+        found = self._plan_here(self._job(batch)) if self._processes.rank == planner else None
+        self._plans.append(_CachedPlan(sizes, *self._processes.exchange(found)[planner]))
 
     def _plan_here(self, job: Job) -> tuple[Choice, int, float]:
         # The earlier batches of an update are kept, in case it must be repeated.
@@ -200,13 +200,40 @@ class Budgeting:
             self._limit = allowed
         return plan._choice, plan.peak_bytes + kept, plan.slowdown
 
-    def _use(self, known: _Known, batch: Any, given: list[Strategy]) -> None:
-        self._current = known
-        self.added = ChoiceSpace(self._job(batch, given), lossy=False).strategies(known.choice)
+    def _strategies_of(self, plan: _CachedPlan) -> list[Strategy]:
+        return ChoiceSpace(self._job(NO_BATCH), lossy=False).strategies(plan.choice)
 
-    def _job(self, batch: Any, given: list[Strategy]) -> Job:
+    def _job(self, batch: Any) -> Job:
         setup, objective = self._setup, self._setup.objective
-        if batch is None or batch is NO_BATCH:
-            return Job(setup, (), tuple(given), self._device)
+        if batch is NO_BATCH:
+            return Job(setup, (), tuple(self._given), self._device)
         options = objective.loss_fn, objective.forward_fn, setup.optimizer, setup.max_grad_norm, self._device
-        return Job.of(setup.model, batch, given, *options)
+        return Job.of(setup.model, batch, self._given, *options)
+
+
+def _saved_choice(choice: Choice) -> SavedChoice:
+    return SavedChoice(
+        recompute=choice.recompute,
+        pack=choice.pack,
+        chunk=choice.chunk,
+        precision=choice.precision,
+        blocks=choice.blocks,
+        piece=choice.piece,
+        in_backward=choice.in_backward,
+        state=choice.state,
+        effort=choice.effort,
+    )
+
+
+def _loaded_choice(saved: SavedChoice) -> Choice:
+    return Choice(
+        recompute=saved["recompute"],
+        pack=saved["pack"],
+        chunk=saved["chunk"],
+        precision=saved["precision"],
+        blocks=saved["blocks"],
+        piece=saved["piece"],
+        in_backward=saved["in_backward"],
+        state=saved["state"],
+        effort=saved["effort"],
+    )

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
@@ -97,6 +97,7 @@ class Trainer:
         self._evaluator, self._history = Evaluator(self._run, eval_fn, metrics), History(self._run.log)
         self._train_data, self._val_data, self._progress = train_data, val_data, progress
         self._warnings: set[str] = set()
+        self._is_filtering = False
         self.strategies = as_strategies(strategies)
         self._run.resolve(self.strategies)  # A conflict or a wrong block name shows now.
 
@@ -222,12 +223,16 @@ class Trainer:
 
     @contextmanager
     def _together(self) -> Iterator[None]:
-        with (
-            warning_only_if(self._is_news),
-            nullcontext() if self._run.plans is None else without_autotuning(),
-            self._run.processes.together(),
-        ):
-            yield
+        """Surround a call that all processes make. `fit` may make further such calls inside its own."""
+        with ExitStack() as undo:
+            if not self._is_filtering:  # A second filter would drop each warning that the first has seen.
+                undo.enter_context(warning_only_if(self._is_news))
+                self._is_filtering = True
+                undo.callback(setattr, self, "_is_filtering", False)
+            if self._run.plans is not None:
+                undo.enter_context(without_autotuning())
+            with self._run.processes.together():
+                yield
 
     @contextmanager
     def _inference(self, resolved: AppliedStrategies | None = None) -> Iterator[AppliedStrategies]:

@@ -41,7 +41,10 @@ def masked_mean(output, target):
         ({"loss_fn": nn.CrossEntropyLoss(reduction="sum")}, None),
         ({"loss_fn": masked_mean}, None),
         ({"forward_fn": lambda m, b: F.cross_entropy(m(b[0]), b[1], reduction="sum")}, None),
-        ({"forward_fn": lambda m, b: masked_mean(m(b[0]), b[1])}, lambda piece: (piece[1] > 1).sum()),
+        (
+            {"forward_fn": lambda m, b: masked_mean(m(b[0]), b[1])},
+            lambda micro_batch: (micro_batch[1] > 1).sum(),
+        ),
     ],
 )
 def test_micro_batches_do_not_change_the_loss(options, weight_fn):

@@ -46,7 +46,7 @@ class Autocast(Strategy):
 
     def hooks(self, context: Context) -> Hooks:
         dtype = self.dtype or fast_low_precision(context.device)
-        trained = {weight.dtype for weight in context.model.parameters() if weight.requires_grad}
+        trained = {param.dtype for param in context.model.parameters() if param.requires_grad}
         if trained == {torch.float64}:
             raise ConfigError(
                 f"{self!r} would do nothing, since autocast leaves float64 weights alone. "
@@ -103,51 +103,51 @@ class Half(Strategy):
     def hooks(self, context: Context) -> Hooks:
         model, rounder = context.model, StochasticRounder()
         update = update_part(self, context.optimizer, context.device, half_rounder=rounder)
-        weights = _weights_to_cast(model)
-        self._check_range(weights)
+        params = _weights_to_cast(model)
+        self._check_range(params)
         return InternalHooks(
             row_layers=self._row_layers(context),
-            cast_weights=partial(self._cast_weights, list(weights.values())),
+            cast_weights=partial(self._cast_weights, list(params.values())),
             # This reconciles the fp32 tensors that a model makes for itself, such as rotary embeddings.
             autocast=self.dtype,
-            wrap=self._input_casts(model, set(weights.values())),
+            wrap=self._input_casts(model, set(params.values())),
             loss_scale=_HALF_SCALE if self.dtype == torch.float16 else None,
             update=update,
             state=rounder,
         )
 
-    def _check_range(self, weights: dict[str, nn.Parameter]) -> None:
+    def _check_range(self, params: dict[str, nn.Parameter]) -> None:
         largest = torch.finfo(self.dtype).max
-        for name, weight in weights.items():
-            if is_sharded(weight) and weight.dtype != self.dtype:
+        for name, param in params.items():
+            if is_sharded(param) and param.dtype != self.dtype:
                 raise ConfigError(
                     f"{self!r} cannot cast weights that are sharded already. Use it from the start."
                 )
-            if self.dtype != torch.float16 or weight.dtype == self.dtype:
+            if self.dtype != torch.float16 or param.dtype == self.dtype:
                 continue
-            if type(weight) is nn.Parameter and weight.numel() and not weight.is_meta:
-                low, high = weight.detach().aminmax()
+            if type(param) is nn.Parameter and param.numel() and not param.is_meta:
+                low, high = param.detach().aminmax()
                 if largest < max(-low, high) < torch.inf:
                     raise ConfigError(
                         f"The weight {name!r} has values beyond ±{largest:g}, which fp16 would turn into "
                         "infinity. Use Half(torch.bfloat16)."
                     )
 
-    def _cast_weights(self, weights: list[nn.Parameter]) -> None:
-        for weight in [each for each in weights if each.dtype != self.dtype]:
-            gradient, weight.grad = weight.grad, None
-            weight.data = weight.data.to(self.dtype)
+    def _cast_weights(self, params: list[nn.Parameter]) -> None:
+        for param in [each for each in params if each.dtype != self.dtype]:
+            gradient, param.grad = param.grad, None
+            param.data = param.data.to(self.dtype)
             if gradient is not None:
-                weight.grad = gradient.to(self.dtype)
+                param.grad = gradient.to(self.dtype)
 
-    def _input_casts(self, model: nn.Module, weights: set[nn.Parameter]) -> dict[nn.Module, Wrapper]:
+    def _input_casts(self, model: nn.Module, params: set[nn.Parameter]) -> dict[nn.Module, Wrapper]:
         """Autocast leaves some layers with mismatched dtypes, and runs norms in fp32 on a GPU."""
         layers: dict[nn.Module, Wrapper] = {
             module: self._call_norm if type(module) in _NORMS else partial(self._call_cast, ())
             for module in model.modules()
             if not isinstance(module, _CAST_BY_AUTOCAST)
             and next(module.children(), None) is None
-            and not weights.isdisjoint(module.parameters())
+            and not params.isdisjoint(module.parameters())
         }
         # Targets that pass through the model on their way to its loss keep their precision.
         names = inspect.signature(model.forward).parameters
@@ -180,12 +180,12 @@ class Half(Strategy):
 
 def _weights_to_cast(model: nn.Module) -> dict[str, nn.Parameter]:
     beside_statistics = {
-        weight for module in model.modules() if _keeps_statistics(module) for weight in module.parameters()
+        param for module in model.modules() if _keeps_statistics(module) for param in module.parameters()
     }
     return {
-        name: weight
-        for name, weight in model.named_parameters()
-        if weight.dtype.is_floating_point and weight.dtype.itemsize >= 2 and weight not in beside_statistics
+        name: param
+        for name, param in model.named_parameters()
+        if param.dtype.is_floating_point and param.dtype.itemsize >= 2 and param not in beside_statistics
     }
 
 

@@ -68,7 +68,7 @@ class SavingsCheck:
         model = self._context.model
 
         def complain(output: Any) -> str | None:
-            if {weight.dtype for weight in model.parameters()} == {to_dtype}:
+            if {param.dtype for param in model.parameters()} == {to_dtype}:
                 return f"the model is in {to_dtype} already. Remove the strategy."
             if to_dtype is not None and torch.is_autocast_enabled(device_of(model).type):
                 return "the loop runs under autocast already. Remove one of the two."
@@ -120,10 +120,10 @@ class SavingsCheck:
 
     def fixed_bytes(self) -> int:
         """Those of the weights, their gradients and their optimizer state."""
-        optimizer, weights = self._context.optimizer, self._context.model.parameters()
+        optimizer, params = self._context.optimizer, self._context.model.parameters()
         settings = optimizer.defaults if optimizer is not None else {}
         state = 2 if "betas" in settings else int(bool(settings.get("momentum")))
-        return sum(size_in_bytes(weight) * (2 + state if weight.requires_grad else 1) for weight in weights)
+        return sum(size_in_bytes(param) * (2 + state if param.requires_grad else 1) for param in params)
 
 
 class PackingCheck(SavingsCheck):
@@ -184,9 +184,9 @@ def _kept_for_backward(output: Any, model: nn.Module) -> tuple[int, int] | None:
                 return None
             if isinstance(saved.data, Tensor):
                 tensors.append(saved.data)
-    weights = list(model.parameters())
-    own = {storage_of(weight) for weight in weights}
-    uncast = Counter(tuple(sorted(weight.shape)) for weight in weights)
+    params = list(model.parameters())
+    own = {storage_of(param) for param in params}
+    uncast = Counter(tuple(sorted(param.shape)) for param in params)
     sizes = [0, 0]
     for storage, tensor in {storage_of(tensor): tensor for tensor in tensors}.items():
         if storage is not None and storage not in own and not is_weight(tensor):

@@ -65,15 +65,15 @@ class Shard(Strategy):
 def _candidates(model: nn.Module) -> list[nn.Module]:
     """Modules whose weights only their own forward uses: repeated blocks, and layers of a Sequential."""
     blocks = {block.modules[0] for block in repeated_blocks(model) if len(block.modules) == 1}
-    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False))
 
     def search(parent: nn.Module) -> list[nn.Module]:
         found = []
         for child in parent.children():
             inner = [] if child in blocks else search(child)
             is_called = child in blocks or type(parent).forward is nn.Sequential.forward
-            own = Counter(weight for _, weight in child.named_parameters(remove_duplicate=False))
-            alone = own and all(uses[weight] == count for weight, count in own.items())
+            own = Counter(param for _, param in child.named_parameters(remove_duplicate=False))
+            alone = own and all(uses[param] == count for param, count in own.items())
             found += inner or ([child] if is_called and alone else [])
         return found
 
@@ -109,20 +109,20 @@ def _shard(context: Context, recomputed: set[nn.Module]) -> None:
         )
     for unit in [*units, model]:
         whole = {
-            name: weight
-            for name, weight in unit.named_parameters()
-            if not is_sharded(weight) and weight not in replicated
+            name: param
+            for name, param in unit.named_parameters()
+            if not is_sharded(param) and param not in replicated
         }
-        for weight in whole.values():
-            weight.grad, weight.data = None, weight.data.contiguous()
+        for param in whole.values():
+            param.grad, param.data = None, param.data.contiguous()
         fully_shard(unit, mesh=mesh, ignored_params=replicated)
         shards = {name: unit.get_parameter(name) for name in whole}
         watch = partial(_watch_uses, unit, shards)
         unit.register_forward_pre_hook(watch)
         if context.optimizer is not None:
             _rebind(context.optimizer, {old: shards[name] for name, old in whole.items()})
-        for weight in whole.values():
-            weight.data = weight.new_empty(0)  # Whatever still refers to it must not keep the model whole.
+        for param in whole.values():
+            param.data = param.new_empty(0)  # Whatever still refers to it must not keep the model whole.
     for group in context.optimizer.param_groups if context.optimizer is not None else ():
         if len(set(map(is_sharded, group["params"]))) > 1:  # No kernel takes both kinds of tensor at once.
             group.update({name: False for name in ("foreach", "fused") if name in group})
@@ -146,8 +146,8 @@ def _shard(context: Context, recomputed: set[nn.Module]) -> None:
 def _not_shardable(model: nn.Module) -> set[nn.Parameter]:
     """FSDP2 divides the first dimension, and wants one dtype. The rest are summed as without Shard."""
     sizes: Counter[torch.dtype] = Counter()
-    for weight in model.parameters():
-        sizes[weight.dtype] += size_in_bytes(weight)
+    for param in model.parameters():
+        sizes[param.dtype] += size_in_bytes(param)
     usual = max(sizes, key=sizes.__getitem__, default=None)
     sparse = {module.weight for module in model.modules() if getattr(module, "sparse", None) is True}
     return {each for each in model.parameters() if not each.ndim or each.dtype != usual or each in sparse}
@@ -202,5 +202,5 @@ def _gathered_again(block: Any, call: Callable[..., Any], /, *args: Any, **kwarg
         block.reshard()
 
 
-def _is_freed(weight: Tensor) -> bool:
-    return is_sharded(weight) or weight.untyped_storage().nbytes() < size_in_bytes(weight)
+def _is_freed(param: Tensor) -> bool:
+    return is_sharded(param) or param.untyped_storage().nbytes() < size_in_bytes(param)

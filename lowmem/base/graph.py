@@ -51,9 +51,10 @@ def is_compiled(node: Node) -> bool:
     return kind(node) == "CompiledFunction"
 
 
-def upstream(node: Node, stop: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
-    """`node` and all that it depends on, without passing a node where `stop` holds."""
-    pending, seen = [node], {node}
+def upstream(*roots: Node | None, stop: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
+    """The roots and all that they depend on, each once, without passing a node where `stop` holds."""
+    pending = [root for root in dict.fromkeys(roots) if root is not None]
+    seen = set(pending)
     while pending:
         current = pending.pop()
         yield current
@@ -76,5 +77,4 @@ def from_one_sample(node: Node) -> bool:
 
 def uses(loss: Tensor, operation: str) -> bool:
     """Whether the loss, after the model's last layers, runs this operation."""
-    nodes = upstream(loss.grad_fn, stop=is_layer) if loss.grad_fn else ()
-    return any(kind(node) == operation for node in nodes)
+    return any(kind(node) == operation for node in upstream(loss.grad_fn, stop=is_layer))

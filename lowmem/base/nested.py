@@ -1,13 +1,18 @@
-"""Walks tensors nested in tuples, lists, namedtuples, dataclasses and mappings."""
+"""Walks values that are nested in tuples, lists, namedtuples, dataclasses, mappings and plain objects."""
 
 import copy
 import dataclasses
+import enum
+import types
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+
+_DEEPEST_OBJECT = 4
+_NOT_DATA = (Tensor, enum.Enum, types.ModuleType)
 
 
 def children(node: Any) -> list[Any] | None:
@@ -78,6 +83,50 @@ def tensors_in(node: Any) -> Iterator[Tensor]:
         yield node
     for child in children(node) or ():
         yield from tensors_in(child)
+
+
+def copy_structure(node: Any, convert: Callable[[Any, bool], Any]) -> Any:
+    """Like `map_leaves`, but it copies every container, and also plain objects such as a key-value cache.
+
+    Each leaf becomes `convert(leaf, whether it lies inside a plain object)`. What is shared stays shared.
+    """
+    return _copy(node, convert, copies={}, depth=0)
+
+
+def _copy(value: Any, convert: Callable[[Any, bool], Any], copies: dict[int, Any], depth: int) -> Any:
+    if id(value) in copies:
+        return copies[id(value)]
+    is_collection = isinstance(value, tuple | list | Mapping)
+    if not is_collection and depth < _DEEPEST_OBJECT and (blank := blank_like(value)) is not None:
+        copies[id(value)] = blank
+        for name, part in vars(value).items():
+            vars(blank)[name] = _copy(part, convert, copies, depth + 1)
+        return blank
+    if (parts := children(value)) is None:
+        return convert(value, depth > 0)
+    copies[id(value)] = value  # A container that holds itself is left with the original.
+    copies[id(value)] = rebuild(value, [_copy(part, convert, copies, depth) for part in parts])
+    return copies[id(value)]
+
+
+def blank_like(value: Any) -> Any:
+    """An empty object of the same class, or None unless `value` is plain data that its `__dict__` holds."""
+    kind = type(value)
+    if isinstance(value, _NOT_DATA) or callable(value) or not getattr(value, "__dict__", None):
+        return None
+    if hasattr(kind, "__del__") or any(getattr(base, "__slots__", ()) for base in kind.__mro__):
+        return None
+    try:
+        return kind() if kind is types.SimpleNamespace else object.__new__(kind)
+    except TypeError:  # It extends a built-in type, as random generators do.
+        return None
+
+
+def leaves_of(node: Any) -> list[Any]:
+    """All that containers and plain objects hold, in the order in which `copy_structure` converts it."""
+    found: list[Any] = []
+    copy_structure(node, lambda leaf, _: found.append(leaf) or leaf)  # type: ignore[func-returns-value]
+    return found
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

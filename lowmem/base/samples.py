@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+from lowmem._torch.tensors import is_weight
 from lowmem.base.nested import children, rebuild, tensors_in
 from lowmem.errors import ConfigError
 
@@ -15,13 +16,19 @@ SPLIT_FN_ADVICE = (
 
 
 def count_samples(batch: Any) -> int:
-    """The number of samples. Where the batch allows several readings, the likeliest."""
+    """The number of samples. Where the batch's shapes allow several numbers, it is the likeliest."""
     sizes = _possible_sizes(batch, outermost=True)
     if sizes and len(sizes) == 1:
         return max(1, *sizes)
     # The last tensor is usually the target, which is batch-first even when the inputs are not.
     lengths = [tensor.shape[0] for tensor in tensors_in(batch) if tensor.ndim and not tensor.is_nested]
     return max(1, lengths[-1]) if lengths else 1
+
+
+def count_rows(arguments: Any) -> int:
+    """The number of samples in a module's call: the first dimension of its first tensor with several rows."""
+    dense = (each for each in tensors_in(arguments) if each.ndim and not (each.is_nested or is_weight(each)))
+    return next((tensor.shape[0] for tensor in dense if tensor.shape[0] > 1), 1)
 
 
 def split_evenly(batch: Any, limit: int, *, smallest: int = 1) -> list[Any]:
@@ -46,9 +53,13 @@ def split_evenly(batch: Any, limit: int, *, smallest: int = 1) -> list[Any]:
     count = -(-total // limit)
     if limit >= smallest:
         count = min(count, total // smallest)
-    lengths = [total // count + (index < total % count) for index in range(count)]
-    bounds = pairwise(accumulate(lengths, initial=0))
-    return [take(batch, total, slice(*pair)) for pair in bounds]
+    return [take(batch, total, slice(rows.start, rows.stop)) for rows in even_ranges(total, count)]
+
+
+def even_ranges(total: int, count: int) -> list[range]:
+    """`range(total)` in `count` parts whose lengths differ by at most one, the longer ones first."""
+    lengths = (total // count + (index < total % count) for index in range(count))
+    return [range(*pair) for pair in pairwise(accumulate(lengths, initial=0))]
 
 
 def take(batch: Any, total: int, rows: slice) -> Any:

@@ -1,8 +1,12 @@
-"""Resolves the ways a user can name a block."""
+"""Finds a model's blocks: those that a user names, and those that the model repeats."""
 
 import difflib
+import math
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from typing import Any
 
 from torch import nn
@@ -11,23 +15,24 @@ from lowmem._torch.modules import child_slots
 from lowmem.errors import ConfigError
 
 BlockName = nn.Module | type[nn.Module] | str
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 @dataclass(frozen=True)
 class Block:
-    """One module's method, or the forwards of a run of siblings."""
+    """A part of the model to recompute: one module's method, or the forwards of a run of siblings."""
 
     modules: tuple[nn.Module, ...]
     method: str = "forward"
 
 
 def has_forward(module: nn.Module) -> bool:
-    """False for a ModuleList and the like, which only hold other modules."""
+    """Whether it can be called, unlike a ModuleList, which only holds other modules."""
     return getattr(type(module), "forward", None) is not nn.Module.forward or "forward" in vars(module)
 
 
 def block_names(strategy: str, given: tuple[Any, ...]) -> tuple[BlockName, ...]:
-    """A strategy's arguments, checked, with lists among them spread out."""
+    """Check a strategy's arguments, and flatten the lists among them."""
     names = [name for each in given for name in (each if isinstance(each, list | tuple) else [each])]
     if given and not names:
         raise ConfigError(
@@ -35,11 +40,18 @@ def block_names(strategy: str, given: tuple[Any, ...]) -> tuple[BlockName, ...]:
             f"Name some blocks, or write {strategy}() to have them found."
         )
     for name in names:
-        _check_block_name(name)
+        is_module_class = isinstance(name, type) and issubclass(name, nn.Module)
+        if not (is_module_class or isinstance(name, nn.Module | str)):
+            raise ConfigError(
+                f"{name!r} does not name a block. Give a module, a module class, a name or glob such as "
+                "'layer1.*', a method's name, or a run such as 'conv1..maxpool'."
+            )
     return tuple(names)
 
 
-def require_blocks(strategy: object, model: nn.Module, found: list[Block]) -> list[Block]:
+def require_blocks(strategy: object, model: nn.Module, names: tuple[BlockName, ...]) -> list[Block]:
+    """The blocks with these names, or the repeated ones if there are no names. It raises if it finds none."""
+    found = [each for name in names for each in find_blocks(model, name)] if names else repeated_blocks(model)
     blocks = [block for block in dict.fromkeys(found) if block.modules]
     if not blocks:
         children = [name for name, _ in model.named_children()][:8]
@@ -48,14 +60,6 @@ def require_blocks(strategy: object, model: nn.Module, found: list[Block]) -> li
             "Name the modules or methods to recompute, or use CheckpointSequential()."
         )
     return blocks
-
-
-def _check_block_name(name: Any) -> None:
-    if not (isinstance(name, nn.Module | str) or (isinstance(name, type) and issubclass(name, nn.Module))):
-        raise ConfigError(
-            f"{name!r} does not name a block. Give a module, a module class, a name or glob such as "
-            "'layer1.*', a method's name, or a run such as 'conv1..maxpool'."
-        )
 
 
 def find_blocks(model: nn.Module, name: BlockName) -> list[Block]:
@@ -170,3 +174,68 @@ def _no_match(model: nn.Module, name: str) -> ConfigError:
         f"{name!r} matches no module or method of {type(model).__name__}. The nearest names are {nearest}. "
         "Use one from model.named_modules()."
     )
+
+
+def repeated_blocks(model: nn.Module) -> list[Block]:
+    """The outermost repeated modules that hold no series of blocks, or else runs of plain layers."""
+    counts = Counter(_kind(module) for _, module in model.named_modules(remove_duplicate=False))
+    blocks = [Block((module,)) for module in dict.fromkeys(_search(model, counts))]
+    return blocks or [run for module in model.modules() for run in _flat_runs(module)]
+
+
+def _kind(module: nn.Module) -> object:
+    """A plain Sequential is known by what it holds."""
+    return tuple(map(type, module)) if type(module) is nn.Sequential else type(module)
+
+
+def _submodules(module: nn.Module) -> list[nn.Module]:
+    return [child for name, child in module.named_children() if name != "parametrizations"]
+
+
+def _search(parent: nn.Module, counts: Counter[object]) -> Iterator[nn.Module]:
+    for module in _submodules(parent):
+        if _submodules(module):
+            repeated = counts[_kind(module)] > 1 or isinstance(parent, nn.ModuleList)
+            wraps_one_module = type(module) is nn.Sequential and len(module) == 1
+            if repeated and has_forward(module) and not (wraps_one_module or _is_stage(module)):
+                yield module
+            else:
+                yield from _search(module, counts)
+        elif isinstance(parent, _CONTAINERS) and counts[_kind(module)] > 1 and _is_custom_layer(module):
+            yield module
+
+
+def _is_custom_layer(module: nn.Module) -> bool:
+    """Whether it is a block written with bare parameters and functions."""
+    stock = any(kind.__module__.startswith("torch.nn.modules.") for kind in type(module).__mro__[:-2])
+    return not stock and any(weight.ndim > 1 for weight in module.parameters())
+
+
+def _is_stage(module: nn.Module) -> bool:
+    """Whether it holds a series of blocks itself. A mixture's experts run side by side, not in series."""
+    for name, holder in module.named_modules():
+        if isinstance(holder, _CONTAINERS) and "expert" not in name:
+            parts = [
+                part
+                for part in _submodules(holder)
+                if _submodules(part) and not isinstance(part, nn.Sequential)
+            ]
+            if len(parts) > len(set(map(type, parts))):
+                return True
+    return False
+
+
+def _flat_runs(module: nn.Module) -> list[Block]:
+    """About √n runs of a list of n plain layers, each starting at one with a weight matrix."""
+    if not isinstance(module, nn.Sequential | nn.ModuleList):
+        return []
+    layers = [layer for layer in module if layer is not None and has_forward(layer)]
+    starts = [i for i, layer in enumerate(layers) if any(_is_matrix(w) for w in layer.parameters())]
+    if len(starts) < 3 or any(isinstance(layer, _CONTAINERS) for layer in layers):
+        return []
+    cuts = [*starts[:: math.ceil(math.sqrt(len(starts)))], len(layers)]
+    return [Block(tuple(layers[start:end])) for start, end in pairwise(cuts)]
+
+
+def _is_matrix(weight: nn.Parameter) -> bool:
+    return nn.parameter.is_lazy(weight) or weight.ndim > 1

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from lowmem._torch.modules import Convolution
 from lowmem.base.tensors import size_in_bytes
-from lowmem.model.trace import Activation, Call, Operation
+from lowmem.model.trace import Activation, Call, Operation, bytes_of
 
 # A module, and how many times it was called before at the level of the chain.
 CallKey = tuple[nn.Module, int]
@@ -16,17 +15,22 @@ CallKey = tuple[nn.Module, int]
 
 @dataclass(eq=False)
 class Layer:
-    """A module's call, together with the plain operations that follow it."""
+    """A module's call, together with the functions that follow it."""
 
     key: CallKey
     call: Call
-    inputs: list[Activation]
-    outputs: list[Activation]
     saved: list[Activation]
-    gradient_bytes: int = 0
-    has_workspace: bool = False
+    gradient_bytes: int = 0  # This counts the parameters that no earlier layer uses.
     eligible: bool = True  # Whether the strategy may recompute it.
     operations: list[Operation] = field(default_factory=list)
+
+    @property
+    def inputs(self) -> list[Activation]:
+        return self.call.inputs
+
+    @property
+    def outputs(self) -> list[Activation]:
+        return self.call.outputs
 
 
 def flatten(
@@ -42,25 +46,13 @@ def flatten(
     layers: list[Layer] = []
     calls: Counter[nn.Module] = Counter()
     counted: set[nn.Parameter] = set()
-    total = _bytes_saved(root)
+    total = bytes_of(root.saved())
 
     def add(call: Call) -> None:
         weights = [w for w in call.module.parameters() if w.requires_grad and w not in counted]
         counted.update(weights)
         key, gradients = (call.module, calls[call.module]), sum(map(size_in_bytes, weights))
-        saved = list(dict.fromkeys(call.saved()))
-        layers.append(
-            Layer(
-                key,
-                call,
-                call.inputs,
-                call.outputs,
-                saved,
-                gradients,
-                isinstance(call.module, Convolution),
-                eligible(call.module),
-            )
-        )
+        layers.append(Layer(key, call, list(dict.fromkeys(call.saved())), gradients, eligible(call.module)))
 
     def should_open(call: Call) -> bool:
         if not (call.divisible and call.children):
@@ -70,17 +62,11 @@ def flatten(
         inner = [module for module in call.module.modules() if module is not call.module]
         if not eligible(call.module):
             return any(map(eligible, inner))
-        return _is_series(call) or not blocks.isdisjoint(inner) or 2 * _bytes_saved(call) > total
+        return _is_series(call) or not blocks.isdisjoint(inner) or 2 * bytes_of(call.saved()) > total
 
-    pending = [_events(root) if root.divisible else iter(())]
-    while pending:
-        event = next(pending[-1], None)
-        if event is None:
-            pending.pop()
-        elif isinstance(event, Call):
-            if should_open(event):
-                pending.append(_events(event))
-            else:
+    for event in _events(root, should_open) if root.divisible else ():
+        if isinstance(event, Call):
+            if not should_open(event):
                 add(event)
             calls[event.module] += 1
         elif layers and isinstance(event, Operation):
@@ -94,18 +80,17 @@ def flatten(
     return layers
 
 
-def _events(call: Call) -> Iterator[Activation | Call | Operation]:
+def _events(call: Call, opens: Callable[[Call], bool]) -> Iterator[Activation | Call | Operation]:
+    """What happened in a call, in order. A call that `opens` is followed by what happened inside it."""
     yield from call.operations.get(0, ())
     children = 0
     for event in call.body:
         yield event
         if isinstance(event, Call):
             children += 1
+            if opens(event):
+                yield from _events(event, opens)
             yield from call.operations.get(children, ())
-
-
-def _bytes_saved(call: Call) -> int:
-    return sum(activation.size for activation in set(call.saved()))
 
 
 def _is_series(call: Call) -> bool:

@@ -34,8 +34,8 @@ class GraphBreaks:
             self._has_broken = True
             warn(self._message)
 
-    def mend(self) -> None:
-        """torch gives up for good on a function whose loop was cut, unless it is made to forget that."""
+    def reset(self) -> None:
+        """Let the model compile again. torch never retries a function that had a graph break in a loop."""
         for kind in {type(each) for each in self._model.modules()} if self._has_broken else ():
             forget_compiled_code(kind.forward)
 
@@ -47,7 +47,7 @@ class BreaksGraphs(Protocol):
 
 
 def stops_compiling(method: Callable[..., Any]) -> Callable[..., Any]:
-    """`never_compiled`, for a method that runs the user's model. Its object's `graph_breaks` is told."""
+    """Keep torch.compile out of a method that runs the model, and tell its object's `graph_breaks`."""
     uncompiled = untraced(method)
 
     @wraps(method)

@@ -19,6 +19,8 @@ def chain(wrappers: Sequence[Wrapper], call: Callable[..., Any]) -> Callable[...
 
 
 class _Patch:
+    """A module's method inside its wrappers, which is set as an attribute of the instance."""
+
     def __init__(self, module: nn.Module, name: str, wrappers: Sequence[Wrapper]) -> None:
         self.module, self.name = module, name
         self.shadowed = vars(module).get(name)

@@ -1,7 +1,7 @@
-"""Rehearses a forward pass to learn which modules run, and what each keeps for backward."""
+"""Runs a forward pass once, to learn which modules it calls and what each saves for backward."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,17 +16,17 @@ from lowmem._torch.autograd import active_pack_hook
 from lowmem._torch.compiling import never_compiled
 from lowmem._torch.modules import FORWARD_HOOKS
 from lowmem._torch.tensors import version
-from lowmem.base.nested import tensors_in
+from lowmem.base.nested import copy_structure, tensors_in
 from lowmem.base.randomness import RandomState
 from lowmem.base.tensors import storage_of
 from lowmem.errors import LowmemError
 from lowmem.model.patching import patched
-from lowmem.model.snapshot import Snapshot, copy_structure
+from lowmem.model.snapshot import Snapshot
 
 
 @dataclass(eq=False)
 class Activation:
-    """One block of memory. An in-place change makes it a new activation."""
+    """The memory of one tensor and its views. An in-place change makes it a new activation."""
 
     size: int
     overwritten: bool = False
@@ -53,7 +53,7 @@ class Call:
     outputs: list[Activation] = field(default_factory=list)
     body: list["Activation | Call"] = field(default_factory=list)
     operations: dict[int, list[Operation]] = field(default_factory=dict)
-    divisible: bool = True  # False if part of it runs under someone else's checkpoint.
+    divisible: bool = True  # It is False if part of the call runs under someone else's checkpoint.
 
     @property
     def children(self) -> list["Call"]:
@@ -66,9 +66,19 @@ class Call:
             else:
                 yield event
 
+    def with_inner_calls(self) -> Iterator["Call"]:
+        yield self
+        for child in self.children:
+            yield from child.with_inner_calls()
+
+
+def bytes_of(activations: Iterable[Activation]) -> int:
+    """Their size in all, where each counts once."""
+    return sum(activation.size for activation in set(activations))
+
 
 class NeedsBackward(LowmemError):
-    """The forward differentiates through itself, which a rehearsal that keeps nothing cannot serve."""
+    """The forward differentiates through itself, so it cannot be traced, as a trace saves no tensor."""
 
 
 def trace(
@@ -124,12 +134,14 @@ def _trace(
 
 def _refuse(_: Any) -> Tensor:
     raise NeedsBackward(
-        "The loss uses a tensor from the forward that lowmem rehearsed, which a hook or a "
+        "The loss uses a tensor from the forward that lowmem traced, which a hook or a "
         "global variable must have kept. Keep only the latest call's tensors, or use CheckpointBlocks()."
     )
 
 
 class _Tracer:
+    """Builds the tree of calls while the forward runs."""
+
     def __init__(self, module: nn.Module, resident: list[Tensor]) -> None:
         self.root = Call(module)
         self._open = [self.root]
@@ -173,6 +185,8 @@ class _Tracer:
 
 
 class _Operations(TorchFunctionMode):
+    """Tells the tracer of each function that returns an activation."""
+
     def __init__(self, tracer: _Tracer) -> None:
         super().__init__()
         self._tracer = tracer

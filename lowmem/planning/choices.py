@@ -10,7 +10,7 @@ from lowmem.base.devices import fast_low_precision
 from lowmem.base.samples import count_samples
 from lowmem.core.strategy import Strategy
 from lowmem.errors import LowmemError
-from lowmem.model.repeated import repeated_blocks
+from lowmem.model.blocks import repeated_blocks
 from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.strategies.activations.compress_activations import CompressActivations
 from lowmem.strategies.activations.offload_activations import OffloadActivations

@@ -120,7 +120,7 @@ class AppliedStrategies:
             for name in entry_points(model):
                 wrappers.setdefault((model, name), []).insert(0, step.forward)
         with ExitStack() as undo:
-            for callback in (step.forward.graph_breaks.mend, *self.claims.exit_callbacks):
+            for callback in (step.forward.graph_breaks.reset, *self.claims.exit_callbacks):
                 undo.callback(callback)
             undo.callback(setattr, step, "closed", True)
             undo.callback(step.drop_unfinished_update)

@@ -4,8 +4,8 @@ from torch import nn
 
 from lowmem._torch.compiling import is_compiled
 from lowmem.core.strategy import Strategy
+from lowmem.model.blocks import repeated_blocks
 from lowmem.model.compiling import has_compiled_parts, inside_compiled_code
-from lowmem.model.repeated import repeated_blocks
 from lowmem.strategies.activations.compress_activations import CompressActivations
 from lowmem.strategies.activations.offload_activations import OffloadActivations
 from lowmem.strategies.checkpoint.checkpoint_blocks import CheckpointBlocks

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from lowmem._torch.modes import active_fake_mode
 from lowmem.base import graph
 from lowmem.base.devices import Device, choose_device
-from lowmem.base.nested import describe, tensors_in, to_device
+from lowmem.base.nested import copy_structure, describe, tensors_in, to_device
 from lowmem.base.randomness import RandomState, global_generators
 from lowmem.base.samples import count_samples
 from lowmem.chunked_update.update import ChunkedUpdate
@@ -22,7 +22,7 @@ from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.errors import ConfigError
 from lowmem.loss.objective import Objective, Outcome, call_model
 from lowmem.model.modes import start_training
-from lowmem.model.snapshot import copy_structure, generators_of, has_lazy_parameters
+from lowmem.model.snapshot import generators_of, has_lazy_parameters
 from lowmem.step.applied import AppliedStrategies, Runner
 from lowmem.step.setup import Setup, default_optimizer
 from lowmem.strategies.accumulation import GradientAccumulation

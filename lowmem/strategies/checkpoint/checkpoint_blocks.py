@@ -6,8 +6,7 @@ from torch import nn
 
 from lowmem._torch.compiling import COMPILED_CALL, is_compiled_in_place
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy, as_code
-from lowmem.model.blocks import Block, BlockName, block_names, find_blocks, require_blocks
-from lowmem.model.repeated import repeated_blocks
+from lowmem.model.blocks import BlockName, block_names, require_blocks
 from lowmem.strategies.checkpoint.checkpointer import Checkpointer
 from lowmem.strategies.checkpoint.scope import segments_by_member
 
@@ -30,20 +29,16 @@ class CheckpointBlocks(Strategy):
         return f"{type(self).__name__}({', '.join(map(as_code, self.blocks))})"
 
     def hooks(self, context: Context) -> Hooks:
-        blocks = self._find(context.model)
+        blocks = require_blocks(self, context.model, self.blocks)
         checkpointer = Checkpointer(self, context, with_glue=any(len(block.modules) > 1 for block in blocks))
         return InternalHooks(
             around_forward=checkpointer.around_forward,
-            on_exit=checkpointer.graph_breaks.mend,
+            on_exit=checkpointer.graph_breaks.reset,
             recompute={
                 _outside_compiled_code(*member): partial(checkpointer.run, of_member, member, member[0])
                 for member, of_member in segments_by_member(blocks).items()
             },
         )
-
-    def _find(self, model: nn.Module) -> list[Block]:
-        named = [block for name in self.blocks for block in find_blocks(model, name)]
-        return require_blocks(self, model, named if self.blocks else repeated_blocks(model))
 
 
 def _outside_compiled_code(module: nn.Module, method: str) -> tuple[nn.Module, str]:

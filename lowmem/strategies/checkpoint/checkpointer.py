@@ -1,5 +1,6 @@
 """Runs one strategy's segments in frames."""
 
+import inspect
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -11,9 +12,7 @@ from lowmem.core.strategy import Context, Strategy
 from lowmem.errors import ConfigError
 from lowmem.model.compiling import GraphBreaks, stops_compiling
 from lowmem.model.snapshot import has_lazy_parameters
-from lowmem.strategies.checkpoint import kv_cache
-from lowmem.strategies.checkpoint.frame import Frame
-from lowmem.strategies.checkpoint.savings import Savings
+from lowmem.strategies.checkpoint.frame import Frame, Savings
 from lowmem.strategies.checkpoint.scope import Scope, Segment, current_scope, entered, in_tile, without_glue
 from lowmem.strategies.savings_check import SavingsCheck
 
@@ -25,9 +24,13 @@ _TO_STAY_COMPILED = (
     "To have both, use CheckpointBlocks(), and call block.compile() on each block before lowmem.apply or "
     "fit, in place of compiling the model."
 )
+# The first three ask for a cache. With position_ids, its absence makes the model look for packed sequences.
+_NEED_A_CACHE = ("use_cache", "past_key_values", "cache", "position_ids")
 
 
 class Checkpointer:
+    """Opens a frame for each of a strategy's segments, and judges what the first forward saved."""
+
     def __init__(self, strategy: Strategy, context: Context, *, with_glue: bool = False) -> None:
         if any(isinstance(module, torch.jit.ScriptModule) for module in context.model.modules()):
             raise ConfigError(
@@ -36,19 +39,20 @@ class Checkpointer:
             )
         self._context, self._with_glue = context, with_glue
         self.graph_breaks = GraphBreaks(strategy, context.model, _TO_STAY_COMPILED)
-        self._outside_forward = Scope()  # For blocks that the user's loop calls directly.
+        self._outside_forward = Scope()  # It serves blocks that the user's loop calls directly.
         self._verified: set[Segment] = set()
         self._savings: Savings | None = None
         self.check = SavingsCheck(strategy, context)
         self._lazy = has_lazy_parameters(context.model)
-        self._skips_cache = context.forward_fn is None and kv_cache.builds_cache(context.model)
+        self._skips_cache = context.forward_fn is None and _builds_cache(context.model)
 
     @stops_compiling
     def around_forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return call(*args, **kwargs)
-        if self._skips_cache and self._context.in_step:
-            kwargs = kv_cache.turned_off(args, kwargs)
+        needs_cache = len(args) > 1 or any(name in kwargs for name in _NEED_A_CACHE)
+        if self._skips_cache and self._context.in_step and not needs_cache:
+            kwargs = {**kwargs, "use_cache": False}
         savings = self._savings = None if self.check.is_done or self.is_lazy else Savings()
         try:
             with entered(Scope(model_inputs=(args, kwargs)), with_glue=self._with_glue):
@@ -91,14 +95,14 @@ class Checkpointer:
         with without_glue():
             if not continues and segment is not None:
                 verify = None if segment in self._verified else partial(self._verified.add, segment)
-                scope.open(segment, Frame(_enclosure, savings, verify))
+                scope.open(segment, Frame(savings, verify))
                 if savings is not None:
                     savings.frames.append([])
             if savings is not None and savings.frames:
                 savings.frames[-1].append(module)
-            assert scope.growing is not None
+            assert scope.open_frame is not None
             try:
-                output = scope.growing.run(module, call, args, kwargs)
+                output = scope.open_frame.run(module, call, args, kwargs)
             except BaseException:
                 scope.close()  # A call that failed half way cannot be replayed on the way to a later one.
                 raise
@@ -106,5 +110,16 @@ class Checkpointer:
         return output
 
 
-def _enclosure() -> Any:
-    return entered(Scope(in_frame=True))
+def _builds_cache(model: nn.Module) -> bool:
+    """Whether the model is a transformers decoder, which fills a key-value cache even in training.
+
+    A decoder inside a user's model does not count, since its cache may be in use.
+    """
+    base = getattr(model, "get_base_model", lambda: model)()  # Through a PEFT wrapper.
+    if not getattr(getattr(base, "config", None), "use_cache", False):
+        return False
+    forward = type(base).forward
+    return (
+        forward.__module__.startswith("transformers.")
+        and "use_cache" in inspect.signature(forward).parameters
+    )

@@ -1,76 +1,123 @@
-"""Chooses the cuts of a chain that give the lowest peak.
+"""Cuts a chain of layers into spans, each with its own treatment, for a low peak at little extra work.
 
 While backward is in a segment, memory holds the inputs kept by all earlier segments, what this
-segment has saved up to the current layer, that layer's gradients, and the weight gradients so far.
+segment has saved up to the current layer, that layer's gradients, and the parameters' gradients so far.
 The last segment is not recomputed, since backward needs it at once.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator
-from itertools import accumulate
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum, auto
+from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple
 
+from lowmem._torch.modules import Convolution
 from lowmem.model.chain import Layer
 from lowmem.model.trace import Activation
 
 _PRECISION = 0.002
 
 
-class _Cost(NamedTuple):
+class Treatment(Enum):
+    """What is done with the tensors that a span of layers saves for backward."""
+
+    PLAIN = auto()
+    CHECKPOINTED = auto()
+    TILED = auto()
+    NESTED = auto()  # Each layer is tiled, and one checkpoint around them drops the inputs between them.
+
+
+class Span(NamedTuple):
+    """One way to run `layers[start:end]`, and its cost."""
+
+    treatment: Treatment
+    start: int
     end: int
-    kept: int  # Stays until backward reaches this segment.
-    peak: int
+    kept: int  # The bytes that stay until backward reaches it.
+    peak: (
+        int  # The most bytes while backward is in it. Once it is chosen, what earlier spans keep counts too.
+    )
+    passes: float  # The extra work, in forward passes.
+    takes_glue: bool = False  # Whether the functions after its last layer are tiled with it.
 
 
-def choose_cuts(layers: list[Layer], segments: int | None = None) -> list[int]:
-    """Each segment's first layer. Among plans with the lowest peak, the one that recomputes least."""
+class _Path(NamedTuple):
+    """A series of spans from the first layer on, with their totals."""
+
+    kept: int
+    work: float
+    spans: tuple[Span, ...]
+
+
+def choose_cuts(layers: list[Layer], segments: int | None = None) -> list[Span]:
+    """Among the checkpoints with the lowest peak, those that recompute the fewest layers."""
     costs = SegmentCosts(layers)
+    search = CutSearch(costs, [1] * len(layers), segments)
     low = high = max(1, *(next(costs.of_segments_from(start)).peak for start in range(len(layers))))
-    while (best := _cuts_within(costs, high, segments)) is None:
+    while not search.within(high):
         low, high = high, 2 * high
-    while high - low > max(1, _PRECISION * high):
-        middle = (low + high) // 2
-        cuts = _cuts_within(costs, middle, segments)
-        if cuts is None:
-            low = middle
-        else:
-            high, best = middle, cuts
-    return best
+    return search.within(search.lowest_peak(low, high, _PRECISION))
 
 
-def _cuts_within(costs: "SegmentCosts", limit: int, segments: int | None) -> list[int] | None:
-    """Cuts that stay within `limit`, with the longest last segment."""
-    length, step = costs.length, 0 if segments is None else 1
-    # reached[layer][segments so far] is the least that they keep, and where the last of them started.
-    reached: list[dict[int, tuple[int, int]]] = [{} for _ in range(length)]
-    reached[0][0] = (0, 0)
-    for start, states in enumerate(reached):
-        if not states:
-            continue
-        least = min(kept for kept, _ in states.values())
-        for cost in costs.of_segments_from(start):
-            if least + cost.peak > limit:
-                break
-            for count, (kept, _) in states.items():
-                is_last = segments is None or count + 1 == segments
-                if kept + cost.peak > limit:
-                    continue
-                if cost.end == length:
-                    if is_last:
-                        return _walk_back(reached, start, count, step)
-                elif segments is None or not is_last:
-                    rival = reached[cost.end].get(count + step)
-                    if rival is None or kept + cost.kept < rival[0]:
-                        reached[cost.end][count + step] = (kept + cost.kept, start)
-    return None
+class CutSearch:
+    """Finds the spans with the least work within a peak, among checkpoints and any others that are allowed.
+
+    Args:
+        work: The cost of each layer's forward, in any unit.
+        count: How many spans there must be, if that is given.
+    """
+
+    def __init__(self, costs: "SegmentCosts", work: Sequence[int], count: int | None = None) -> None:
+        self._costs, self._count = costs, count
+        self._work = list(accumulate(work, initial=0))
+        self._others: list[list[Span]] = [[] for _ in work]
+
+    def allow(self, *sources: Callable[[int], Iterable[Span]]) -> None:
+        """Set the other options. Each source gives the spans that begin at a layer."""
+        self._others = [
+            [span for each in sources for span in each(start)] for start in range(len(self._others))
+        ]
+
+    def lowest_peak(self, low: int, high: int, precision: float) -> int:
+        """Bisect between a peak that is too low and one that can be reached."""
+        while high - low > max(1, precision * high):
+            middle = (low + high) // 2
+            low, high = (low, middle) if self.within(middle) else (middle, high)
+        return high
+
+    def within(self, limit: int, width: int = 1) -> list[Span]:
+        """The spans, or none if `limit` is too low. The search goes on from `width` paths at each layer."""
+        # reached[n][layer] has the paths of n spans that end before that layer. Without a count, n stays 0.
+        reached: list[dict[int, list[_Path]]] = [defaultdict(list) for _ in range((self._count or 0) + 1)]
+        reached[0][0].append(_Path(0, 0.0, ()))
+        for before, after in pairwise(reached) if self._count else [(reached[0], reached[0])]:
+            for start in range(len(self._others)):
+                if paths := _best(before.pop(start, []), width):
+                    self._extend(paths, start, limit, after)
+        whole = reached[-1][len(self._others)]
+        return list(min(whole, key=lambda path: path.work).spans) if whole else []
+
+    def _extend(self, paths: list[_Path], start: int, limit: int, reached: dict[int, list[_Path]]) -> None:
+        room = limit - paths[0].kept
+        checkpoints = takewhile(lambda span: span.peak <= room, self._costs.of_segments_from(start))
+        for span in (*self._others[start], *checkpoints):
+            extra, rivals = span.passes * (self._work[span.end] - self._work[start]), reached[span.end]
+            for path in paths:
+                kept, work, peak = path.kept + span.kept, path.work + extra, path.kept + span.peak
+                if peak <= limit and not (rivals and rivals[-1].kept <= kept and rivals[-1].work <= work):
+                    rivals.append(_Path(kept, work, (*path.spans, span._replace(peak=peak))))
 
 
-def _walk_back(reached: list[dict[int, tuple[int, int]]], start: int, count: int, step: int) -> list[int]:
-    cuts = [start]
-    while cuts[-1]:
-        cuts.append(reached[cuts[-1]][count][1])
-        count -= step
-    return cuts[::-1]
+def _best(paths: list[_Path], most: int) -> list[_Path]:
+    """An even spread of the paths that no other beats in both memory and work, least memory first."""
+    front: list[_Path] = []
+    for path in sorted(paths, key=lambda path: (path.kept, path.work)):
+        if not front or path.work < front[-1].work:
+            front.append(path)
+    if len(front) <= most:
+        return front
+    return [front[index * (len(front) - 1) // max(1, most - 1)] for index in range(most)]
 
 
 class SegmentCosts:
@@ -80,8 +127,8 @@ class SegmentCosts:
     """
 
     def __init__(self, layers: list[Layer], working: list[int] | None = None) -> None:
-        self._layers, self.length = layers, len(layers)
-        self._later_gradients = [*accumulate(layer.gradient_bytes for layer in reversed(layers))][::-1]
+        self._layers = layers
+        self.later_gradients = [*accumulate(layer.gradient_bytes for layer in reversed(layers))][::-1]
         self._made_by: dict[Activation, int] = {}
         self._read_by: dict[Activation, list[int]] = {}
         for index, layer in enumerate(layers):
@@ -91,19 +138,19 @@ class SegmentCosts:
             for activation in (*layer.saved, *layer.outputs):
                 self._made_by.setdefault(activation, index)
         self._working = working or list(map(working_bytes, layers))
-        self._rows = [([], self._grow(start)) for start in range(self.length)]  # type: ignore[var-annotated]
+        self._rows = [([], self._grow(start)) for start in range(len(layers))]  # type: ignore[var-annotated]
 
-    def of_segments_from(self, start: int) -> Iterator[_Cost]:
+    def of_segments_from(self, start: int) -> Iterator[Span]:
         known, more = self._rows[start]
         yield from known
         for cost in more:
             known.append(cost)
             yield cost
 
-    def _grow(self, start: int) -> Iterator[_Cost]:
+    def _grow(self, start: int) -> Iterator[Span]:
         seen: set[Activation] = set()
         inputs = saved = highest = never_dropped = 0
-        for index in range(start, self.length):
+        for index in range(start, len(self._layers)):
             layer = self._layers[index]
             for activation in (*layer.inputs, *layer.saved):
                 if activation not in seen and self._made_by[activation] < start:
@@ -116,8 +163,11 @@ class SegmentCosts:
                     seen.add(activation)
                     saved += activation.size
                     never_dropped += 0 if layer.eligible else activation.size
-            highest = max(highest, saved + self._working[index] + self._later_gradients[index])
-            yield _Cost(index + 1, inputs + never_dropped, inputs + highest)
+            highest = max(highest, saved + self._working[index] + self.later_gradients[index])
+            treatment, passes = (
+                (Treatment.PLAIN, 0) if layer is self._layers[-1] else (Treatment.CHECKPOINTED, 1)
+            )
+            yield Span(treatment, start, index + 1, inputs + never_dropped, inputs + highest, passes)
 
 
 def working_bytes(layer: Layer) -> int:
@@ -125,4 +175,4 @@ def working_bytes(layer: Layer) -> int:
     flowing = sum(activation.size for activation in (*layer.inputs, *layer.outputs))
     inner = [a.size for a in layer.saved if a not in layer.inputs and a not in layer.outputs]
     # A convolution also copies both into the layout that its kernel wants.
-    return max(flowing * (2 if layer.has_workspace else 1), 2 * max(inner, default=0))
+    return max(flowing * (2 if isinstance(layer.call.module, Convolution) else 1), 2 * max(inner, default=0))

@@ -9,9 +9,9 @@ between the calls does, so the choice of calls affects only memory, never the re
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -19,30 +19,27 @@ from lowmem._torch.compiling import never_compiled
 from lowmem._torch.saved_tensors import peekable
 from lowmem._torch.tensors import is_weight, version
 from lowmem.base.nested import tensors_in
-from lowmem.strategies.checkpoint.kept import Kept
+from lowmem.base.tensors import storage_of
 from lowmem.strategies.checkpoint.record import Produced, Record
-from lowmem.strategies.checkpoint.savings import Savings
-from lowmem.strategies.checkpoint.slots import Dropped, Held, differs
+from lowmem.strategies.checkpoint.scope import Scope, entered
+from lowmem.strategies.checkpoint.slots import Dropped, Held, Kept, differs
+from lowmem.strategies.savings_check import SavingsCheck
 
 
-class _Enough(Exception):
+class _ReplayDone(Exception):
     """Ends a replay once the last tensor that is needed has been made."""
 
 
 class Frame:
-    """Args:
-    enclosure: Gives the context that each call runs in, the first time and again.
-    savings: Counts bytes, while the first forward is being judged.
-    on_verified: If given, the replay is compared with samples of the first run, and then this is called.
+    """The calls of one checkpoint, with the inputs that they keep and the tensors that they drop.
+
+    Args:
+        savings: Counts the bytes that are freed, in the first forward only.
+        on_verified: If given, the replay is compared with samples of the first run, and then this is called.
     """
 
-    def __init__(
-        self,
-        enclosure: Callable[[], AbstractContextManager[Any]],
-        savings: Savings | None,
-        on_verified: Callable[[], None] | None,
-    ) -> None:
-        self._enclosure, self._savings, self._on_verified = enclosure, savings, on_verified
+    def __init__(self, savings: "Savings | None", on_verified: Callable[[], None] | None) -> None:
+        self._savings, self._on_verified = savings, on_verified
         self._records: list[Record] = []
         self._slots: list[weakref.ref[Dropped] | None] = []
         self._sources: dict[int, tuple[weakref.ref[Tensor], int, Kept | Produced]] = {}
@@ -56,11 +53,11 @@ class Frame:
         record = Record(module, function, (args, kwargs), self._source_of)
         self.previous = None
         self._records.append(record)
-        with saved_tensors_hooks(self._pack, _unpack), self._enclosure(), record.first_run():
+        with saved_tensors_hooks(self._pack, _unpack), entered(Scope(in_frame=True)), record.first_run():
             output = function(*args, **kwargs)
         record.saves_so_far = len(self._slots)
-        for position, tensor in enumerate(tensors_in(output)):
-            record.outputs.append(Produced(len(self._records) - 1, position))
+        for tensor in tensors_in(output):
+            record.outputs.append(Produced())
             self._sources[id(tensor)] = weakref.ref(tensor), version(tensor), record.outputs[-1]
         return output
 
@@ -101,7 +98,7 @@ class Frame:
         """Spare this frame from recomputing its own output, since the next frame keeps it."""
         for reference, seen_at, slot_reference in self._latest:
             if reference() is tensor and seen_at == version(tensor) and (slot := slot_reference()):
-                slot.twin = kept
+                slot.kept_by_next = kept
 
     def _pack(self, tensor: Tensor) -> Held | Dropped:
         if is_weight(tensor):
@@ -123,9 +120,9 @@ class Frame:
         for index, record in enumerate(self._records):
             refill.block = record.name
             try:
-                with self._enclosure():
+                with entered(Scope(in_frame=True)):
                     output = record.replay(values, saved_tensors_hooks(refill.pack, Held.unpack))
-            except _Enough:
+            except _ReplayDone:
                 break
             if refill.saves != record.saves_so_far:
                 raise differs(record.name, "another number of saved tensors than the first run")
@@ -155,7 +152,7 @@ class _Refill:
         # An operation saves before it runs, and may save a buffer that it has yet to fill (RReLU's noise).
         ready = tensor.requires_grad or is_weight(tensor)
         if not self.missing and ready and self._previous_was_ready:
-            raise _Enough
+            raise _ReplayDone
         self._previous_was_ready = ready
         return Held(tensor)
 
@@ -164,3 +161,48 @@ class _Refill:
 @never_compiled  # A compiled training step would compile the replay, which then saves other tensors.
 def _unpack(slot: Held | Dropped) -> Tensor:
     return slot.unpack()
+
+
+class Savings:
+    """Counts what checkpoints and tiles freed in one forward, to warn where that is next to nothing."""
+
+    def __init__(self) -> None:
+        self.frames: list[list[nn.Module]] = []
+        self.tiled_bytes = 0  # What tiled calls, which need no frame, did not keep.
+        self._dropped: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._kept: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._dropped_bytes = 0
+
+    def drop(self, tensor: Tensor) -> None:
+        storage = storage_of(tensor)
+        if storage is not None and storage not in self._dropped:
+            self._dropped.add(storage)
+            self._dropped_bytes += storage.nbytes()
+
+    def keep(self, tensor: Tensor) -> None:
+        storage = storage_of(tensor)
+        if storage is not None and tensor.grad_fn is not None:
+            self._kept.add(storage)
+
+    def complaint(self, model: nn.Module, check: SavingsCheck) -> str | None:
+        """Why nothing was saved and what to do, or None. It is called at the end of the forward."""
+        if not (self.frames or self.tiled_bytes):
+            return (
+                "no part of the model was checkpointed in this forward. Name blocks of several layers "
+                "that do run, with CheckpointBlocks(...), or remove the strategy."
+            )
+        inside = {weight for frame in self.frames[:1] for module in frame for weight in module.parameters()}
+        if len(self.frames) == 1 and not self.tiled_bytes and inside.issuperset(model.parameters()):
+            return (
+                "its one checkpoint spans the whole model, so backward recomputes everything at once. "
+                "Name smaller blocks, or use CheckpointSequential()."
+            )
+        freed = self._dropped_bytes - sum(storage.nbytes() for storage in {*self._dropped, *self._kept})
+        freed += self.tiled_bytes
+        if freed <= 0:
+            return (
+                "the checkpointed blocks keep as much for their inputs as they drop, as happens around a "
+                "single operation, and around blocks that checkpoint themselves. Checkpoint runs of several "
+                "layers, such as 'first..last', or turn off the model's own gradient_checkpointing."
+            )
+        return check.weights_dominate(freed)

@@ -1,7 +1,8 @@
-"""One call, with everything needed to make it again: arguments, module state, random state, autocast."""
+"""Records a call with all that is needed to repeat it: arguments, module state, random state, autocast."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,13 +10,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lowmem._torch.compiling import oldest_graph_first
-from lowmem.base.nested import tensors_in
+from lowmem.base.nested import copy_structure, tensors_in
 from lowmem.base.randomness import RandomState, generator_types
 from lowmem.errors import LowmemError
 from lowmem.model.compiling import has_compiled_parts
-from lowmem.model.snapshot import Snapshot, copy_structure
-from lowmem.strategies.checkpoint.autocasting import AutocastState
-from lowmem.strategies.checkpoint.kept import Kept
+from lowmem.model.snapshot import Snapshot
+from lowmem.strategies.checkpoint.slots import Kept
 
 _READ_NO_VALUES = (
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__),
@@ -23,16 +23,40 @@ _READ_NO_VALUES = (
 )
 
 
+@dataclass(frozen=True)
+class AutocastState:
+    """Autocast's dtype and whether it is on, for each type of device, as they were at one moment."""
+
+    settings: frozenset[tuple[str, torch.dtype, bool]]
+
+    @classmethod
+    def now(cls, devices: Iterable[torch.device]) -> "AutocastState":
+        kinds = filter(torch.amp.is_autocast_available, {"cpu", *(device.type for device in devices)})
+        return cls(frozenset((k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds))
+
+    @property
+    def enabled(self) -> bool:
+        return any(enabled for _, _, enabled in self.settings)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for kind, dtype, enabled in self.settings:
+                if enabled or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            yield
+
+
 class Produced:
     """Stands for an output of an earlier call in the same frame, which a replay makes again."""
 
-    __slots__ = ("call", "last_use", "position")
+    __slots__ = ("last_use",)  # With slots, `copy_structure` treats it as a leaf.
 
-    def __init__(self, call: int, position: int) -> None:
-        self.call, self.position, self.last_use = call, position, -1
+    def __init__(self) -> None:
+        self.last_use = -1  # The index of the last call that takes it.
 
 
-class _Buried:
+class _TensorInObject:
     """A tensor inside an object, like a key-value cache. It is kept only if the call reads it."""
 
     __slots__ = ("dtype", "kept", "shape")
@@ -47,7 +71,9 @@ class _Buried:
 
 
 class _ReadWatcher(TorchFunctionMode):
-    def __init__(self, unread: dict[int, tuple[Tensor, _Buried]]) -> None:
+    """Keeps each tensor inside an object when the call first reads its values."""
+
+    def __init__(self, unread: dict[int, tuple[Tensor, _TensorInObject]]) -> None:
         super().__init__()
         self._unread = unread
 
@@ -60,6 +86,8 @@ class _ReadWatcher(TorchFunctionMode):
 
 
 class Record:
+    """One call of a module or a function, which can be replayed as it first ran."""
+
     def __init__(
         self,
         module: nn.Module | None,
@@ -68,22 +96,22 @@ class Record:
         source_of: Callable[[Tensor], Kept | Produced],
     ) -> None:
         self.name = type(module).__name__ if module is not None else getattr(function, "__name__", "a call")
-        self.saves_so_far: int | None = None  # By the frame, when this call had ended.
+        self.saves_so_far: int | None = None  # How many tensors the frame had saved when this call ended.
         self.outputs: list[Produced] = []
         self._function = function
-        self._unread: dict[int, tuple[Tensor, _Buried]] = {}
-        self._buried: list[_Buried] = []
+        self._unread: dict[int, tuple[Tensor, _TensorInObject]] = {}
+        self._in_objects: list[_TensorInObject] = []
         modules = [] if module is None else [module]
         devices = {weight.device for weight in module.parameters()} if module is not None else set()
         generators: list[Any] = []
         compiled = module is not None and has_compiled_parts(module)
         self._same_graphs = oldest_graph_first if compiled else nullcontext
 
-        def stand_in(leaf: Any, buried: bool) -> Any:
+        def stand_in(leaf: Any, in_object: bool) -> Any:
             if isinstance(leaf, Tensor):
                 devices.add(leaf.device)
-                return self._bury(leaf) if buried and not leaf.is_nested else source_of(leaf)
-            if isinstance(leaf, nn.Module) and not buried:
+                return self._watch(leaf) if in_object and not leaf.is_nested else source_of(leaf)
+            if isinstance(leaf, nn.Module) and not in_object:
                 modules.append(leaf)
             elif isinstance(leaf, generator_types()):
                 generators.append(leaf)
@@ -91,8 +119,8 @@ class Record:
 
         self._arguments = copy_structure(arguments, stand_in)
         while compiled and self._unread:  # Watching for reads would cut the graph, in the first run alone.
-            tensor, buried = self._unread.popitem()[1]
-            buried.kept = Kept(tensor, through_hooks=False)
+            tensor, in_object = self._unread.popitem()[1]
+            in_object.kept = Kept(tensor, through_hooks=False)
         self._snapshot = Snapshot(*modules)
         self._random = RandomState(devices, [*generators, *self._snapshot.generators])
         self._watches_writes = not compiled
@@ -100,10 +128,10 @@ class Record:
             self._random.restore()  # So that this run's masks are seeded as the replay's will be.
         self._autocast = AutocastState.now(devices)
 
-    def _bury(self, tensor: Tensor) -> _Buried:
+    def _watch(self, tensor: Tensor) -> _TensorInObject:
         if id(tensor) not in self._unread:
-            self._buried.append(_Buried(tensor))
-            self._unread[id(tensor)] = tensor, self._buried[-1]
+            self._in_objects.append(_TensorInObject(tensor))
+            self._unread[id(tensor)] = tensor, self._in_objects[-1]
         return self._unread[id(tensor)][1]
 
     @contextmanager
@@ -116,9 +144,9 @@ class Record:
         finally:
             self._unread.clear()
         self._snapshot.after_forward()
-        for buried in self._buried:
-            if buried.kept is not None:
-                buried.kept.settle()
+        for in_object in self._in_objects:
+            if in_object.kept is not None:
+                in_object.kept.settle()
 
     def replay(self, values: dict[Any, Tensor], hooks: AbstractContextManager[Any]) -> Any:
         """Call again. `values` has the frame's tensors so far, and gains the inputs taken here."""
@@ -126,9 +154,9 @@ class Record:
             raise weights_changed(self.name)
 
         def fill(leaf: Any, _: bool) -> Any:
-            if isinstance(leaf, Kept | _Buried) and leaf not in values:
+            if isinstance(leaf, Kept | _TensorInObject) and leaf not in values:
                 values[leaf] = leaf.as_input()
-            return values[leaf] if isinstance(leaf, Kept | _Buried | Produced) else leaf
+            return values[leaf] if isinstance(leaf, Kept | _TensorInObject | Produced) else leaf
 
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())

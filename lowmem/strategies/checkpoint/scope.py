@@ -1,11 +1,11 @@
-"""Tracks which frame is open while a forward runs, and hands it the operations between its modules."""
+"""Tracks which frame is open while a forward runs, and gives it the glue: the functions between modules."""
 
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -14,7 +14,9 @@ from lowmem._torch.autograd import active_pack_hook
 from lowmem._torch.modes import current_function_mode, without_top_function_mode
 from lowmem.base.nested import tensors_in
 from lowmem.model.blocks import Block
-from lowmem.strategies.checkpoint.frame import Frame
+
+if TYPE_CHECKING:
+    from lowmem.strategies.checkpoint.frame import Frame
 
 Member = tuple[torch.nn.Module, str]  # A module and the name of its method.
 
@@ -28,7 +30,7 @@ _NOT_RECORDED = frozenset(
 
 @dataclass(eq=False, frozen=True)
 class Segment:
-    """Calls that share a frame.
+    """A series of calls that share one frame.
 
     Attributes:
         members: A key for each call.
@@ -66,35 +68,37 @@ class Scope:
     ) -> None:
         self.in_frame, self.rehearsal, self.in_tile = in_frame, rehearsal, in_tile
         self.model_inputs = {id(tensor) for tensor in tensors_in(model_inputs)}
-        self.growing: Frame | None = None
+        self.open_frame: Frame | None = None
         self._segment: Segment | None = None
         self._awaited: list[Hashable] = []
         self._latest: weakref.ref[Frame] | None = None
 
     def awaits(self, segments: list[Segment], member: Hashable) -> bool:
-        return self.growing is not None and self._segment in segments and member in self._awaited
+        return self.open_frame is not None and self._segment in segments and member in self._awaited
 
-    def open(self, segment: Segment, frame: Frame) -> None:
+    def open(self, segment: Segment, frame: "Frame") -> None:
         frame.previous, frame.model_inputs = self.close(), self.model_inputs
-        self.growing, self._latest = frame, weakref.ref(frame)
+        self.open_frame, self._latest = frame, weakref.ref(frame)
         self._segment, self._awaited = segment, list(segment.members)
 
     def ran(self, member: Hashable) -> None:
         self._awaited.remove(member)
-        if self.growing and self._segment and not self._awaited and not self._segment.trailing:
-            self.growing.complete()
-            self.growing = None
+        if self.open_frame and self._segment and not self._awaited and not self._segment.trailing:
+            self.open_frame.complete()
+            self.open_frame = None
 
-    def close(self) -> Frame | None:
+    def close(self) -> "Frame | None":
         frame = self._latest() if self._latest else None
         if frame is not None:
             frame.complete()
             frame.settle()
-        self.growing = self._latest = None
+        self.open_frame = self._latest = None
         return frame
 
 
 class _Stack(threading.local):
+    """The scopes that this thread is in, the innermost last."""
+
     def __init__(self) -> None:
         self.scopes: list[Scope] = []
 
@@ -136,7 +140,7 @@ class _Glue(TorchFunctionMode):
         kwargs = kwargs or {}
         if (
             not torch.compiler.is_compiling()
-            and (frame := self._scope.growing) is not None
+            and (frame := self._scope.open_frame) is not None
             and current_scope() is self._scope
             and getattr(func, "__name__", "") not in _NOT_RECORDED
             and torch.is_grad_enabled()
@@ -149,7 +153,7 @@ class _Glue(TorchFunctionMode):
 
 @contextmanager
 def without_glue() -> Iterator[None]:
-    """For a frame's own work and its modules' insides, which need no watching."""
+    """Inside, no function joins the open frame, and no call is routed."""
     watching = isinstance(current_function_mode(), _Glue)
     popped: AbstractContextManager[Any] = without_top_function_mode() if watching else nullcontext()
     with popped, entered(Scope(in_frame=True)):

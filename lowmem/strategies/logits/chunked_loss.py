@@ -67,7 +67,7 @@ class ChunkedLoss(Strategy):
         return InternalHooks(
             around_forward=layers.around_forward,
             output_layers=dict.fromkeys(heads, layers.run_head),
-            on_exit=layers.graph_breaks.mend,
+            on_exit=layers.graph_breaks.reset,
         )
 
 

@@ -1,13 +1,44 @@
+"""CheckpointTiles, and how it routes calls to tiles: those that it chooses, or those that the user names."""
+
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
+from torch import nn
+
+from lowmem._torch.modules import NormWithStatistics
+from lowmem.base.findings import NoSaving, warn
+from lowmem.base.samples import count_rows
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy, as_code
 from lowmem.errors import ConfigError, require_count
-from lowmem.model.blocks import BlockName, block_names, find_blocks, require_blocks
+from lowmem.model.blocks import (
+    Block,
+    BlockName,
+    block_names,
+    has_forward,
+    require_blocks,
+)
+from lowmem.model.chain import CallKey
+from lowmem.model.compiling import stops_compiling
+from lowmem.model.patching import Wrapper
+from lowmem.model.snapshot import has_lazy_parameters
+from lowmem.model.trace import Call
 from lowmem.strategies.checkpoint.checkpointer import CUT_BY_OWN_BATCH, Checkpointer
-from lowmem.strategies.tiles.automatic import AutomaticBlocks
-from lowmem.strategies.tiles.named import NamedBlocks
-from lowmem.strategies.tiles.tiler import Tiler
+from lowmem.strategies.checkpoint.cuts import Treatment
+from lowmem.strategies.checkpoint.router import Route, Router, Routing, call_plainly, routes_for
+from lowmem.strategies.checkpoint.scope import (
+    Member,
+    in_tile,
+    segments_by_member,
+)
+from lowmem.strategies.tiles.choice import TileChoice
+from lowmem.strategies.tiles.program import Untileable
+from lowmem.strategies.tiles.rehearsal import rehearse
+from lowmem.strategies.tiles.sandbox import has_inner_hooks
+from lowmem.strategies.tiles.tiler import Tiler, computed
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -54,22 +85,143 @@ class CheckpointTiles(Strategy):
 
     def hooks(self, context: Context) -> Hooks:
         model = context.model
-        if not self.blocks:
-            tiler = Tiler(Checkpointer(self, context), self.tile_size)
-            return InternalHooks(
-                around_forward=tiler.around_forward,
-                on_exit=tiler.graph_breaks.mend,
-                recompute=AutomaticBlocks(tiler, context, self.effort).wrappers(),
-                excludes=CUT_BY_OWN_BATCH,
-            )
-        blocks = require_blocks(
-            self, model, [block for name in self.blocks for block in find_blocks(model, name)]
-        )
+        blocks = require_blocks(self, model, self.blocks) if self.blocks else []
         has_runs = any(len(block.modules) > 1 for block in blocks)
         tiler = Tiler(Checkpointer(self, context, with_glue=has_runs), self.tile_size)
+        wrappers: dict[Any, Wrapper]
+        if blocks:
+            named = _NamedBlocks(self, tiler, model, blocks)
+            wrappers = {member: partial(named.call, member) for member in named.segments}
+        else:
+            router = _TileRouter(tiler, model, self.effort)
+            wrappers = {each: partial(router.call, each) for each in model.modules() if has_forward(each)}
         return InternalHooks(
             around_forward=tiler.around_forward,
-            on_exit=tiler.graph_breaks.mend,
-            recompute=NamedBlocks(self, tiler, model, blocks).wrappers(),
+            on_exit=tiler.graph_breaks.reset,
+            recompute=wrappers,
             excludes=CUT_BY_OWN_BATCH,
         )
+
+
+class _TileRouter(Router):
+    """The router that traces a few samples, and sends each call to tiles, to a checkpoint or to neither."""
+
+    def __init__(self, tiler: Tiler, model: nn.Module, effort: float) -> None:
+        super().__init__(tiler.checkpointer, model)
+        self._tiler, self._effort = tiler, effort
+
+    def _call_outermost(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return self._tiler.finishing(super()._call_outermost, module, forward, args, kwargs)
+
+    def _trace(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
+        return rehearse(module, forward, args, kwargs, count_rows((args, kwargs)))
+
+    def _choose(self, routing: Routing) -> dict[CallKey, Route]:
+        if routing.root is None:
+            return {}
+        choice = TileChoice(
+            routing.root, self._blocks, routing.untileable, routing.samples, self._tiler.tile_size
+        )
+        gradients = sum(layer.gradient_bytes for layer in choice.layers)
+        fixed = self._checkpointer.check.fixed_bytes() - gradients + routing.input_bytes
+        return routes_for(choice.layers, choice.choose(fixed, self._effort)) if choice.layers else {}
+
+    def _follow(
+        self, routing: Routing, key: CallKey, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        tiler, module, route = self._tiler, key[0], routing.routes.get(key)
+        if route is None:
+            if not isinstance(module, NormWithStatistics):
+                return forward(*args, **kwargs)
+            # In an open checkpoint, a BatchNorm call that was not traced would update its statistics twice.
+            tiler.finish()
+            return call_plainly(forward, args, kwargs)
+        if route.treatment is not Treatment.TILED or key == route.segment.members[0]:
+            tiler.finish()
+            args, kwargs = computed((args, kwargs))
+        splits = not tiler.fits_one_tile(args, kwargs)
+        if splits and route.treatment is Treatment.TILED:
+            last = key == route.segment.members[-1] and not route.takes_glue
+            try:
+                return tiler.call(module, forward, args, kwargs, last=last, spare_bytes=route.spare_bytes)
+            except Untileable:
+                routing.untileable |= self._with_similar_blocks(module)
+                routing.routes = self._choose(routing)
+            return self._follow(routing, key, forward, args, kwargs)
+        if splits and route.treatment is Treatment.NESTED:
+            forward = partial(self._tile_in_checkpoint, module, forward, route.spare_bytes)
+        args, kwargs = computed((args, kwargs))
+        return super()._follow(routing, key, forward, args, kwargs)
+
+    def _tile_in_checkpoint(
+        self, module: nn.Module, forward: Callable[..., Any], spare_bytes: int, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The checkpoint's recomputation must go the same way, so a refusal here changes no route."""
+        with suppress(Untileable):
+            return self._tiler.call(module, forward, args, kwargs, last=True, spare_bytes=spare_bytes)
+        return forward(*args, **kwargs)
+
+    def _with_similar_blocks(self, module: nn.Module) -> set[nn.Module]:
+        """Repeated blocks of one class would fail alike, each at the cost of a new choice."""
+        if module not in self._blocks or isinstance(module, nn.Sequential) or has_inner_hooks(module):
+            return {module}
+        return {block for block in self._blocks if type(block) is type(module)}
+
+
+class _NamedBlocks:
+    """Tiles the blocks that the user names, and refuses those that cannot be tiled."""
+
+    def __init__(self, strategy: Strategy, tiler: Tiler, model: nn.Module, blocks: list[Block]) -> None:
+        self._strategy, self._tiler, self._model = strategy, tiler, model
+        self.graph_breaks = tiler.graph_breaks
+        self.segments = segments_by_member(blocks)
+        self._awaited: list[Any] = []
+        self._judged = False
+
+    @stops_compiling
+    def call(self, member: Member, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        tiler, module, segments = self._tiler, member[0], self.segments[member]
+        if (
+            in_tile()
+            or not torch.is_grad_enabled()
+            or (tiler.checkpointer.is_lazy and has_lazy_parameters(module))
+        ):
+            return forward(*args, **kwargs)
+        carries_on = member in self._awaited and tiler.carries_on(args, kwargs)
+        if not carries_on:
+            tiler.finish()
+            args, kwargs = computed((args, kwargs))
+            if tiler.fits_one_tile(args, kwargs):
+                self._note_one_tile()
+                return tiler.checkpointer.run(segments, member, module, forward, *args, **kwargs)
+            segment = next((segment for segment in segments if member in segment.starts), None)
+            if segment is None:
+                return forward(*args, **kwargs)
+            self._awaited = list(segment.members[segment.members.index(member) :])
+        self._judged = True
+        del self._awaited[: self._awaited.index(member) + 1]
+        try:
+            return tiler.call(module, forward, args, kwargs, last=not self._awaited)
+        except Untileable as reason:
+            raise ConfigError(
+                f"{self._strategy!r} cannot tile {self._name_of(member)}: {reason}. Tiles would not compute "
+                "what the whole batch does. Name the blocks inside or around it that treat each sample "
+                "alone, use CheckpointBlocks() for this one, or let CheckpointTiles() choose."
+            ) from reason.__cause__
+
+    def _note_one_tile(self) -> None:
+        if not self._judged:
+            self._judged = True
+            warn(
+                NoSaving(
+                    self._strategy,
+                    "the first dimension of a block's input fits in one tile, so the block is only "
+                    "checkpointed. Set tile_size below the batch size, and put the samples first.",
+                )
+            )
+
+    def _name_of(self, member: Member) -> str:
+        module, method = member
+        path = next((name for name, each in self._model.named_modules() if each is module), "")
+        name = ".".join(part for part in (path, method) if part and part != "forward")
+        return f"{name!r} ({type(module).__name__})" if name else "the whole model"

@@ -3,30 +3,30 @@
 BatchNorm is the only link between samples, and it links them through two sums for each channel.
 Forward makes one pass for each stage of BatchNorms, which stops there to gather their statistics,
 and then one for the outputs. Backward makes one for each stage in reverse, which gathers the sums of
-their gradients, and then one for the gradients of the inputs and weights.
+their gradients, and then one for the gradients of the inputs and parameters.
 """
 
-from collections import defaultdict
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lowmem._torch.autograd import backward_retains_graph
+from lowmem._torch.compiling import never_compiled
 from lowmem._torch.modes import has_values
+from lowmem.base.graph import LayerFunction
+from lowmem.base.samples import count_rows
 from lowmem.errors import LowmemError
 from lowmem.strategies.checkpoint.record import weights_changed
 from lowmem.strategies.checkpoint.slots import Dropped
-from lowmem.strategies.tiles.anatomy import Anatomy, count_rows, rows_of
-from lowmem.strategies.tiles.memo import Memo
-from lowmem.strategies.tiles.norms import NormCall, Norms
+from lowmem.strategies.tiles.batch_norm import BatchNormOverride, GradientSums, Moments, Normalize, NormCall
+from lowmem.strategies.tiles.product_cache import ProductCache
 from lowmem.strategies.tiles.program import Program, Slot
 from lowmem.strategies.tiles.sandbox import Sandbox, discard, tile_graph
-from lowmem.strategies.tiles.statistics import GradientSums, Moments, WholeBatchNorm
-from lowmem.strategies.tiles.tiles import Tiles
-from lowmem.strategies.tiles.totals import Joined, Summed
+from lowmem.strategies.tiles.splitting import Joined, Summed, Tiles, rows_of
+from lowmem.strategies.tiles.tileability import ProgramFacts
 
 
 class _Gathered(BaseException):
@@ -34,56 +34,62 @@ class _Gathered(BaseException):
 
 
 class Passes:
-    """Args:
-    size: The most samples in a tile.
-    spare_bytes: What may be held, beyond the inputs, outputs and their gradients, to spare work.
+    """One call of a program on a batch, computed tile by tile in forward and in backward.
+
+    Args:
+        size: The most samples in a tile.
+        spare_bytes: What may be held, beyond the inputs, outputs and their gradients, to save work.
     """
 
     def __init__(
-        self, program: Program, anatomy: Anatomy, inputs: list[Tensor], size: int, spare_bytes: int
+        self, program: Program, facts: ProgramFacts, inputs: list[Tensor], size: int, spare_bytes: int
     ) -> None:
-        self.program, self.anatomy, self.sandbox = program, anatomy, Sandbox(program, inputs)
-        self.result: Any = None  # As the run that counts returned it.
+        self.program, self.facts, self.sandbox = program, facts, Sandbox(program, inputs)
+        self.result: Any = None  # The first tile's result, with slots for its tensors.
         self.differentiable: set[Slot] = set()
         self._samples, self._spare_bytes = count_rows(inputs), spare_bytes
-        smallest, dry = anatomy.division.smallest, not has_values(inputs[0])
-        self._tiles = Tiles(self._samples, size, smallest, self.sandbox.random_state, dry)
-        self._flowing = [
+        dry = not has_values(inputs[0])
+        self._tiles = Tiles(self._samples, size, facts.smallest, self.sandbox.random_state, dry)
+        self._need_gradient = [
             slot for slot, each in zip(program.inputs, inputs, strict=True) if each.requires_grad
         ]
-        self._memo_sizes = anatomy.product_bytes if anatomy.norms else []
+        self._product_bytes = facts.product_bytes if facts.norms else []
         self._moments: dict[int, Moments] = {}
         self._has_run = False
         self._first_results: dict[Slot, Dropped] = {}
 
+    def compute(self, inputs: list[Tensor], wanted: list[Slot]) -> dict[Slot, Tensor]:
+        """The whole batch's tensors of the `wanted` slots, which come from one node of the outer graph."""
+        with torch.enable_grad():
+            outputs = _TiledCall.apply(self, wanted, *inputs, *self.sandbox.weights)
+        return dict(zip(wanted, outputs, strict=True))
+
     def forward(self, inputs: list[Tensor], wanted: list[Slot]) -> list[Tensor]:
         """The first call updates the modules' state. Later ones give other slots of the same run."""
         self._require_same_weights()
-        first, memo = not self._has_run, Memo(self._memo_sizes, self._samples)
-        memo.fit(self._spare_bytes + self._bytes_of([*wanted, *self._flowing]))
-        for stage in self.anatomy.stages if first else ():
-            self._gather_moments(inputs, stage, memo)
-        memo.fit(self._spare_bytes + self._bytes_of(self._flowing))
+        first, cache = not self._has_run, ProductCache(self._product_bytes, self._samples)
+        cache.fit(self._spare_bytes + self._bytes_of([*wanted, *self._need_gradient]))
+        for stage in self.facts.stages if first else ():
+            self._gather_moments(inputs, stage, cache)
+        cache.fit(self._spare_bytes + self._bytes_of(self._need_gradient))
         outputs = {slot: self._total_for(slot) for slot in wanted}
         for tile in self._tiles.each(moves_on=first):
-            counts = first and not tile.start  # The one run whose writes to the modules are kept.
+            keeps_writes = first and not tile.start  # Only one run may change the modules.
             with (
-                self.sandbox.snapshot.watching_writes() if counts else self.sandbox.entered(),
+                self.sandbox.snapshot.watching_writes() if keeps_writes else self.sandbox.entered(),
                 tile_graph(discard),
             ):
-                normalize = partial(self._normalize, defaultdict(GradientSums), {}, counts)
-                result, values = self._run(
-                    self._leaves(inputs, tile), tile, normalize, memo, storing=lambda: False
-                )
-            if counts:
+                normalize = partial(self._normalize, None, updates=keeps_writes)
+                _, result, values = self._run(inputs, tile, normalize, cache, storing=False)
+            if keeps_writes:
                 self.result = result
-                for slot in () if self.anatomy.verified else wanted:
+                for slot in () if self.facts.verified else wanted:
                     self._first_results[slot] = Dropped(
                         self._checked(slot, values, tile), lambda: None, sampled=True
                     )
             self.differentiable.update(slot for slot, each in values.items() if each.requires_grad)
             for slot, total in outputs.items():
-                if slot not in self.anatomy.division.shared or not tile.start:
+                if slot not in self.facts.shared or not tile.start:
                     total.add(tile, self._checked(slot, values, tile).detach())
             del values
         if first:
@@ -94,13 +100,24 @@ class Passes:
     def backward(self, inputs: list[Tensor], gradients: dict[Slot, Tensor]) -> list[Tensor | None]:
         """The gradients of the inputs, and then of the sandbox's weights."""
         self._require_same_weights()
-        sums: dict[int, GradientSums] = defaultdict(GradientSums)
-        memo = Memo(self._memo_sizes, self._samples)
-        memo.fit(self._spare_bytes + self._bytes_of(self._flowing))
-        for stage in reversed(self.anatomy.stages):
-            if targets := [index for index in stage if self.anatomy.norms[index].passes_gradient]:
-                self._gather_sums(inputs, gradients, targets, sums, memo)
-        memo.fit(self._spare_bytes)
+        sums = [GradientSums() for _ in self._moments]
+        normalize, cache = partial(self._normalize, sums), ProductCache(self._product_bytes, self._samples)
+        cache.fit(self._spare_bytes + self._bytes_of(self._need_gradient))
+        for stage in reversed(self.facts.stages):
+            if not (targets := [sums[index] for index in stage if self.facts.norms[index].passes_gradient]):
+                continue
+            # Asking for this tensor's gradient alone runs backward as far as the targets, and no further.
+            anchor = torch.zeros((), device=inputs[0].device, requires_grad=True)
+            for each in targets:
+                each.anchor = anchor
+            for tile in self._tiles.each():
+                with self.sandbox.entered(), tile_graph(None):
+                    values = self._run(inputs, tile, normalize, cache, storing=True)[-1]
+                    self._backward_tile(values, gradients, tile, to=[anchor])
+            for each in targets:
+                each.anchor, each.complete = None, True
+            del anchor
+        cache.fit(self._spare_bytes)
         of_inputs = list(map(self._total_for, self.program.inputs))
         of_weights = [Summed(self._tiles.count) for _ in self.sandbox.weights]
         for tile in self._tiles.each():
@@ -109,106 +126,66 @@ class Passes:
                 self.sandbox.entered(lambda index, weight: of_weights[index].collecting(weight)),
                 tile_graph(None),
             ):
-                leaves = self._leaves(inputs, tile)
-                values = self._run(
-                    leaves, tile, partial(self._normalize, sums, {}, False), memo, storing=lambda: False
-                )[1]
-                self._push_back(values, gradients, tile, to=None)
+                leaves, _, values = self._run(inputs, tile, normalize, cache, storing=False)
+                self._backward_tile(values, gradients, tile, to=None)
             for total, leaf in zip(of_inputs, leaves, strict=True):
                 total.add(tile, leaf.grad)
             del leaves
-            for each in sums.values():
+            for each in sums:
                 each.handed_on = True
         return [total.value() for total in (*of_inputs, *of_weights)]
 
-    def _gather_moments(self, inputs: list[Tensor], stage: range, memo: Memo) -> None:
+    def _gather_moments(self, inputs: list[Tensor], stage: range, cache: ProductCache) -> None:
         # The first pass learns where each tile's draws begin, for which the tile before must finish.
-        noting = self.anatomy.draws and not stage.start
-        provisional = False  # Whether the tile has passed a BatchNorm whose statistics are not known yet.
-
-        def is_final() -> bool:
-            return not provisional
+        noting = self.facts.draws and not stage.start
 
         def normalize(index: int, call: NormCall) -> Tensor:
-            nonlocal provisional
             if index < stage.start:
-                return self._normalize(defaultdict(GradientSums), {}, False, index, call)
-            provisional, own = True, Moments(call.input)
+                return self._normalize(None, index, call)
+            cache.storing = False  # What follows is computed with the tile's own statistics.
+            own = Moments(call.input)
             if index in stage and self._moments.setdefault(index, own) is not own:
                 self._moments[index].merge(own)
             if not noting and index == stage[-1]:
                 raise _Gathered
-            return WholeBatchNorm.apply(
-                call.input, call.weight, call.bias, None, own, GradientSums(), call.eps
-            )
+            return call.normalize(own)
 
         for tile in self._tiles.each(noting=noting):
-            provisional = False
             with suppress(_Gathered), self.sandbox.entered(), tile_graph(discard):
-                self._run(self._leaves(inputs, tile), tile, normalize, memo, storing=is_final)
-
-    def _gather_sums(
-        self,
-        inputs: list[Tensor],
-        gradients: dict[Slot, Tensor],
-        targets: list[int],
-        sums: dict[int, GradientSums],
-        memo: Memo,
-    ) -> None:
-        # Asking for this tensor's gradient alone runs backward as far as the targets, and for no weight.
-        anchor = torch.zeros((), device=inputs[0].device, requires_grad=True)
-        normalize = partial(self._normalize, sums, dict.fromkeys(targets, anchor), False)
-        for tile in self._tiles.each():
-            with self.sandbox.entered(), tile_graph(None):
-                values = self._run(self._leaves(inputs, tile), tile, normalize, memo)[1]
-                self._push_back(values, gradients, tile, to=[anchor])
-        for index in targets:
-            sums[index].complete = True
+                self._run(inputs, tile, normalize, cache, storing=True)
 
     def _normalize(
-        self,
-        sums: dict[int, GradientSums],
-        anchors: dict[int, Tensor],
-        updates: bool,
-        index: int,
-        call: NormCall,
+        self, sums: list[GradientSums] | None, index: int, call: NormCall, updates: bool = False
     ) -> Tensor:
         if index not in self._moments:
             raise self._varies("makes another number of BatchNorm calls")
-        moments = self._moments[index]
         if updates:
-            moments.update_running(call.running_mean, call.running_var, call.momentum)
-        return WholeBatchNorm.apply(
-            call.input, call.weight, call.bias, anchors.get(index), moments, sums[index], call.eps
-        )
+            self._moments[index].update_running(call.running_mean, call.running_var, call.momentum)
+        return call.normalize(self._moments[index], sums[index] if sums else None)
 
     def _run(
-        self,
-        leaves: list[Tensor],
-        tile: range,
-        normalize: Callable[[int, NormCall], Tensor],
-        memo: Memo,
-        storing: Callable[[], bool] = lambda: True,
-    ) -> tuple[Any, dict[Slot, Tensor]]:
-        changed = self.anatomy.changed
-        inputs = [
-            leaf.clone() if slot in changed else leaf
-            for slot, leaf in zip(self.program.inputs, leaves, strict=True)
-        ]
-        with memo.recalling(tile, storing) if memo else nullcontext(), Norms(normalize) as norms:
-            outcome = self.program.run(inputs)
-        if norms.calls != len(self.anatomy.norms):
+        self, inputs: list[Tensor], tile: range, normalize: Normalize, cache: ProductCache, storing: bool
+    ) -> tuple[list[Tensor], Any, dict[Slot, Tensor]]:
+        """Run the program on a tile. It returns the tile's inputs, and then what `Program.run` does."""
+        leaves, arguments = [], []
+        for slot, whole in zip(self.program.inputs, inputs, strict=True):
+            part = whole if slot in self.facts.shared else rows_of(whole, self._samples, tile)
+            leaves.append(part.detach().requires_grad_(slot in self._need_gradient))
+            arguments.append(leaves[-1].clone() if slot in self.facts.changed else leaves[-1])
+        with cache.serving(tile, storing), BatchNormOverride(normalize) as norms:
+            result, values = self.program.run(arguments)
+        if norms.calls != len(self.facts.norms):
             raise self._varies("makes another number of BatchNorm calls")
-        return outcome
+        return leaves, result, values
 
-    def _push_back(
+    def _backward_tile(
         self, values: dict[Slot, Tensor], gradients: dict[Slot, Tensor], tile: range, to: list[Tensor] | None
     ) -> None:
         while self._first_results:
             slot, first = self._first_results.popitem()
             first.fill(values[slot], self.program.name)
-            self.anatomy.verified = True
-        shared = self.anatomy.division.shared
+            self.facts.verified = True
+        shared = self.facts.shared
         pairs = [
             (values[slot], gradient if slot in shared else rows_of(gradient, self._samples, tile))
             for slot, gradient in gradients.items()
@@ -219,23 +196,14 @@ class Passes:
             outputs, of_outputs = zip(*pairs, strict=True)
             torch.autograd.backward(outputs, of_outputs, inputs=to)
 
-    def _leaves(self, inputs: list[Tensor], tile: range) -> list[Tensor]:
-        shared = self.anatomy.division.shared
-        return [
-            (tensor if slot in shared else rows_of(tensor, self._samples, tile))
-            .detach()
-            .requires_grad_(slot in self._flowing)
-            for slot, tensor in zip(self.program.inputs, inputs, strict=True)
-        ]
-
     def _total_for(self, slot: Slot) -> Joined | Summed:
-        return Summed(self._tiles.count) if slot in self.anatomy.division.shared else Joined(self._samples)
+        return Summed(self._tiles.count) if slot in self.facts.shared else Joined(self._samples)
 
     def _bytes_of(self, slots: list[Slot]) -> int:
-        return self._samples * self.anatomy.bytes_of(slots)
+        return self._samples * self.facts.bytes_of(slots)
 
     def _checked(self, slot: Slot, values: dict[Slot, Tensor], tile: range) -> Tensor:
-        expected = self.anatomy.shape_of(slot, len(tile))
+        expected = self.facts.shape_of(slot, len(tile))
         if slot not in values or values[slot].shape != expected:
             raise self._varies("returns other shapes")
         return values[slot]
@@ -250,3 +218,45 @@ class Passes:
             "forward depends on the samples' values or number. Name other blocks in CheckpointTiles(...), "
             "or use CheckpointBlocks()."
         )
+
+
+class _TiledCall(LayerFunction):
+    """The autograd node from a tiled call's inputs and parameters to its results."""
+
+    @staticmethod
+    def forward(ctx: Any, passes: Passes, wanted: list[Slot], *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs = list(tensors[: len(passes.program.inputs)])
+        outputs = passes.forward(inputs, wanted)
+        ctx.passes, ctx.wanted = passes, wanted
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        pairs = zip(wanted, outputs, strict=True)
+        ctx.mark_non_differentiable(*(each for slot, each in pairs if slot not in passes.differentiable))
+        return tuple(outputs)
+
+    @staticmethod
+    @never_compiled
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs, passes = _saved_inputs(ctx), ctx.passes
+        if torch.is_grad_enabled():
+            raise LowmemError(
+                f"{passes.program.name} is tiled, and its backward makes no graph, so create_graph=True "
+                "cannot differentiate it again. Use CheckpointBlocks() or CheckpointSequential(), which can."
+            )
+        if not backward_retains_graph():
+            ctx.passes = None  # While its snapshot lives, the block counts as one that may run again.
+        given = {slot: each for slot, each in zip(ctx.wanted, gradients, strict=True) if each is not None}
+        return (None, None, *passes.backward(inputs, given)) if given else (None,) * len(ctx.needs_input_grad)
+
+
+def _saved_inputs(ctx: Any) -> list[Tensor]:
+    try:
+        return [each.detach() for each in ctx.saved_tensors]
+    except RuntimeError as error:
+        if "inplace operation" not in str(error):
+            raise
+        raise LowmemError(
+            f"An input of {ctx.passes.program.name} was modified by an inplace operation after the block ran "
+            "in tiles, so it cannot be recomputed. Write that operation out of place (x = x + y), or use "
+            "CheckpointBlocks() for this block."
+        ) from error

@@ -1,4 +1,4 @@
-"""What is tiled: a block's call, or a series of calls, with slots in place of its tensors."""
+"""Describes what is tiled: a block's call, or a series of calls, with named slots in place of its tensors."""
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -10,28 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from lowmem._torch.modules import PARAMETERS
+from lowmem.base.nested import copy_structure, leaves_of
 from lowmem.errors import LowmemError
-from lowmem.model.snapshot import copy_structure
-from lowmem.strategies.checkpoint.autocasting import AutocastState
+from lowmem.strategies.checkpoint.record import AutocastState
 
 _SETTINGS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
 class Untileable(LowmemError):
-    """Tiles would compute something else than the whole batch does. The message says why."""
+    """The error for a call whose tiles would not compute what the whole batch does. It says why."""
 
 
 class Slot(str):
-    """Names a tensor: an input of the program, or a result of one of its steps."""
+    """The name of a tensor: an input of the program, or a result of one of its steps."""
 
     __slots__ = ()
-
-
-def leaves_of(structure: Any) -> list[Any]:
-    """All that containers and plain objects hold, in the order that `filled` goes by."""
-    found: list[Any] = []
-    copy_structure(structure, lambda leaf, _: found.append(leaf) or leaf)  # type: ignore[func-returns-value]
-    return found
 
 
 def filled(template: Any, values: dict[Slot, Tensor]) -> Any:
@@ -39,8 +32,8 @@ def filled(template: Any, values: dict[Slot, Tensor]) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """A module's call, or a function between two modules."""
+class ProgramStep:
+    """A module's call, or a function between two modules, with slots in its arguments."""
 
     module: nn.Module | None
     function: Callable[..., Any]
@@ -69,7 +62,9 @@ def _mode_of(module: nn.Module) -> Hashable:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    steps: tuple[Step, ...] = ()
+    """A series of calls that can be run again on any tile of its inputs."""
+
+    steps: tuple[ProgramStep, ...] = ()
     inputs: tuple[Slot, ...] = ()
 
     @cached_property
@@ -89,23 +84,13 @@ class Program:
         arguments: tuple[Any, Any],
         given: list[Tensor],
     ) -> tuple["Program", list[Tensor]]:
-        """This program with one more step, and the inputs that it adds. `given` are those so far."""
-        added: list[Tensor] = []
-        inputs = list(self.inputs)
-        slots = {id(tensor): slot for slot, tensor in zip(inputs, given, strict=True)}
-
-        def to_slot(leaf: Any, _: bool) -> Any:
-            if not isinstance(leaf, Tensor):
-                return leaf
-            if id(leaf) not in slots:
-                slots[id(leaf)] = Slot(f"input {len(inputs)}")
-                inputs.append(slots[id(leaf)])
-                added.append(leaf)
-            return slots[id(leaf)]
-
-        template = copy_structure(arguments, to_slot)
-        step = Step(module, function, template, AutocastState.now(each.device for each in (*given, *added)))
-        return Program((*self.steps, step), tuple(inputs)), added
+        """This program with one more step, and the inputs that it adds to those `given` so far."""
+        inputs = dict(zip(self.inputs, given, strict=True))
+        template = _with_slots(arguments, inputs, f"input of step {len(self.steps)}")
+        step = ProgramStep(
+            module, function, template, AutocastState.now(each.device for each in inputs.values())
+        )
+        return Program((*self.steps, step), tuple(inputs)), list(inputs.values())[len(given) :]
 
     def run(
         self, inputs: Iterable[Tensor], *, watch_arguments: bool = False
@@ -121,23 +106,23 @@ class Program:
                 raise Untileable(
                     "it writes into an argument, such as a key-value cache, which use_cache=False turns off"
                 )
-            result = _with_slots(output, index, values)
+            result = _with_slots(output, values, f"result of step {index}")
         return result, values
 
 
-def _with_slots(output: Any, step: int, values: dict[Slot, Tensor]) -> Any:
-    """A tensor that is handed through, or changed in place, keeps the slot that it had."""
+def _with_slots(structure: Any, values: dict[Slot, Tensor], origin: str) -> Any:
+    """A copy with slots for its tensors. A tensor in `values` keeps its slot, and any other is added."""
     known, positions = {id(tensor): slot for slot, tensor in values.items()}, count()
 
     def to_slot(leaf: Any, _: bool) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
         if id(leaf) not in known:
-            known[id(leaf)] = Slot(f"result {next(positions)} of step {step}")
+            known[id(leaf)] = Slot(f"{origin}, number {next(positions)}")
             values[known[id(leaf)]] = leaf
         return known[id(leaf)]
 
-    return copy_structure(output, to_slot)
+    return copy_structure(structure, to_slot)
 
 
 def slots_in(template: Any) -> list[Slot]:

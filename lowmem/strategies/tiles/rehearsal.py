@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from lowmem._torch.tensors import is_weight
 from lowmem.base.devices import is_out_of_memory
-from lowmem.model.snapshot import copy_structure
+from lowmem.base.nested import copy_structure
 from lowmem.model.trace import Activation, Call, NeedsBackward, trace
 from lowmem.strategies.checkpoint.scope import Scope, entered
-from lowmem.strategies.tiles.bounds import BoundsCheck
+from lowmem.strategies.tiles.trial import BoundsCheck
 
 
 def rehearse(

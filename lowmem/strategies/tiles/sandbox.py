@@ -10,13 +10,14 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from lowmem._torch.hooks import is_from_torch, is_observer
 from lowmem._torch.modules import BACKWARD_HOOKS, FORWARD_HOOKS, FORWARD_PRE_HOOKS
+from lowmem.base.nested import leaves_of
 from lowmem.base.randomness import RandomState, generator_types
 from lowmem.errors import LowmemError
 from lowmem.model.compiling import all_eager
 from lowmem.model.snapshot import Snapshot
 from lowmem.strategies.checkpoint.scope import Scope, entered, without_glue
 from lowmem.strategies.checkpoint.slots import Held
-from lowmem.strategies.tiles.program import Program, leaves_of
+from lowmem.strategies.tiles.program import Program
 
 _HOOKS = (FORWARD_HOOKS, FORWARD_PRE_HOOKS, *BACKWARD_HOOKS)
 

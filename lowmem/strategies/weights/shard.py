@@ -22,8 +22,7 @@ from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
 from lowmem.distributed.launching import launched_count
 from lowmem.distributed.replicas import note_used
 from lowmem.errors import ConfigError, ConflictError
-from lowmem.model.blocks import has_forward
-from lowmem.model.repeated import repeated_blocks
+from lowmem.model.blocks import has_forward, repeated_blocks
 from lowmem.storage.optimizer_state import beside
 from lowmem.strategies.logits.heads import find_heads
 from lowmem.strategies.savings_check import SavingsCheck

@@ -9,8 +9,7 @@ from torchvision import models
 
 import lowmem
 from lowmem import CheckpointBlocks
-from lowmem.model.blocks import find_blocks
-from lowmem.model.repeated import repeated_blocks
+from lowmem.model.blocks import find_blocks, repeated_blocks
 from tests import architectures
 from tests.support import (
     assert_trains_as_plain,

@@ -13,7 +13,7 @@ from torchvision import models
 import lowmem
 from lowmem import CheckpointBlocks, CheckpointSequential
 from lowmem.model.chain import Layer
-from lowmem.model.trace import Activation
+from lowmem.model.trace import Activation, Call
 from lowmem.strategies.checkpoint.cuts import SegmentCosts, choose_cuts
 from tests import architectures
 from tests.support import (
@@ -167,7 +167,7 @@ def test_paths_and_blocks_combine_on_different_parts():
 def chain_of(sizes):
     outputs = [Activation(size) for size in sizes]
     return [
-        Layer((None, i), None, outputs[max(0, i - 1) : i], [output], [output])
+        Layer((None, i), Call(None, outputs[max(0, i - 1) : i], [output]), [output])
         for i, output in enumerate(outputs)
     ]
 
@@ -185,7 +185,7 @@ def test_cuts_match_exhaustive_search(sizes, segments):
     layers = chain_of(sizes)
     counts = range(len(layers)) if segments is None else [segments - 1]
     every = [[0, *cuts] for count in counts for cuts in combinations(range(1, len(layers)), count)]
-    chosen = choose_cuts(layers, segments)
+    chosen = [span.start for span in choose_cuts(layers, segments)]
     assert chosen in every
     assert modelled_peak(layers, chosen) == min(modelled_peak(layers, cuts) for cuts in every)
 

@@ -1,6 +1,6 @@
-"""Spends spare memory on time: keeps the outputs of costly operations from one pass to the next."""
+"""Keeps the outputs of convolutions and matrix products from one pass to the next, where memory is free."""
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -29,16 +29,20 @@ class _Outputs:
             self.of_tile[tile] = part.as_strided(output.shape, output.stride()).copy_(output)
 
 
-class Memo:
-    """Holds the outputs of chosen products, which are known by their place in the order.
+class ProductCache(TorchDispatchMode):
+    """Returns a product's stored output in place of computing it. Products are told apart by their order.
+
+    It works beneath autograd, so an operation that is skipped still gets its node in the graph.
 
     Args:
-        sizes: The bytes of each product's output for one sample, or 0 for one that is not to be kept.
+        sizes: The bytes of each product's output for one sample.
     """
 
     def __init__(self, sizes: list[int], samples: int) -> None:
+        super().__init__()
         self._sizes, self._samples = sizes, samples
         self._kept: dict[int, _Outputs] = {}
+        self._tile, self._index, self.storing = range(0), -1, False
 
     def fit(self, budget: int) -> None:
         """Choose the products to keep, the earliest first, since most passes repeat those."""
@@ -48,20 +52,10 @@ class Memo:
                 budget -= size * self._samples
                 self._kept[index] = before.get(index) or _Outputs(self._samples)
 
-    def __bool__(self) -> bool:
-        return bool(self._kept)
-
-    def recalling(self, tile: range, storing: Callable[[], bool]) -> TorchDispatchMode:
-        return _Recall(self._kept, tile, storing)
-
-
-class _Recall(TorchDispatchMode):
-    """Works beneath autograd, so an operation that is skipped still gets its node in the graph."""
-
-    def __init__(self, kept: dict[int, _Outputs], tile: range, storing: Callable[[], bool]) -> None:
-        super().__init__()
-        self._kept, self._tile, self._storing = kept, tile, storing
-        self._index = -1
+    def serving(self, tile: range, storing: bool) -> AbstractContextManager[Any]:
+        """The context for one run of the program. New outputs are kept for as long as `storing` is true."""
+        self._tile, self._index, self.storing = tile, -1, storing
+        return self if self._kept else nullcontext()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._index += func in PRODUCTS
@@ -69,6 +63,6 @@ class _Recall(TorchDispatchMode):
         if outputs is not None and self._tile in outputs.of_tile:
             return outputs.of_tile[self._tile].clone()  # The block may go on to change it in place.
         output = func(*args, **(kwargs or {}))
-        if outputs is not None and self._storing():
+        if outputs is not None and self.storing:
             outputs.put(self._tile, output)
         return output

@@ -1,22 +1,70 @@
-"""One BatchNorm call's sums over the whole batch, gathered tile by tile, and their use."""
+"""Runs BatchNorm on a tile with the whole batch's statistics.
 
+A tile has the shape (samples, channels, *positions), and each statistic has the shape (channels,).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+@dataclass
+class NormCall:
+    """The arguments of F.batch_norm."""
+
+    input: Tensor
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    training: bool = False
+    momentum: float = 0.1
+    eps: float = 1e-5
+
+    def normalize(self, moments: "Moments", sums: "GradientSums | None" = None) -> Tensor:
+        """The call's output under these statistics. `sums` is needed only if a backward will follow."""
+        anchor = sums.anchor if sums else None
+        return _WholeBatchNorm.apply(self.input, self.weight, self.bias, anchor, moments, sums, self.eps)
+
+
+Normalize = Callable[[int, NormCall], Tensor]
+_BUILTIN_ORDER = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
+
+
+class BatchNormOverride(TorchFunctionMode):
+    """Hands each BatchNorm call that would use a tile's own statistics to `normalize`, with its index."""
+
+    def __init__(self, normalize: Normalize) -> None:
+        super().__init__()
+        self._normalize = normalize
+        self.calls = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, call = kwargs or {}, None
+        if func is F.batch_norm:
+            call = NormCall(*args, **kwargs)
+        elif func is torch.batch_norm:
+            given = dict(zip(_BUILTIN_ORDER, args, strict=False)) | kwargs
+            call = NormCall(**{name: given[name] for name in _BUILTIN_ORDER})
+        if call is None or not call.training:
+            return func(*args, **kwargs)
+        self.calls += 1
+        return self._normalize(self.calls - 1, call)
 
 
 class Moments:
-    """The mean and biased variance of each channel."""
+    """The mean and biased variance of each channel, over the tiles that have been merged so far."""
 
     def __init__(self, tile: Tensor) -> None:
         tile = tile.detach()
         self.count = tile.numel() // tile.shape[1]
-        self.mean, self.variance = (tile.new_zeros(tile.shape[1], dtype=_wide(tile)) for _ in range(2))
+        wide = torch.promote_types(tile.dtype, torch.float32)
+        self.mean, self.variance = (tile.new_zeros(tile.shape[1], dtype=wide) for _ in range(2))
         if self.count == 1:
             self.mean += tile.flatten()
             return
@@ -46,21 +94,24 @@ class Moments:
 
 
 class GradientSums:
-    """Over the batch, the sums of the output's gradient, and of its product with the normalized input.
+    """The two sums over the batch that one sample's gradient needs of the other samples.
 
-    They are the gradients of the bias and the weight, and all that one sample needs of the others.
+    Attributes:
+        totals: The sums of the output's gradient times the normalized input, and of that gradient alone,
+            in the shape (2, channels). They are also the gradients of the weight and the bias.
+        anchor: While they are gathered, a tensor whose gradient takes backward as far as this call.
+        complete: Whether every tile has been added.
+        handed_on: Whether the weight and the bias have been given their gradients.
     """
 
     def __init__(self) -> None:
         self.totals: Tensor | None = None
+        self.anchor: Tensor | None = None
         self.complete = False
         self.handed_on = False
 
-    def add(self, sums: Tensor) -> None:
-        self.totals = sums if self.totals is None else self.totals + sums
 
-
-class WholeBatchNorm(torch.autograd.Function):
+class _WholeBatchNorm(torch.autograd.Function):
     """BatchNorm of one tile. Its backward adds to `sums` until they are complete, and then uses them."""
 
     @staticmethod
@@ -71,7 +122,7 @@ class WholeBatchNorm(torch.autograd.Function):
         bias: Tensor | None,
         anchor: Tensor | None,
         moments: Moments,
-        sums: GradientSums,
+        sums: GradientSums | None,
         eps: float,
     ) -> Tensor:
         ctx.save_for_backward(tile, weight)
@@ -92,7 +143,7 @@ class WholeBatchNorm(torch.autograd.Function):
             affine = None if sums.handed_on else sums.totals
         else:
             affine = _sums_of(gradient, tile, moments.mean, inverse_deviation, ctx.eps)
-            sums.add(affine)
+            sums.totals = affine if sums.totals is None else sums.totals + affine
         wanted = [affine is not None and needed for needed in ctx.needs_input_grad[1:3]]
         return of_tile, *(affine[i].clone() if wanted[i] else None for i in (0, 1)), *[None] * 4  # type: ignore[index]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from itertools import combinations, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,28 +10,90 @@ from torch import Tensor, nn
 from lowmem._torch.modes import has_values
 from lowmem._torch.tensors import is_weight
 from lowmem.base.devices import is_out_of_memory, without_tf32
-from lowmem.base.tensors import storage_of
-from lowmem.strategies.tiles.anatomy import Anatomy, Division, count_rows, rows_of
-from lowmem.strategies.tiles.program import Program, Slot, Untileable, leaves_of, slots_in
+from lowmem.base.nested import leaves_of
+from lowmem.base.samples import count_rows
+from lowmem.base.tensors import size_in_bytes, storage_of
+from lowmem.strategies.tiles.batch_norm import Moments
+from lowmem.strategies.tiles.program import Program, Slot, Untileable, slots_in
 from lowmem.strategies.tiles.sandbox import Sandbox
-from lowmem.strategies.tiles.statistics import Moments
+from lowmem.strategies.tiles.splitting import rows_of
 from lowmem.strategies.tiles.trial import Trial, run_trial
 
+MOST_TILES = 32
+TILE_SHARE = 1 / 8  # A tile's memory, as a share of the inputs, outputs and parameters, which stay whole.
 _MIXES = "it mixes the samples in another way than BatchNorm does, or its first dimension is not the batch"
-_MOST_READINGS = 8
+_MOST_GUESSES = 8
 _MOST_REMEMBERED = 1024
-_CLOSED_GATE = 1e-3
-_SAME_SHAPES, _OTHER_SHAPES, _OTHER_SHAPES_IN_16_BITS = 1e-5, 1e-2, 1e-1  # Tolerances.
+_NEAR_ZERO = 1e-3
+# The tolerances between two trials. Kernels round differently on other shapes.
+_SAME_SHAPES, _OTHER_SHAPES, _OTHER_SHAPES_IN_16_BITS = 1e-5, 1e-2, 1e-1
+
+
+class SampleLayout(NamedTuple):
+    """Which of a program's tensors hold samples, and how few it can run on."""
+
+    shared: frozenset[Slot]  # The inputs that every tile gets whole, and the results that all tiles agree on.
+    smallest: int
+
+
+class TensorSpec(NamedTuple):
+    """A tensor without its values. Of (samples * k, ...), it describes one sample's part, (k, ...)."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    bytes: int
+
+
+class ProgramFacts:
+    """What the passes over tiles must know of a program, for inputs of one shape. Sizes are for one sample.
+
+    Attributes:
+        stages: The ranges of consecutive BatchNorm calls that do not depend on each other, and share a pass.
+        verified: Whether a backward has yet been seen to compute what its forward did.
+    """
+
+    def __init__(self, trial: Trial, samples: int, layout: SampleLayout) -> None:
+        self.shared, self.smallest = layout
+        self.result, self.changed, self.norms = trial.result, trial.changed, trial.norms
+        self.draws, self.verified = bool(trial.draws), False
+        self.saved_bytes = trial.saved_bytes // samples
+        self.product_bytes = [size // samples for size in trial.product_bytes]
+        self.specs: dict[Slot, TensorSpec] = {}
+        for slot, each in trial.values.items():
+            parts = 1 if slot in self.shared else samples
+            shape = (*(length // parts for length in each.shape[:1]), *each.shape[1:])
+            self.specs[slot] = TensorSpec(
+                shape, each.dtype, each.device, each.requires_grad, size_in_bytes(each) // parts
+            )
+        self.stages: list[range] = []
+        for index, norm in enumerate(self.norms):
+            joins = bool(self.stages) and norm.after < self.stages[-1].start
+            self.stages.append(range(self.stages.pop().start if joins else index, index + 1))
+
+    def shape_of(self, slot: Slot, samples: int) -> tuple[int, ...]:
+        shape = self.specs[slot].shape
+        return shape if slot in self.shared else (*(samples * rows for rows in shape[:1]), *shape[1:])
+
+    def bytes_of(self, slots: Any) -> int:
+        return sum(self.specs[slot].bytes for slot in slots if slot not in self.shared)
+
+    def tile_size(self, inputs: tuple[Slot, ...], samples: int, weight_bytes: int) -> int:
+        """A size at which a tile is small beside what stays whole, and each kernel is worth its launch."""
+        whole = samples * self.bytes_of({*inputs, *slots_in(self.result)}) + weight_bytes
+        size = int(TILE_SHARE * whole / max(1, self.saved_bytes))
+        return min(max(size, -(-samples // MOST_TILES)), -(-samples // 2))
 
 
 class Examiner:
-    """Examines each kind of call once. Inputs of a new size cost one more trial."""
+    """Examines each kind of call once, and remembers the result. Inputs of a new size cost one more trial."""
 
     def __init__(self) -> None:
-        self._divisions: dict[Hashable, Division | str] = {}
-        self._anatomies: dict[Hashable, Anatomy] = {}
+        self._layouts: dict[Hashable, SampleLayout | str] = {}
+        self._facts: dict[Hashable, ProgramFacts] = {}
 
-    def __call__(self, program: Program, inputs: list[Tensor]) -> Anatomy:
+    def __call__(self, program: Program, inputs: list[Tensor]) -> ProgramFacts:
         if not all(map(_is_ordinary, inputs)):
             raise Untileable("it takes a sparse, nested or otherwise special tensor")
         samples = count_rows(inputs)
@@ -42,17 +104,17 @@ class Examiner:
         )
         kind = tuple(step.signature for step in program.steps), kinds
         sized = kind, tuple((each.device, each.shape) for each in inputs)
-        if sized in self._anatomies:
-            return self._anatomies[sized]
-        if len(self._anatomies) + len(self._divisions) > _MOST_REMEMBERED:
-            self._anatomies, self._divisions = {}, {}
-        if kind not in self._divisions:
-            self._divisions[kind] = _divide(program, inputs)
-        if isinstance(division := self._divisions[kind], str):
-            raise Untileable(division)
-        trial = _Trials(program, inputs, division.shared).run([0, 1, 2])
-        self._anatomies[sized] = Anatomy.of(trial, 3, division)
-        return self._anatomies[sized]
+        if sized in self._facts:
+            return self._facts[sized]
+        if len(self._facts) + len(self._layouts) > _MOST_REMEMBERED:
+            self._facts, self._layouts = {}, {}
+        if kind not in self._layouts:
+            self._layouts[kind] = _find_layout(program, inputs)
+        if isinstance(layout := self._layouts[kind], str):
+            raise Untileable(layout)
+        trial = _Trials(program, inputs, layout.shared).run([0, 1, 2])
+        self._facts[sized] = ProgramFacts(trial, 3, layout)
+        return self._facts[sized]
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -67,10 +129,10 @@ def _rows_each(tensor: Tensor, samples: int) -> int:
     return min(2, tensor.shape[0] // samples)
 
 
-def _divide(program: Program, inputs: list[Tensor]) -> Division | str:
-    """A division that holds, or why the likeliest one does not."""
+def _find_layout(program: Program, inputs: list[Tensor]) -> SampleLayout | str:
+    """The first guess that holds, or why the likeliest one does not."""
     reasons = []
-    for shared in islice(_readings(program, inputs), _MOST_READINGS):
+    for shared in islice(_guesses(program, inputs), _MOST_GUESSES):
         try:
             with without_tf32(inputs[0].device):
                 return _Trials(program, inputs, shared).check()
@@ -79,8 +141,8 @@ def _divide(program: Program, inputs: list[Tensor]) -> Division | str:
     return reasons[0]
 
 
-def _readings(program: Program, inputs: list[Tensor]) -> Iterator[frozenset[Slot]]:
-    """The inputs that may be shared. A mask over positions can be as long as the batch by chance."""
+def _guesses(program: Program, inputs: list[Tensor]) -> Iterator[frozenset[Slot]]:
+    """The sets of inputs that may be shared, likeliest first. A mask may match the batch's size by chance."""
     samples = count_rows(inputs)
     rows = {slot: _rows_each(tensor, samples) for slot, tensor in zip(program.inputs, inputs, strict=True)}
     likeliest = frozenset(slot for slot in rows if rows[slot] != 1)
@@ -91,14 +153,17 @@ def _readings(program: Program, inputs: list[Tensor]) -> Iterator[frozenset[Slot
 
 
 class _Trials:
+    """The trials of one guess at which inputs all samples share."""
+
     def __init__(self, program: Program, inputs: list[Tensor], shared: frozenset[Slot]) -> None:
         self._program, self._inputs, self._shared = program, inputs, shared
         self._samples, self._sandbox = count_rows(inputs), Sandbox(program, inputs)
         self._moments: list[Moments] = []
-        self._closed: dict[int, bool] = {}
+        self._near_zero: dict[int, bool] = {}
         self._numeric = all(map(has_values, (*inputs, *self._sandbox.weights)))
 
-    def check(self) -> Division:
+    def check(self) -> SampleLayout:
+        """Raise Untileable unless each sample's result stays as it is when the others change."""
         three, two = self.run([0, 1, 2]), self.run([1, 2])
         slots = [*slots_in(three.result), *three.changed]
         self._check_structure(three, two, slots)
@@ -116,9 +181,13 @@ class _Trials:
             del two
             self._compare(three, self.run([1, 1, 1], altered=(0, 2)), common, {1: 1}, 3, _SAME_SHAPES)
             self._compare(three, self.run([0, 0, 2], altered=(1,)), common, {0: 0, 2: 2}, 3, _SAME_SHAPES)
-        return Division(frozenset(self._shared | common), 1 if self._runs_alone(three, slots, common) else 2)
+        return SampleLayout(
+            frozenset(self._shared | common), 1 if self._runs_alone(three, slots, common) else 2
+        )
 
     def run(self, rows: list[int], altered: tuple[int, ...] = ()) -> Trial:
+        """Run on these samples. Those at the positions in `altered` get other values."""
+
         def pick(slot: Slot, whole: Tensor) -> Tensor:
             tensor = whole.detach()
             if slot not in self._shared:
@@ -135,23 +204,23 @@ class _Trials:
 
         inputs = list(map(pick, self._program.inputs, self._inputs))
         try:
-            return run_trial(self._program, self._sandbox, inputs, self._moments, self._opened)
+            return run_trial(self._program, self._sandbox, inputs, self._moments, self._nonzero)
         except Exception as error:
             if isinstance(error, Untileable) or is_out_of_memory(error):
                 raise
             cause = f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:200]}"
             raise Untileable(f"it fails on the first rows of its inputs ({cause})") from error
 
-    def _opened(self, index: int, weight: Tensor) -> Tensor:
-        """A branch that starts at zero would hide what it mixes until training has opened it."""
-        if index not in self._closed:
+    def _nonzero(self, index: int, weight: Tensor) -> Tensor:
+        """Replace a parameter near zero, since a branch that it scales would hide what it mixes."""
+        if index not in self._near_zero:
             readable = self._numeric and type(weight) is nn.Parameter and weight.is_floating_point()
-            self._closed[index] = (
+            self._near_zero[index] = (
                 readable
                 and bool(weight.numel())
-                and bool(torch.linalg.vector_norm(weight.detach(), torch.inf) < _CLOSED_GATE)
+                and bool(torch.linalg.vector_norm(weight.detach(), torch.inf) < _NEAR_ZERO)
             )
-        return nn.Parameter(torch.full_like(weight, 0.1)) if self._closed[index] else weight
+        return nn.Parameter(torch.full_like(weight, 0.1)) if self._near_zero[index] else weight
 
     def _check_structure(self, three: Trial, two: Trial, slots: list[Slot]) -> None:
         if not all(_is_ordinary(three.values[slot]) for slot in slots):
@@ -186,7 +255,7 @@ class _Trials:
             raise Untileable("it keeps something of its samples in a buffer or an attribute")
 
     def _runs_alone(self, three: Trial, slots: list[Slot], common: set[Slot]) -> bool:
-        """A squeeze() takes the batch's dimension from a lone sample."""
+        """Whether a tile may have one sample. A squeeze() would remove its first dimension."""
         try:
             one = self.run([1])
         except Untileable:

@@ -1,24 +1,38 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
-PYTEST := pytest -q --numprocesses 2 --dist loadgroup
+OLDEST ?= build/oldest-torch
+WORKERS ?= 2
+PYTEST := pytest -q --numprocesses $(WORKERS) --dist loadgroup
+ON_CPU := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1
+TORCH_FLOOR := $(shell sed -n 's/^dependencies = .*"torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 
-.PHONY: demo test test-cuda bench gpu
+.PHONY: demo lint quick test test-cuda test-oldest bench gpu
 
 demo: $(READY)
 	$(BIN)/python recipes/quickstart.py
 
-test: $(READY)
+lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "not cuda"
+
+# For use while working. tests/quick.py says which tests it runs.
+quick: lint
+	$(ON_CPU) $(BIN)/$(PYTEST) -m "not cuda" --quick --durations 3 $(ARGS)
+
+test: lint
+	$(ON_CPU) $(BIN)/$(PYTEST) -m "not cuda"
 	$(MAKE) test-cuda
 
 # On the GPU, or else on the simulated one.
 test-cuda: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python tests/simulated_gpu --as-fallback -m $(PYTEST) -m cuda -rs
+
+# On the oldest supported torch, in an environment of its own. ARGS go to pytest, as in ARGS=--quick.
+test-oldest: $(OLDEST)/.installed
+	$(ON_CPU) PYTHONPATH="$(CURDIR)" $(OLDEST)/bin/$(PYTEST) -m "not cuda" $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.footprint --quick
@@ -30,4 +44,11 @@ gpu:
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# pip finds the torchvision that goes with this torch.
+$(OLDEST)/.installed: pyproject.toml
+	$(if $(TORCH_FLOOR),,$(error The dependencies in pyproject.toml give no "torch>=VERSION"))
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --no-compile --editable ".[dev]" "torch==$(TORCH_FLOOR)"
 	touch $@

@@ -6,15 +6,28 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import quick
+
 settings.register_profile(
-    "quick",
+    "repeatable",
     max_examples=40,
     derandomize=True,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.load_profile("quick")
+settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Run only the tests that tests/quick.py chooses.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        chosen = quick.choose(items)
+        config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
+        items[:] = chosen
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -20,6 +21,10 @@ def seed(value=1):
     torch.manual_seed(value)
     random.seed(value)
     np.random.seed(value)
+
+
+def next_draws():
+    return torch.rand(1).item(), random.random(), np.random.rand()
 
 
 def mlp(depth=4, width=16, inputs=8, outputs=4, activation=nn.Tanh):
@@ -72,12 +77,12 @@ def assert_trains_as_plain(model, strategies, batches, forward_fn=classify, tole
     reference = copy.deepcopy(model)
     seed()
     expected = train_plainly(reference, copy.deepcopy(batches), forward_fn)
-    draws = torch.rand(1).item(), random.random(), np.random.rand()
+    draws = next_draws()
     seed()
     losses = train(model, strategies, copy.deepcopy(batches), forward_fn)
     assert losses == pytest.approx(expected, rel=tolerance, abs=tolerance)
     assert_same_state(model, reference, tolerance)
-    assert (torch.rand(1).item(), random.random(), np.random.rand()) == draws
+    assert next_draws() == draws
     return reference
 
 
@@ -108,3 +113,19 @@ def fingerprint(model):
         (name, id(module), type(module), sorted(vars(module)), [id(p) for p in module.parameters(False)])
         for name, module in model.named_modules()
     ], list(model.state_dict())
+
+
+def hook_counts(model, optimizer):
+    """How many hooks each table holds: the model's, the optimizer's, and torch's for every one of either."""
+    owners = {"optimizer": optimizer, **dict(model.named_modules())}
+    owners |= {name: sys.modules[name] for name in ("torch.optim.optimizer", "torch.nn.modules.module")}
+    tables = {
+        (name, attribute): table
+        for name, owner in owners.items()
+        for attribute, table in vars(owner).items()
+        if attribute.endswith("_hooks") and isinstance(table, dict)
+    }
+    for name, parameter in model.named_parameters():
+        for attribute in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            tables[name, attribute] = getattr(parameter, attribute)
+    return {key: len(table) for key, table in tables.items() if table}

@@ -14,7 +14,8 @@ import lowmem
 from tests import architectures
 from tests.cuda.support import on_cuda, take_workspaces
 from tests.strategies import test_contract as contract
-from tests.support import classify, fingerprint, labelled, train
+from tests.strategies.usage import Case
+from tests.support import classify, labelled, train
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("repeatable")]
 FOR_WEIGHTS = (lowmem.StepInBackward, lowmem.OffloadOptimizer, lowmem.QuantizeOptimizer)
@@ -74,9 +75,7 @@ def test_saves_bytes_and_follows_the_plain_loop(strategy, family):
     assert peak(job, [strategy], infers) < 0.9 * peak(job, [], infers)
     if strategy.exact and family is convolutions:  # In fp32, rounding can change a window's maximum.
         model, batch = model.double(), (batch[0].double(), batch[1])
-    before = fingerprint(model.cuda())
-    contract.assert_follows_plain(model, [strategy], on_cuda(batch), forward_fn)
-    assert fingerprint(model) == before
+    contract.assert_acts_and_follows_plain(Case(model.cuda(), on_cuda(batch), forward_fn), [strategy])
 
 
 @cache
@@ -103,12 +102,21 @@ PAIRS = [
 ]
 
 
-@pytest.mark.parametrize("pair", PAIRS, ids=repr)
-def test_any_pair_follows_the_plain_loop(pair):
+@pytest.fixture(scope="module")
+def cases_for_pairs():
+    """They are shared, so that each strategy is measured alone only once."""
     model, batch = copy.deepcopy(balanced())
-    if lowmem.CompressActivations() in pair and lowmem.ChunkedLoss not in map(type, pair):
-        model.append(nn.LeakyReLU())  # Something to compress outside the blocks.
-    contract.assert_follows_plain(model.cuda(), list(map(at_this_size, pair)), on_cuda(batch), classify)
+    return [Case(model.cuda(), on_cuda(batch), loss) for loss in (classify, contract.on_leaky_logits)]
+
+
+@pytest.mark.parametrize("pair", PAIRS, ids=repr)
+def test_any_pair_acts_and_follows_the_plain_loop(pair, cases_for_pairs):
+    plain, leaky = cases_for_pairs
+    strategies = [
+        lowmem.CheckpointTiles(tile_size=16) if each == lowmem.CheckpointTiles() else at_this_size(each)
+        for each in pair
+    ]
+    contract.assert_acts_and_follows_plain(leaky if contract.needs_leaky_logits(pair) else plain, strategies)
 
 
 @pytest.mark.parametrize("strategy", contract.ONE_OF_EACH, ids=repr)

@@ -49,9 +49,9 @@ def flatten(
     total = bytes_of(root.saved())
 
     def add(call: Call) -> None:
-        weights = [w for w in call.module.parameters() if w.requires_grad and w not in counted]
-        counted.update(weights)
-        key, gradients = (call.module, calls[call.module]), sum(map(size_in_bytes, weights))
+        trained = [each for each in call.module.parameters() if each.requires_grad and each not in counted]
+        counted.update(trained)
+        key, gradients = (call.module, calls[call.module]), sum(map(size_in_bytes, trained))
         layers.append(Layer(key, call, list(dict.fromkeys(call.saved())), gradients, eligible(call.module)))
 
     def should_open(call: Call) -> bool:
@@ -64,9 +64,15 @@ def flatten(
             return any(map(eligible, inner))
         return _is_series(call) or not blocks.isdisjoint(inner) or 2 * bytes_of(call.saved()) > total
 
-    for event in _events(root, should_open) if root.divisible else ():
-        if isinstance(event, Call):
-            if not should_open(event):
+    pending = [_events(root)] if root.divisible else []
+    while pending:
+        event = next(pending[-1], None)
+        if event is None:
+            pending.pop()
+        elif isinstance(event, Call):
+            if should_open(event):
+                pending.append(_events(event))
+            else:
                 add(event)
             calls[event.module] += 1
         elif layers and isinstance(event, Operation):
@@ -80,16 +86,14 @@ def flatten(
     return layers
 
 
-def _events(call: Call, opens: Callable[[Call], bool]) -> Iterator[Activation | Call | Operation]:
-    """What happened in a call, in order. A call that `opens` is followed by what happened inside it."""
+def _events(call: Call) -> Iterator[Activation | Call | Operation]:
+    """What happened in a call, in order, without what happened inside the calls that it made."""
     yield from call.operations.get(0, ())
     children = 0
     for event in call.body:
         yield event
         if isinstance(event, Call):
             children += 1
-            if opens(event):
-                yield from _events(event, opens)
             yield from call.operations.get(children, ())
 
 

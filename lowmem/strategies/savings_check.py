@@ -161,8 +161,7 @@ class PackingCheck(SavingsCheck):
 
 
 def _graph_of(output: Any) -> set[Node]:
-    roots = [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None]
-    return {node for root in roots for node in graph.upstream(root)}
+    return set(graph.upstream(*(tensor.grad_fn for tensor in tensors_in(output))))
 
 
 def _packable_elements(node: Node) -> int:

@@ -35,9 +35,7 @@ class Span(NamedTuple):
     start: int
     end: int
     kept: int  # The bytes that stay until backward reaches it.
-    peak: (
-        int  # The most bytes while backward is in it. Once it is chosen, what earlier spans keep counts too.
-    )
+    peak: int  # The most bytes while backward is in it. The search adds what earlier spans keep.
     passes: float  # The extra work, in forward passes.
     takes_glue: bool = False  # Whether the functions after its last layer are tiled with it.
 
@@ -164,9 +162,8 @@ class SegmentCosts:
                     saved += activation.size
                     never_dropped += 0 if layer.eligible else activation.size
             highest = max(highest, saved + self._working[index] + self.later_gradients[index])
-            treatment, passes = (
-                (Treatment.PLAIN, 0) if layer is self._layers[-1] else (Treatment.CHECKPOINTED, 1)
-            )
+            is_last = layer is self._layers[-1]
+            treatment, passes = (Treatment.PLAIN, 0) if is_last else (Treatment.CHECKPOINTED, 1)
             yield Span(treatment, start, index + 1, inputs + never_dropped, inputs + highest, passes)
 
 

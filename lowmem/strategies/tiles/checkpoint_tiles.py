@@ -180,6 +180,7 @@ class _NamedBlocks:
 
     @stops_compiling
     def call(self, member: Member, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The wrapper of each named module's method."""
         tiler, module, segments = self._tiler, member[0], self.segments[member]
         if (
             in_tile()

@@ -60,9 +60,8 @@ class TileChoice:
 
     def choose(self, fixed_bytes: int, effort: float) -> list[Span]:
         """`fixed_bytes` is what no choice changes: the parameters, the optimizer's state and the batch."""
-        work = [
-            1 + bytes_of([*layer.saved, *layer.outputs]) for layer in self.layers
-        ]  # Bytes stand in for time.
+        # Bytes stand in for time.
+        work = [1 + bytes_of([*layer.saved, *layer.outputs]) for layer in self.layers]
         search = CutSearch(self._costs, work)
         *_, plain = self._costs.of_segments_from(0)
         search.allow(self._plain_from)
@@ -193,11 +192,11 @@ def _deep_working_bytes(layer: Layer) -> int:
 def _waiting_gradients(layers: list[Layer]) -> list[int]:
     """For each layer, the bytes of the gradients that wait on the connections that skip it."""
     made: dict[Activation, int] = {}
-    spans: dict[Activation, range] = {}
+    skipped: dict[Activation, range] = {}
 
     def read(activation: Activation, index: int, holder: Activation) -> None:
         start = made.get(activation, index) + 1
-        spans[holder] = range(min(start, spans[holder].start) if holder in spans else start, index)
+        skipped[holder] = range(min(start, skipped[holder].start) if holder in skipped else start, index)
 
     for index, layer in enumerate(layers):
         for activation in layer.inputs:
@@ -206,14 +205,11 @@ def _waiting_gradients(layers: list[Layer]) -> list[int]:
         for operation in layer.operations:
             for activation in operation.inputs:
                 # The gradient of one part of a concatenation is a view, which holds the gradient of all.
-                read(
-                    activation,
-                    index + 1,
-                    operation.outputs[0] if operation.function is torch.cat else activation,
-                )
+                holder = operation.outputs[0] if operation.function is torch.cat else activation
+                read(activation, index + 1, holder)
             made |= dict.fromkeys(set(operation.outputs) - made.keys(), index)
     waiting = [0] * len(layers)
-    for holder, span in spans.items():
-        for index in span:
+    for holder, indices in skipped.items():
+        for index in indices:
             waiting[index] += holder.size
     return waiting

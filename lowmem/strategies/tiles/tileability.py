@@ -79,9 +79,9 @@ class ProgramFacts:
     def bytes_of(self, slots: Any) -> int:
         return sum(self.specs[slot].bytes for slot in slots if slot not in self.shared)
 
-    def tile_size(self, inputs: tuple[Slot, ...], samples: int, weight_bytes: int) -> int:
+    def tile_size(self, inputs: tuple[Slot, ...], samples: int, parameter_bytes: int) -> int:
         """A size at which a tile is small beside what stays whole, and each kernel is worth its launch."""
-        whole = samples * self.bytes_of({*inputs, *slots_in(self.result)}) + weight_bytes
+        whole = samples * self.bytes_of({*inputs, *slots_in(self.result)}) + parameter_bytes
         size = int(TILE_SHARE * whole / max(1, self.saved_bytes))
         return min(max(size, -(-samples // MOST_TILES)), -(-samples // 2))
 

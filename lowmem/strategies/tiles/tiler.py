@@ -168,10 +168,9 @@ class _TiledRun:
             return None
         self._check_inputs()
         samples = count_rows(inputs)
-        weights = sum(
-            size_in_bytes(weight) for module in program.modules for weight in module.parameters(False)
-        )
-        size = self._tiler.tile_size or facts.tile_size(program.inputs, samples, weights)
+        parameters = (each for module in program.modules for each in module.parameters(recurse=False))
+        parameter_bytes = sum(map(size_in_bytes, parameters))
+        size = self._tiler.tile_size or facts.tile_size(program.inputs, samples, parameter_bytes)
         self._passes = passes = Passes(program, facts, inputs, size, self._spare_bytes)
         given = dict(zip(program.inputs, inputs, strict=True))
         with torch.enable_grad():

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from lowmem._torch.lookup import private
+
+LoaderIterator = private("torch.utils.data.dataloader:_BaseDataLoaderIter", "trials that read a loader")
+
 
 def has_persistent_workers(loader: Any) -> bool:
     return getattr(loader, "_iterator", None) is not None

@@ -5,8 +5,7 @@ The graph alone cannot tell `.sum() / len(x)` from `.sum() / 8`, nor see every w
 
 import enum
 import math
-from collections.abc import Callable, Sequence
-from itertools import chain
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,14 +15,14 @@ from lowmem._torch.modes import is_fake
 from lowmem._torch.modules import BatchNorm
 from lowmem.base.constant_noise import ConstantNoise
 from lowmem.base.nested import map_tensors
-from lowmem.base.randomness import RandomState
 from lowmem.base.samples import count_samples, is_time_first, split_evenly, take
 from lowmem.loss.denominators import lead_term, read_terms
-from lowmem.model.snapshot import Snapshot
+from lowmem.loss.objective import Objective
+from lowmem.model.isolation import isolated
 
 
 class Adding(enum.Enum):
-    """How the losses of pieces make the loss of their batch."""
+    """How the losses of micro-batches make the loss of their batch."""
 
     BY_DENOMINATOR = enum.auto()
     AS_A_SUM = enum.auto()
@@ -32,6 +31,8 @@ class Adding(enum.Enum):
 
 
 class _Reading(NamedTuple):
+    """The loss of some samples, and what it was divided by."""
+
     value: float
     denominator: float
     counted: bool
@@ -39,13 +40,18 @@ class _Reading(NamedTuple):
 
 
 def probe(
-    modules: Sequence[nn.Module], loss_of: Callable[[Any], Tensor], batch: Any, limit: int, tolerance: float
+    model: nn.Module,
+    objective: Objective,
+    loss_of: Callable[[Any], Tensor],
+    batch: Any,
+    limit: int,
+    tolerance: float,
 ) -> Adding | None:
     """Runs in the memory of inference, and leaves no trace. None means that it could not tell."""
-    if any(is_time_first(each) for module in modules for each in module.modules()):
+    if any(map(is_time_first, model.modules())):
         return None
     try:
-        whole, *parts = (_read(modules, loss_of, piece) for piece in _whole_and_parts(batch, limit))
+        whole, *parts = (_read(model, objective, loss_of, each) for each in _whole_and_parts(batch, limit))
     except Exception:  # A model or batch that does not take to being cut is judged by its graph alone.
         return None
     if not (math.isfinite(whole.value) and whole.value):
@@ -78,19 +84,19 @@ def _whole_and_parts(batch: Any, limit: int) -> list[Any]:
     return [whole, take(whole, samples, slice(cut)), take(whole, samples, slice(cut, None))]
 
 
-def _read(modules: Sequence[nn.Module], loss_of: Callable[[Any], Tensor], piece: Any) -> _Reading:
-    snapshot, samples = Snapshot(*modules), count_samples(piece)
-    devices = {weight.device for module in modules for weight in module.parameters()}
+def _read(
+    model: nn.Module, objective: Objective, loss_of: Callable[[Any], Tensor], micro_batch: Any
+) -> _Reading:
+    samples = count_samples(micro_batch)
     only_scalars = torch.autograd.graph.saved_tensors_hooks(
         lambda tensor: tensor.detach() if tensor.numel() == 1 else None, lambda kept: kept
     )
-    with RandomState(devices, snapshot.generators).rewound(), snapshot.restored(), only_scalars:
-        for module in chain.from_iterable(module.modules() for module in modules):
+    with isolated([model, objective.loss_fn, objective.forward_fn]), only_scalars, ConstantNoise():
+        for module in model.modules():
             if isinstance(module, BatchNorm):
                 module.training = False  # It couples samples too, and has a warning of its own.
-        with ConstantNoise():
-            loss = loss_of(map_tensors(torch.clone, piece))
+        loss = loss_of(map_tensors(torch.clone, micro_batch))
     if is_fake(loss):
         raise ValueError("A dry run has no values to compare.")
-    term = lead_term(read_terms(loss, piece, samples))
+    term = lead_term(read_terms(loss, micro_batch, samples))
     return _Reading(loss.item(), term.denominator, term.counted, samples)

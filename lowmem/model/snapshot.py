@@ -1,9 +1,8 @@
-"""A module's state at one moment, for running its forward again without leaving a trace."""
+"""A module's state at one moment, so that its forward can be replayed from there later in the step."""
 
-import enum
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, cast
 
@@ -13,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from lowmem._torch.modules import BUFFERS, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS
 from lowmem._torch.tensors import version
-from lowmem.base.nested import children, rebuild, tensors_in
+from lowmem.base.nested import blank_like, tensors_in
 from lowmem.base.randomness import generator_types, global_generators, has_cudnn_dropout
 from lowmem.base.tensors import size_in_bytes, storage_of
 from lowmem.model.mutation_scan import may_write_weights
@@ -21,10 +20,8 @@ from lowmem.model.patching import beneath
 
 _SMALL_BYTES = 2**16
 _BOOKKEEPING = frozenset(vars(nn.Module()))
-_DEEPEST_OBJECT = 4
 _MOST_PARTS = 32
 _PLAIN_VALUES = (int, float, str, tuple, type(None))
-_NOT_DATA = (enum.Enum, types.ModuleType, nn.Module)
 _PAST_THE_VERSION = (
     *(cast(Any, Tensor.data).__get__, cast(Any, Tensor.data).__set__),
     *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__),
@@ -159,7 +156,7 @@ class Snapshot:
             return copies[value] if isinstance(value, _TensorState) else substitute(id(value), value)
 
         shared: dict[int, Any] = {}
-        with swapped(
+        with _swapped(
             {module: copy_attributes(each, fill, shared) for module, each in self._attributes.items()}
         ):
             yield
@@ -193,7 +190,7 @@ def awaiting_replay() -> list[Snapshot]:
 
 
 @contextmanager
-def swapped(attributes: dict[Any, dict[str, Any]]) -> Iterator[None]:
+def _swapped(attributes: dict[Any, dict[str, Any]]) -> Iterator[None]:
     """Give each object another `__dict__` for a while."""
     present = {owner: vars(owner) for owner in attributes}
     try:
@@ -223,9 +220,16 @@ def copy_attributes(
             copied[name] = {key: convert(tensor) for key, tensor in value.items()}
         elif name not in _BOOKKEEPING:
             copied[name] = _copy_attribute(value, convert, copies, levels=2)
-        elif value and isinstance(value, dict):
+        elif isinstance(value, dict):  # Empty ones too, since a first call may register hooks.
             copied[name] = value.copy()
     return copied
+
+
+def tensors_near(module: nn.Module) -> list[Tensor]:
+    """Its own parameters and buffers, and the tensors in its small attributes."""
+    found: list[Any] = []
+    copy_attributes(vars(module), found.append, {})
+    return [each for each in found if each is not None]
 
 
 def _copy_attribute(value: Any, convert: Callable[[Any], Any], copies: dict[int, Any], levels: int) -> Any:
@@ -237,7 +241,7 @@ def _copy_attribute(value: Any, convert: Callable[[Any], Any], copies: dict[int,
     if id(value) not in copies:
         if _is_plain_collection(value):
             copies[id(value)] = parts = value.copy()
-        elif len(getattr(value, "__dict__", ())) <= _MOST_PARTS and (blank := _blank_like(value)) is not None:
+        elif len(getattr(value, "__dict__", ())) <= _MOST_PARTS and (blank := blank_like(value)) is not None:
             copies[id(value)], parts = blank, vars(blank)
             parts.update(vars(value))
         else:
@@ -273,45 +277,6 @@ def _in_reach(module: nn.Module) -> Iterator[Any]:
                 yield cell.cell_contents
             except ValueError:  # The variable is not assigned yet.
                 continue
-
-
-def copy_structure(node: Any, convert: Callable[[Any, bool], Any]) -> Any:
-    """Copy containers and plain objects, such as a key-value cache, down to their leaves.
-
-    Each leaf becomes `convert(leaf, whether it lies inside a plain object)`.
-    """
-    return _copy(node, convert, copies={}, depth=0)
-
-
-def _copy(value: Any, convert: Callable[[Any, bool], Any], copies: dict[int, Any], depth: int) -> Any:
-    if id(value) in copies:
-        return copies[id(value)]
-    is_collection = isinstance(value, tuple | list | Mapping)
-    if not is_collection and depth < _DEEPEST_OBJECT and (blank := _blank_like(value)) is not None:
-        copies[id(value)] = blank
-        vars(blank).update(
-            {name: _copy(part, convert, copies, depth + 1) for name, part in vars(value).items()}
-        )
-        return blank
-    if (parts := children(value)) is None:
-        return convert(value, depth > 0)
-    copies[id(value)] = value  # What a container that holds itself is left with.
-    copies[id(value)] = rebuild(value, [_copy(part, convert, copies, depth) for part in parts])
-    return copies[id(value)]
-
-
-def _blank_like(value: Any) -> Any:
-    if isinstance(value, Tensor) or not getattr(value, "__dict__", None):
-        return None
-    kind = type(value)
-    if callable(value) or isinstance(value, (*_NOT_DATA, *generator_types())) or hasattr(kind, "__del__"):
-        return None
-    if any(getattr(base, "__slots__", ()) for base in kind.__mro__):
-        return None
-    try:
-        return kind() if kind is types.SimpleNamespace else object.__new__(kind)
-    except TypeError:  # It extends a built-in type, so its __dict__ is not all of it.
-        return None
 
 
 def has_lazy_parameters(module: nn.Module) -> bool:

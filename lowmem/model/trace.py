@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -17,11 +16,10 @@ from lowmem._torch.compiling import never_compiled
 from lowmem._torch.modules import FORWARD_HOOKS
 from lowmem._torch.tensors import version
 from lowmem.base.nested import copy_structure, tensors_in
-from lowmem.base.randomness import RandomState
 from lowmem.base.tensors import storage_of
 from lowmem.errors import LowmemError
+from lowmem.model.isolation import isolated
 from lowmem.model.patching import patched
-from lowmem.model.snapshot import Snapshot
 
 
 @dataclass(eq=False)
@@ -102,23 +100,20 @@ def _trace(
     with_operations: bool,
     with_hooks: bool,
 ) -> Call:
-    snapshot = Snapshot(module)
-    generators, copies = list(snapshot.generators), []
+    copies: list[Tensor] = []
+    roots = [module, forward]
 
     def copy(leaf: Any, _: bool) -> Any:
-        if isinstance(leaf, torch.Generator):
-            generators.append(leaf)
         if not isinstance(leaf, Tensor):
+            roots.append(leaf)
             return leaf
         # The model may change its inputs in place.
         copies.append(leaf.detach().requires_grad_(leaf.requires_grad).clone())
         return copies[-1]
 
     args, kwargs = copy_structure((args, kwargs), copy)
-    devices = {tensor.device for tensor in chain(copies, module.parameters())}
     with ExitStack() as stack:
-        stack.enter_context(RandomState(devices, generators).rewound())
-        stack.enter_context(snapshot.restored())
+        stack.enter_context(isolated(roots, {tensor.device for tensor in copies}))
         tracer = _Tracer(module, resident=[*copies, *module.parameters(), *module.buffers()])
         for inner in module.modules():
             if not with_hooks:

@@ -24,10 +24,9 @@ from lowmem.planning.costs import WorkCounter
 from lowmem.planning.memory_curve import MemoryCurve
 from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.strategies.precision import Half
-from lowmem.trials.borrowing import borrowing
-from lowmem.trials.job import Job, staged, undisturbed
+from lowmem.trials.job import Job, staged
 from lowmem.trials.recording import FirstUpdate, Untraceable, record_dry, record_real, shortened
-from lowmem.trials.stand_ins import real_copy
+from lowmem.trials.stand_ins import borrowing, real_copy
 
 PLAIN = Choice()
 _KEPT_NUMBERS = 512
@@ -230,7 +229,6 @@ def _gradients_and_buffers(job: Job) -> tuple[list[Tensor], list[Tensor]]:
     watched = replace(job, strategies=(*job.strategies, _InPlaceOfUpdate(observe)))
     with (
         borrowing(job.device) as (make, _),
-        undisturbed(job),
         staged(watched, make=make) as stage,
         ConstantNoise(),
     ):

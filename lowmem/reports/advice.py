@@ -31,8 +31,7 @@ from lowmem.strategies.precision import Autocast, Half
 from lowmem.strategies.tiles.checkpoint_tiles import CheckpointTiles
 from lowmem.trials.compiled import Compilation
 from lowmem.trials.job import Job
-from lowmem.trials.recording import Untraceable
-from lowmem.trials.runs import account_of
+from lowmem.trials.recording import Untraceable, step_memory
 from lowmem.trials.step_memory import StepMemory
 
 _HELPFUL_SHARE, _PROMISING_SHARE = 0.05, 0.15
@@ -103,7 +102,7 @@ _FOR_TRAINING = (
 
 def remedies(job: Job) -> Iterator[_Remedy]:
     """Every strategy that can lower a step's peak has an entry here."""
-    samples = max(job.piece_sizes) if job.accumulation else count_samples(job.batch)
+    samples = max(job.micro_batch_sizes) if job.accumulation else count_samples(job.batch)
     if not job.inference:
         yield _Remedy((CheckpointSequential(),), "Checkpointing", "Recomputes activations in backward.")
         yield _Remedy((CheckpointBlocks(),), "Checkpointing", "Recomputes the repeated blocks in backward.")
@@ -136,11 +135,11 @@ def advise(job: Job, memory: StepMemory, measured: bool) -> list[Advice]:
     """Remedies are estimated, so that none can run out of memory, unless the model needs real values."""
     with collecting_findings():
         try:
-            baseline = account_of(job, real=False) if measured else memory
+            baseline = step_memory(job, real=False) if measured else memory
             adviser = _Adviser(job, memory, baseline, real=False, measured=measured)
         except Untraceable:
             with all_eager():
-                baseline = account_of(job, real=True) if has_compiled_parts(job.setup.model) else memory
+                baseline = step_memory(job, real=True) if has_compiled_parts(job.setup.model) else memory
             adviser = _Adviser(job, memory, baseline, real=True, measured=measured)
     promising = [remedy for remedy in remedies(job) if _is_promising(remedy, job, memory)]
     tried = {remedy: advice for remedy in promising if (advice := adviser.try_remedy(remedy))}
@@ -251,7 +250,7 @@ class _Adviser:
         """The bytes saved, the step's memory, and why it is not exact. None if it does not apply."""
         with collecting_findings() as caught, all_eager():
             try:
-                trial = account_of(job, real=self.real)
+                trial = step_memory(job, real=self.real)
             except Exception as error:
                 # With real steps, a model may also refuse a small batch or a low precision in its own way.
                 if isinstance(error, LowmemError) or is_out_of_memory(error) or self.real:

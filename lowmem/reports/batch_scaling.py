@@ -12,7 +12,7 @@ from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.base.samples import count_samples, is_time_first
 from lowmem.errors import ConfigError
 from lowmem.trials.job import Job
-from lowmem.trials.runs import account_of
+from lowmem.trials.recording import step_memory
 from lowmem.trials.step_memory import StepMemory
 
 _MOST_SAMPLES = 2**24
@@ -44,12 +44,12 @@ def rule_of_thumb(job: Job, memory: StepMemory, measured: bool) -> dict[str, Ter
     terms = {"training": _terms(job, memory)}
     # A forward_fn that is written for training may not run in eval mode, as with a detector.
     with collecting_findings(), suppress(Exception):
-        terms["inference"] = _terms(job, account_of(dataclasses.replace(job, inference=True), real=measured))
+        terms["inference"] = _terms(job, step_memory(dataclasses.replace(job, inference=True), real=measured))
     return terms
 
 
 def _terms(job: Job, memory: StepMemory) -> Terms:
-    samples, highest = max(job.piece_sizes), memory.highest
+    samples, highest = max(job.micro_batch_sizes), memory.highest
     per_sample = (highest["activations"] + highest["batch"]) // samples
     # Gradients are read at the update, since backward briefly holds a tied or accumulated one twice.
     gradients = max((m.breakdown["gradients"] for m in memory.timeline if m.phase == "update"), default=0)
@@ -75,7 +75,7 @@ def largest_batch(job: Job, memory: StepMemory, size: int) -> int:
         }
         batch = map_tensors(lambda tensor: resized.get(id(tensor), tensor), job.batch)
         with collecting_findings():
-            return account_of(dataclasses.replace(job, batch=batch), real=False).peak.bytes
+            return step_memory(dataclasses.replace(job, batch=batch), real=False).peak.bytes
 
     # The search starts at two samples or more, since BatchNorm cannot train on one.
     return _search(peak, size, start=max(2, samples))

@@ -19,7 +19,7 @@ from lowmem.errors import ConfigError
 from lowmem.reports.plots import plot_comparison
 from lowmem.reports.profiling import MemoryReport
 from lowmem.reports.verification import Verdict, verify_job
-from lowmem.trials.job import Job, staged, undisturbed
+from lowmem.trials.job import Job, staged
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -156,7 +156,7 @@ def _entry(job: Job) -> Entry:
 def _seconds(job: Job) -> float:
     """Time steps apart from the profile, which slows them. The fastest is the least disturbed."""
     times = []
-    with undisturbed(job), staged(job) as stage:
+    with staged(job) as stage:
         for _ in range(1 + _TIMED_STEPS):
             synchronize(job.device)
             start = time.perf_counter()

@@ -19,7 +19,7 @@ from lowmem.base.samples import count_samples, split_evenly
 from lowmem.chunked_update.update import ChunkedUpdate
 from lowmem.core.strategy import Hooks
 from lowmem.model.compiling import all_eager
-from lowmem.trials.job import Altered, Job, staged, undisturbed
+from lowmem.trials.job import Altered, Job, staged
 
 _ROW_LENGTH = 256
 
@@ -71,7 +71,6 @@ def observe(job: Job, *, constant_noise: bool) -> ObservedUpdate:
     with (
         all_eager(),
         without_tf32(job.device),
-        undisturbed(job),
         staged(watched) as stage,
         ExitStack() as hooks,
     ):

@@ -18,7 +18,7 @@ from lowmem.reports.advice import Advice, advise
 from lowmem.reports.batch_scaling import Terms, largest_batch, rule_of_thumb
 from lowmem.reports.plots import plot_timeline
 from lowmem.trials.job import Job
-from lowmem.trials.runs import account_of
+from lowmem.trials.recording import step_memory
 from lowmem.trials.step_memory import ModuleCall, Moment, describe_place
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class MemoryReport:
     """
 
     def __init__(self, job: Job, *, measured: bool) -> None:
-        memory = account_of(job, real=measured)
+        memory = step_memory(job, real=measured)
         self._job, self._memory = job, memory
         self.peak: Moment = memory.peak
         self.peak_bytes: int = memory.peak.bytes

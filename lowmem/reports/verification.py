@@ -19,8 +19,7 @@ from lowmem.errors import ConfigError
 from lowmem.reports.observed_update import ObservedUpdate, named_parameters, observe
 from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.trials.job import Altered, Job
-from lowmem.trials.recording import Untraceable
-from lowmem.trials.runs import account_of
+from lowmem.trials.recording import Untraceable, step_memory
 
 _FEWEST_SAMPLES = 4  # BatchNorm needs two samples in each of two micro-batches.
 _LOSSY_TOLERANCE = 0.1
@@ -112,7 +111,7 @@ def _may_fit(job: Job) -> bool:
     if job.device.type != "cpu":
         return True
     try:
-        memory = account_of(job.under([]), real=False)
+        memory = step_memory(job.under([]), real=False)
     except Untraceable:
         return True
     copies_on_host = 4 * memory.highest["weights"]
@@ -141,7 +140,11 @@ def _verdict(job: Job) -> Verdict:
     context = Context(model=setup.model, device=job.device, optimizer=setup.optimizer)
     splits = any(_without_splitting(hooks := each.hooks(context)) != hooks for each in job.strategies)
     accumulation = job.accumulation
-    if accumulation and len(job.piece_sizes) == 1 and min(accumulation.steps or 1, verdict.samples) == 1:
+    if (
+        accumulation
+        and len(job.micro_batch_sizes) == 1
+        and min(accumulation.steps or 1, verdict.samples) == 1
+    ):
         return dataclasses.replace(
             verdict, reason=f"{verdict.reason} But this batch is too small to be split."
         )

@@ -137,9 +137,8 @@ class Step:
             return self.forward.compute_loss(to_device(samples, device)).loss
 
         with without_tf32(device):
-            return probe(
-                self._setup.modules, loss_of, batch, sizes[0], 2e-2 if self._parts.autocast else 1e-4
-            )
+            tolerance = 2e-2 if self._parts.autocast else 1e-4
+            return probe(self._setup.model, self._setup.objective, loss_of, batch, sizes[0], tolerance)
 
     def update(self) -> None:
         """Update from the window, and start a new one. On a GPU, `confirm` may have to finish that."""

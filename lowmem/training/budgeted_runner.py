@@ -19,7 +19,7 @@ from lowmem.planning.planner import describe_breakdown
 from lowmem.training.plan_cache import BatchSize, PlanCache
 from lowmem.training.run_state import RunState
 from lowmem.trials.job import Job
-from lowmem.trials.runs import account_of
+from lowmem.trials.recording import step_memory
 
 _Batches = Sequence[tuple[Any, RandomState | None]]  # Each comes with the random state to step on it from.
 
@@ -128,7 +128,7 @@ class BudgetedRunner:
         strategies = (*self._given, *(run.plans.added if run.plans else ()))
         with suppress(Exception), collecting_findings():  # Some steps cannot be traced.
             setup = dataclasses.replace(run.setup, scheduler=None, skips_non_finite=False)
-            peak = account_of(Job(setup, batch, strategies, run.device), real=False).peak
+            peak = step_memory(Job(setup, batch, strategies, run.device), real=False).peak
             needs = f"This step needs about {format_size(peak.bytes)}: {describe_breakdown(peak.breakdown)}. "
         if run.plans is None:
             return f'lowmem: {needs}To train the same in less memory, write Trainer(..., budget="auto").'

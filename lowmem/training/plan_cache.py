@@ -22,7 +22,7 @@ from lowmem.step.setup import Setup
 from lowmem.storage.store import is_offloaded
 from lowmem.training.saving.format import SavedChoice, SavedPlan, SavedPlans
 from lowmem.trials.job import Job
-from lowmem.trials.runs import account_of
+from lowmem.trials.recording import step_memory
 
 _AFTER_RUNNING_OUT, _ROOM_IN_EVALUATION = 0.8, 0.9
 
@@ -131,7 +131,7 @@ class PlanCache:
 
     def _samples_in_evaluation(self, batch: Any, limit: int) -> int:
         with collecting_findings():
-            found = account_of(Job(self._setup, batch, (), self._device, inference=True), real=False)
+            found = step_memory(Job(self._setup, batch, (), self._device, inference=True), real=False)
         state = tensors_in(list(self._setup.optimizer.state.values()) if self._setup.optimizer else [])
         peak = found.peak
         held = peak.breakdown["weights"] + peak.breakdown["batch"] + found.overhead

@@ -1,4 +1,4 @@
-"""What torch.compile does to a strategy's worth, which a dry run cannot show."""
+"""What torch.compile does to a strategy's saving, which a dry run cannot show."""
 
 from torch import nn
 
@@ -14,6 +14,8 @@ from lowmem.strategies.tiles.checkpoint_tiles import CheckpointTiles
 
 
 class Compilation:
+    """How a model is compiled, and which strategies that gets in the way of."""
+
     def __init__(self, model: nn.Module) -> None:
         self.is_used = has_compiled_parts(model)
         inside = inside_compiled_code(model)

@@ -11,29 +11,32 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lowmem._torch.modes import active_fake_mode
+from lowmem._torch.optimizers import is_hook_table
 from lowmem.base import graph
 from lowmem.base.devices import Device, choose_device
 from lowmem.base.nested import copy_structure, describe, tensors_in, to_device
-from lowmem.base.randomness import RandomState, global_generators
 from lowmem.base.samples import count_samples
 from lowmem.chunked_update.update import ChunkedUpdate
 from lowmem.core.claims import as_strategies
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.errors import ConfigError
 from lowmem.loss.objective import Objective, Outcome, call_model
+from lowmem.measuring.allocation_log import AllocationLog
+from lowmem.model.isolation import Isolation, isolated
 from lowmem.model.modes import start_training
-from lowmem.model.snapshot import generators_of, has_lazy_parameters
+from lowmem.model.snapshot import has_lazy_parameters, tensors_near
 from lowmem.step.applied import AppliedStrategies, Runner
 from lowmem.step.setup import Setup, default_optimizer
+from lowmem.storage.store import is_offloaded
 from lowmem.strategies.accumulation import GradientAccumulation
-from lowmem.trials.parking import lending, parked, shared_if_on_host
-from lowmem.trials.stand_ins import StandIns, lent, real_copy
-
-Make = Callable[[Tensor], Tensor]
+from lowmem.trials.parking import parked
+from lowmem.trials.stand_ins import Make, StandIns, lending, real_copy, shared_if_on_host
 
 
 @dataclass(frozen=True)
 class Job:
+    """A model with its loss, optimizer, batch and strategies, as a trial runs it."""
+
     setup: Setup
     batch: Any
     strategies: tuple[Strategy, ...]
@@ -85,8 +88,8 @@ class Job:
         return dataclasses.replace(self, strategies=tuple(strategies))
 
     @property
-    def piece_sizes(self) -> list[int]:
-        """The samples in each piece of the batch."""
+    def micro_batch_sizes(self) -> list[int]:
+        """The samples in each micro-batch of the batch."""
         return list(
             map(count_samples, AppliedStrategies(self.setup, self.strategies, self.device).split(self.batch))
         )
@@ -125,7 +128,7 @@ class Altered(Strategy):
 
 
 class Watcher:
-    """Is told of each pass through the model."""
+    """A listener that is told of each pass through the model."""
 
     def before_forward(self, batch: Any) -> None:
         pass
@@ -136,6 +139,8 @@ class Watcher:
 
 @dataclass(frozen=True)
 class _WatchedObjective(Objective):
+    """The user's objective, which also tells a watcher of each pass."""
+
     watcher: Watcher = field(default_factory=Watcher)
     note_loss: Callable[[Tensor], None] = field(kw_only=True)
 
@@ -152,7 +157,13 @@ class Stage:
     """A job's model with its strategies on, running on stand-ins for all its tensors."""
 
     def __init__(
-        self, job: Job, watcher: Watcher, undo: ExitStack, make: Make, make_batch: Make | None
+        self,
+        job: Job,
+        watcher: Watcher,
+        isolation: Isolation,
+        undo: ExitStack,
+        make: Make,
+        make_batch: Make | None,
     ) -> None:
         self._job, self._watcher, self._undo = job, watcher, undo
         moves = make is real_copy and job.device.type != "cpu"
@@ -167,7 +178,10 @@ class Stage:
             if active_fake_mode() is None:
                 undo.callback(setattr, weight, "data", weight.data)
                 weight.data = weight.data.clone()
-        undo.enter_context(lent(setup.modules, None if job.inference else setup.optimizer, stand_in))
+        optimizer = None if job.inference else setup.optimizer
+        if optimizer is not None:
+            _prepare_optimizer(optimizer, job.optimizer_settings)
+        undo.enter_context(isolation.standing_in(stand_in))
         batch_stand_in = StandIns(make_batch or make)
         self.batch = copy_structure(job.batch, lambda leaf, _: batch_stand_in(leaf))
         shared = stand_in.sharing_memory() if moves else []
@@ -176,30 +190,27 @@ class Stage:
         self._leaves.update(map(id, outside))
         for module in setup.modules:
             module.eval() if job.inference else start_training(module)
-        for group in setup.optimizer.param_groups if setup.optimizer and not job.inference else ():
-            group.update(job.optimizer_settings)
         objective = setup.objective
         self._objective = _WatchedObjective(
             objective.loss_fn, objective.forward_fn, watcher, note_loss=self._shield_others
         )
-        optimizer = None if job.inference else setup.optimizer
-        self._session = AppliedStrategies(
+        self._applied = AppliedStrategies(
             dataclasses.replace(setup, objective=self._objective, optimizer=optimizer),
             job.strategies,
             job.device,
         )
-        self.runner: Runner = undo.enter_context(self._session.applied())
+        self.runner: Runner = undo.enter_context(self._applied.applied())
         for reference in shared:  # What has stayed on the host must not write to the user's memory.
             if (tensor := reference()) is not None and tensor.is_cpu:
                 tensor.data = tensor.data.clone()
 
     @property
     def batches_per_update(self) -> int:
-        return self._session.step.batches_per_update
+        return self._applied.step.batches_per_update
 
     @property
     def chunked(self) -> ChunkedUpdate | None:
-        return self._session.step.policy.chunked
+        return self._applied.step.policy.chunked
 
     def update(
         self, batches: list[Any] | None = None, before_attempt: Callable[[], None] = lambda: None
@@ -219,17 +230,19 @@ class Stage:
     @torch.no_grad()
     def _infer(self) -> None:
         model, objective = self._job.setup.model, self._objective
-        for piece in self._session.split(self.batch):
-            piece = to_device(piece, self._job.device)
+        for micro_batch in self._applied.split(self.batch):
+            micro_batch = to_device(micro_batch, self._job.device)
             if objective.loss_fn is not None:
-                objective(model, piece, self._session.run)
+                objective(model, micro_batch, self._applied.run)
                 continue
-            self._watcher.before_forward(piece)
+            self._watcher.before_forward(micro_batch)
             if objective.forward_fn is not None:
-                self._session.run(objective.forward_fn, model, piece)
+                self._applied.run(objective.forward_fn, model, micro_batch)
             else:
                 call_model(
-                    model, piece, "Without loss_fn a batch is all input: drop the target, or pass loss_fn."
+                    model,
+                    micro_batch,
+                    "Without loss_fn a batch is all input: drop the target, or pass loss_fn.",
                 )
             self._watcher.after_forward(None)
 
@@ -244,25 +257,47 @@ class Stage:
 
 
 @contextmanager
-def undisturbed(job: Job, *, real: bool = True) -> Iterator[None]:
-    """Around one or more stages: puts random state back, and frees the device for real ones."""
-    modules = [each for module in job.setup.modules for each in module.modules()]
-    generators = [*global_generators(), *(generator for each in modules for generator in generators_of(each))]
-    with ExitStack() as undo:
-        undo.enter_context(RandomState([job.device], generators).rewound())
-        if real:
-            job.require_values()
-            undo.enter_context(parked(job.setup.modules, job.setup.optimizer))
-        yield
-
-
-@contextmanager
 def staged(
-    job: Job, watcher: Watcher | None = None, make: Make = real_copy, make_batch: Make | None = None
+    job: Job,
+    watcher: Watcher | None = None,
+    make: Make = real_copy,
+    make_batch: Make | None = None,
+    log: AllocationLog | None = None,
 ) -> Iterator[Stage]:
+    """A stage that leaves no trace. `log` sees its stand-ins being made, and none of the shielding."""
+    setup = job.setup
+    optimizer = None if job.inference else setup.optimizer
+    roots = [setup.model, setup.objective.loss_fn, setup.objective.forward_fn, optimizer]
     with ExitStack() as undo:
-        stage = Stage(job, watcher or Watcher(), undo, make, make_batch)
+        if not (log and log.is_dry):
+            job.require_values()
+            undo.enter_context(parked(setup.modules, setup.optimizer))
+        isolation = undo.enter_context(isolated(roots, [job.device], lent=_own_tensors(job)))
+        if log is not None:
+            undo.enter_context(log.recording())
+        stage = Stage(job, watcher or Watcher(), isolation, undo, make, make_batch)
         try:
             yield stage
         finally:
             vars(stage).clear()  # It is in a cycle, and would hold the batch until a garbage collection.
+
+
+def _own_tensors(job: Job) -> list[Tensor]:
+    """Those that count toward the job's memory, and so get stand-ins."""
+    own = [
+        tensor for root in job.setup.modules for module in root.modules() for tensor in tensors_near(module)
+    ]
+    if job.setup.optimizer is not None and not job.inference:
+        own += tensors_in(vars(job.setup.optimizer))
+    return own
+
+
+def _prepare_optimizer(optimizer: torch.optim.Optimizer, settings: dict[str, Any]) -> None:
+    for name, hooks in vars(optimizer).items():
+        if is_hook_table(name):  # A step hook may log, or write a file.
+            vars(optimizer)[name] = type(hooks)()
+    for group in optimizer.param_groups:
+        group.update(settings)
+    # Offloaded state may be larger than memory, so trial steps begin that weight's state anew.
+    for weight in [key for key, state in optimizer.state.items() if any(map(is_offloaded, state.values()))]:
+        optimizer.state.pop(weight).clear()

@@ -1,4 +1,4 @@
-"""Gives a trial the GPU to itself, with no second copy of the model or the batch on device or host."""
+"""Gives a trial the GPU to itself, with no second copy of the model on device or host."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,15 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from lowmem.base.devices import free_host_bytes
-from lowmem.base.gradients import row_slices
 from lowmem.base.nested import tensors_in
-from lowmem.base.tensors import is_plain
 from lowmem.storage.files import mapped_file, scratch_folder
-from lowmem.trials.stand_ins import real_copy
 
-_USABLE_SHARE = 0.5  # Of the host's free memory. The trial may offload to it as well.
+USABLE_SHARE = 0.5  # Of the host's free memory. The trial may offload to it as well.
 _ALIGNMENT = 64
-_AT_ONCE = 2**20
 
 
 @contextmanager
@@ -50,47 +46,10 @@ def parked(modules: Sequence[nn.Module], optimizer: torch.optim.Optimizer | None
                     each.flatten_parameters()
 
 
-def shared_if_on_host(tensor: Tensor) -> Tensor:
-    """A stand-in that is about to move to the device, and so needs no memory of its own on the host."""
-    return tensor.data if tensor.is_cpu and _can_share(tensor) else real_copy(tensor)
-
-
-def is_lent(tensor: Tensor) -> bool:
-    """Whether a trial uses this tensor of a batch itself."""
-    return tensor.is_cuda and _can_share(tensor)
-
-
-@contextmanager
-def lending(batch: Sequence[Tensor]) -> Iterator[Callable[[Tensor], Tensor]]:
-    """A maker of the batch's stand-ins. Lent values wait on the host, since a model may write to them."""
-    lent = {tensor: _once_each(tensor.data) for tensor in batch if is_lent(tensor)}
-    copy_on_host = _copier_for(list(lent.values()))
-    saved = [(part, copy_on_host(part)) for tensor in lent.values() for part in _parts(tensor)]
-    try:
-        yield lambda tensor: tensor.data if tensor in lent else real_copy(tensor)
-    finally:
-        for part, values in saved:
-            part.copy_(values)
-
-
-def _can_share(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and is_plain(tensor) and not tensor.is_inference()
-
-
-def _once_each(tensor: Tensor) -> Tensor:
-    """Without what broadcasting repeats, which nothing can be copied into."""
-    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
-
-
-def _parts(tensor: Tensor) -> list[Tensor]:
-    """A tensor with gaps is copied through a temporary on the device, which must stay small."""
-    return [tensor] if tensor.is_contiguous() else [tensor[rows] for rows in row_slices(tensor, _AT_ONCE)]
-
-
 def _copier_for(tensors: list[Tensor]) -> Callable[[Tensor], Tensor]:
-    """Copies these, or their parts, into host memory, or into a file if that is short."""
+    """A function that copies these into host memory, or into a file if that is short."""
     total = sum(tensor.nbytes + _ALIGNMENT for tensor in tensors)
-    if not tensors or total <= _USABLE_SHARE * free_host_bytes():
+    if not tensors or total <= USABLE_SHARE * free_host_bytes():
         return Tensor.cpu
     mapping, used = mapped_file(scratch_folder(None), total), 0
 

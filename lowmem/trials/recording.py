@@ -29,10 +29,9 @@ from lowmem.measuring.storage_log import DryLog, StorageLog, fake_like
 from lowmem.model.compiling import all_eager, inside_compiled_code
 from lowmem.model.patching import patched
 from lowmem.storage.store import counting_offloaded
-from lowmem.trials.job import Altered, Job, Make, Stage, Watcher, staged, undisturbed
-from lowmem.trials.parking import is_lent
-from lowmem.trials.stand_ins import real_copy
-from lowmem.trials.step_memory import Enter, Label, Leave, NodeRuns, Phase, Totals
+from lowmem.trials.job import Altered, Job, Stage, Watcher, staged
+from lowmem.trials.stand_ins import Make, is_lent, real_copy
+from lowmem.trials.step_memory import Enter, Label, Leave, NodeRuns, Phase, StepMemory, Totals
 
 
 class Untraceable(ConfigError):
@@ -51,6 +50,11 @@ class FirstUpdate(NamedTuple):
     around: AbstractContextManager[Any]
 
 
+def step_memory(job: Job, *, real: bool) -> StepMemory:
+    """The memory of a steady step, from real steps or from dry ones."""
+    return StepMemory(record_real(job) if real else record_dry(job))
+
+
 def record_real(job: Job, first: FirstUpdate | None = None, make: Make = real_copy) -> list[Any]:
     """The events of real steps."""
     with suppress(HistoryTooShort):
@@ -63,10 +67,8 @@ def _record(
 ) -> list[Any]:
     marker = _Marker(job, log, first)
     with (
-        undisturbed(job, real=not log.is_dry),
-        log.recording(),
         counting_offloaded() as offloaded,
-        staged(job, marker, make, make_batch) as stage,
+        staged(job, marker, make, make_batch, log) as stage,
     ):
         lent: Counter[int | None] = Counter()  # A batch that is on the GPU already is not copied.
         for tensor in {each for each in tensors_in(stage.batch) if not log.is_dry and is_lent(each)}:

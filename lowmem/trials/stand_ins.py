@@ -1,12 +1,7 @@
-"""Lends a model and its optimizer other tensors for a while, so that real steps leave no trace.
-
-The modules stay the same objects, so blocks named by object and closures over them still work.
-"""
+"""The tensors that a trial runs on in place of the user's: copies, or the user's own with a backup."""
 
 import copy
-import traceback
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,15 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowmem._torch.optimizers import is_hook_table
-from lowmem.base.nested import map_tensors
-from lowmem.base.tensors import storage_of
-from lowmem.model.snapshot import copy_attributes, swapped
-from lowmem.storage.store import is_offloaded
+from lowmem.base.devices import free_host_bytes
+from lowmem.base.tensors import is_plain, storage_of
+from lowmem.errors import LowmemError
+from lowmem.storage.backup import Backup
+from lowmem.storage.files import scratch_folder
+from lowmem.trials.parking import USABLE_SHARE
+
+Make = Callable[[Tensor], Tensor]
+_SMALLEST_BORROWED = 2**12
 
 
 class StandIns:
-    """Makes one stand-in for each tensor, so that ties and aliases hold."""
+    """A maker of one stand-in for each tensor, so that ties and aliases hold."""
 
     def __init__(self, make: Callable[[Tensor], Tensor]) -> None:
         self._make = make
@@ -59,40 +58,51 @@ def real_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone() if type(tensor) in (Tensor, nn.Parameter) else copy.deepcopy(tensor)
 
 
+def shared_if_on_host(tensor: Tensor) -> Tensor:
+    """A stand-in that is about to move to the device, and so needs no memory of its own on the host."""
+    return tensor.data if tensor.is_cpu and _can_share(tensor) else real_copy(tensor)
+
+
+def is_lent(tensor: Tensor) -> bool:
+    """Whether a trial uses this tensor of a batch itself."""
+    return tensor.is_cuda and _can_share(tensor)
+
+
 @contextmanager
-def lent(
-    modules: Sequence[nn.Module], optimizer: torch.optim.Optimizer | None, stand_in: StandIns
-) -> Iterator[None]:
-    """Inside, every weight, buffer and optimizer state is a stand-in, and all writes are thrown away."""
-    shared: dict[int, Any] = {}
-    attributes: dict[Any, dict[str, Any]] = {
-        each: copy_attributes(vars(each), stand_in, shared) for module in modules for each in module.modules()
-    }
-    shared.clear()
-    if optimizer is not None:
-        attributes[optimizer] = _optimizer_attributes(optimizer, stand_in)
+def lending(batch: Sequence[Tensor]) -> Iterator[Make]:
+    """A maker of the batch's stand-ins on a GPU. A model may write to it, so its values are saved."""
+    lent = set(filter(is_lent, batch))
+    with Backup(USABLE_SHARE * free_host_bytes()) as backup:
+        for tensor in lent:
+            backup.save(tensor)
+        yield lambda tensor: tensor.data if tensor in lent else real_copy(tensor)
+
+
+@contextmanager
+def borrowing(device: torch.device) -> Iterator[tuple[Make, set[torch.UntypedStorage]]]:
+    """A maker of stand-ins on a CPU that may have no memory for copies, and the memory that they borrow."""
+    borrowed: set[torch.UntypedStorage] = set()
+
+    def borrow(tensor: Tensor) -> Tensor:
+        if not (is_plain(tensor) and tensor.is_cpu) or tensor.nbytes < _SMALLEST_BORROWED:
+            return real_copy(tensor)
+        storage = tensor.untyped_storage()
+        if storage.nbytes() > 2 * tensor.nbytes or tensor.is_inference():  # As a slice of a dataset is.
+            return real_copy(tensor)
+        backup.save(tensor)
+        borrowed.add(storage)
+        return tensor.data
+
+    with Backup(in_memory=0) as backup:
+        yield (borrow if device.type == "cpu" and _has_a_disk() else real_copy), borrowed
+
+
+def _has_a_disk() -> bool:
     try:
-        with swapped(attributes):
-            yield
-    except BaseException as error:
-        # Its frames hold the step's tensors, which after running out of memory is all there is.
-        traceback.clear_frames(error.__traceback__)
-        raise
-    finally:
-        attributes.clear()
+        return bool(scratch_folder(None))
+    except LowmemError:
+        return False
 
 
-def _optimizer_attributes(optimizer: torch.optim.Optimizer, stand_in: StandIns) -> dict[str, Any]:
-    attributes = copy_attributes(vars(optimizer), stand_in, {})
-    for name, value in attributes.items():
-        if is_hook_table(name):  # A step hook may update something real, such as an average.
-            attributes[name] = type(value)()
-    attributes["param_groups"] = [map_tensors(stand_in, dict(group)) for group in optimizer.param_groups]
-    # Offloaded state may be larger than memory, so trial steps begin that weight's state anew.
-    copied = {
-        key: state for key, state in optimizer.state.items() if not any(map(is_offloaded, state.values()))
-    }
-    attributes["state"] = defaultdict(
-        dict, {stand_in(weight): map_tensors(stand_in, dict(state)) for weight, state in copied.items()}
-    )
-    return attributes
+def _can_share(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and is_plain(tensor) and not tensor.is_inference()

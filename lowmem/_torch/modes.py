@@ -1,5 +1,6 @@
 """Modes that see every operator or torch function, and fake tensors, which have shapes but no memory."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,7 +23,6 @@ FakeTensor = private(f"{_FAKE}:FakeTensor", _DRY_RUNS)
 FakeTensorMode = private(f"{_FAKE}:FakeTensorMode", _DRY_RUNS)
 without_fake_mode = private(f"{_FAKE}:unset_fake_temporarily", _DRY_RUNS)
 active_fake_mode = private("torch._guards:detect_fake_mode", _DRY_RUNS)
-FAKE_TENSOR_LOGGER = _FAKE
 NEEDS_VALUES = tuple(
     private(f"{_FAKE}:{name}", _DRY_RUNS)
     for name in ("DataDependentOutputException", "DynamicOutputShapeException")
@@ -40,6 +40,19 @@ def is_fake(tensor: object) -> bool:
 def has_values(tensor: Tensor) -> bool:
     """False in a dry run, and on the meta device."""
     return not (is_fake(tensor) or tensor.is_meta)
+
+
+@contextmanager
+def faking() -> Iterator[None]:
+    """Inside, every new tensor is fake. Real ones can be read, and are never written."""
+    # FakeTensorMode would print a traceback for an operator that fails, beside raising the error.
+    logger = logging.getLogger(_FAKE)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False):
+            yield
+    finally:
+        logger.disabled = was_disabled
 
 
 @contextmanager

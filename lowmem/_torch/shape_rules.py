@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lowmem._torch.lookup import Missing, private
+from lowmem._torch.modes import without_fake_mode
 from lowmem._torch.operators import FUSED_ATTENTION, FUSED_ENCODER_LAYER
 
 
@@ -23,6 +25,15 @@ def _in_place(*_: Any, **__: Any) -> None:
     pass
 
 
+def _draw(size: list[int], **options: Any) -> Tensor:
+    """LayerDrop branches on a single draw, and a high value makes the layer run."""
+    if list(size) not in ([], [1]):
+        return torch.ops.aten.rand.default(size, **options)
+    with without_fake_mode():
+        draw = torch.full(size, 0.999, device=options.get("device"))
+    return torch.ops.aten.lift_fresh.default(draw)
+
+
 _RULES: dict[Any, Callable[..., Any]] = {
     private("torch:ops.aten._fused_sgd_.default", "estimates"): _in_place,
     private("torch:ops.aten._fused_adagrad_.default", "estimates"): _in_place,
@@ -33,4 +44,4 @@ MISSING_RULES = {
     operator: rule
     for operator, rule in _RULES.items()
     if not (isinstance(operator, Missing) or operator.has_kernel_for_dispatch_key("Meta"))
-}
+} | {torch.ops.aten.rand.default: _draw}

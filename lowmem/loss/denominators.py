@@ -40,6 +40,7 @@ class Term:
         unread: Factors of the denominator that are still on a GPU. `denominator` leaves them out.
         divisions: The nodes that divide by those, and would make NaN of a gradient where one is 0.
         most: What those factors come to if no item is masked.
+        divisor: The last thing that the user's own code divided it by.
     """
 
     node: Node
@@ -52,6 +53,7 @@ class Term:
     unread: tuple[Tensor, ...] = ()
     divisions: tuple[Node, ...] = ()
     most: int = 1
+    divisor: Tensor | float | None = None
 
     @property
     def is_guess(self) -> bool:
@@ -174,13 +176,17 @@ class _TermReader:
             is_number = type(factor) is Tensor and _is_python_number(factor)
             value = float(factor) if is_number else 0.0
         if kind == "Div" and not is_number:
-            return _counted_by(replace(term, divisions=(*term.divisions, node)), factor, term.items)
+            return _counted_by(
+                replace(term, divisions=(*term.divisions, node), divisor=factor), factor, term.items
+            )
         if not is_number:
             if term.counted:  # A factor on a mean changes nothing, so it need not be read.
                 return term
             value = float(factor)
         divisor = value if kind == "Div" else 1 / value if value else 0.5
         count = round(divisor) if math.isfinite(divisor) else 0
+        if kind == "Div" and not term.counted:
+            term = replace(term, divisor=value)
         if term.counted or count < 1 or abs(divisor - count) > 1e-4 * count:
             return term
         # `.sum() / len(x)` and `.sum() / x.numel()` are most likely means.

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +14,11 @@ from lowmem.base import gradients
 from lowmem.base.devices import LateRead
 from lowmem.base.findings import Inexact, WarnOnce
 from lowmem.errors import ConfigError
+from lowmem.loss.counts import CountWatch, Guard
 from lowmem.loss.coupling import couples_samples, may_pair_samples
 from lowmem.loss.denominators import Term, find_terms, lead_term
 from lowmem.loss.probe import Adding
+from lowmem.loss.sample_flow import Doubt
 
 EXACT_ALTERNATIVE = (
     "For the whole batch's gradients, pass the whole batch and save memory with "
@@ -47,6 +50,11 @@ _GUESSED = Inexact(
     "count.",
     f"If it is a count, {_GIVE_WEIGHT_FN}",
 )
+_HIDDEN_ZERO = Inexact(
+    "A micro-batch has nothing to count, and the loss then divides by something else, as max(1, count) does. "
+    "That makes the batch's denominator too large.",
+    f"Write count.clamp(min=1), which lowmem can follow, or {_GIVE_WEIGHT_FN}",
+)
 _MOST_PROBES = 3
 
 
@@ -74,16 +82,38 @@ class PendingShare:
         return value * (self.share > 0).double()
 
 
+class Share(NamedTuple):
+    """A micro-batch's denominator, whether that is known to grow with the batch, and what keeps it from 0."""
+
+    size: float
+    counted: bool = True
+    guard: Guard | None = None
+
+
 class LossShares:
     """Finds the share of each micro-batch in a run, and remembers how its loss was seen to add up."""
 
-    def __init__(self, weight_fn: Callable[[Any], float | Tensor] | None) -> None:
+    def __init__(self, weight_fn: Callable[[Any], float | Tensor] | None, is_compiled: bool) -> None:
         self._weight_fn = weight_fn
         self._warn = WarnOnce()
         self._first: list[float] = []
         self._checked_coupling = False
         self._probes = 0
+        self._counts = CountWatch()
+        self._watches_counts = weight_fn is None and not is_compiled  # Watching would compile once more.
         self.adding: Adding | None = None
+
+    def learn(self, verdict: Adding | Doubt) -> None:
+        """Take in what the operators have shown, which then needs no probe."""
+        if isinstance(verdict, Adding):
+            self.adding, self._checked_coupling = verdict, True
+        elif verdict.is_certain:
+            self._warn("loss", replace(_MIXES, cause=f"In this forward, {verdict.reason}. {_MIXES.cause}"))
+
+    def watching_counts(self) -> AbstractContextManager[Any]:
+        """Around a micro-batch's forward. It is free once the loss is known to be one of torch's own."""
+        self._counts = CountWatch()
+        return self._counts if self._watches_counts else nullcontext()
 
     def share_of(
         self,
@@ -93,17 +123,15 @@ class LossShares:
         opens_window: bool,
         probe: Callable[[], Adding | None],
         most_unread: float,
-    ) -> tuple[float, bool] | PendingShare:
-        """The loss's denominator, and whether it is known to grow with the batch.
-
-        One that is on a GPU stays there, as a Count, unless it could be over `most_unread`.
-        """
+    ) -> Share | PendingShare:
+        """A denominator that is on a GPU stays there, unless it could be over `most_unread`."""
         if self._weight_fn is not None:
             if not self._checked_coupling:
                 self._check_coupling(find_terms(loss, micro_batch, samples), samples)
-            return given_weight(self._weight_fn(micro_batch)), True
+            return Share(given_weight(self._weight_fn(micro_batch)))
         terms = find_terms(loss, micro_batch, samples)
-        doubtful = any(not term.standard or may_pair_samples(term, samples) for term in terms)
+        self._watches_counts = not all(term.standard for term in terms)
+        doubtful = self._watches_counts or any(may_pair_samples(term, samples) for term in terms)
         if doubtful and opens_window and self.adding is None and self._probes < _MOST_PROBES:
             self._probes += 1
             self.adding = probe()
@@ -112,13 +140,23 @@ class LossShares:
         most = max(term.denominator * term.most for term in terms)
         by_denominator = self.adding not in (Adding.AS_A_SUM, Adding.BY_SAMPLES)
         are_means = all(term.counted and term.understood and term.denominator for term in terms)
-        if by_denominator and are_means and most <= most_unread and any(term.unread for term in terms):
+        may_wait = most <= most_unread and all(self._counts.is_plain(term.divisor) for term in terms)
+        if by_denominator and are_means and may_wait and any(term.unread for term in terms):
             return self._count(terms, loss.device, most, samples, opens_window)
         terms = [term.read() for term in terms]
         self._check(terms, samples, opens_window)
         # Where terms disagree, follow the one with the most items, such as tokens over sentences.
         lead = terms[self._first.index(max(self._first))] if len(self._first) == len(terms) else terms[0]
-        return _share_from(lead if lead.denominator else lead_term(terms), samples, self.adding)
+        lead = lead if lead.denominator else lead_term(terms)
+        if guard := self._counts.guard_of(lead.divisor, lead.denominator):
+            return Share(lead.denominator, guard=guard)
+        if (
+            by_denominator
+            and not lead.standard
+            and self._counts.may_hide_a_zero(lead.divisor, lead.denominator)
+        ):
+            self._warn("loss", _HIDDEN_ZERO)
+        return _share_from(lead, samples, self.adding)
 
     def _count(
         self, terms: list[Term], device: torch.device, most: float, samples: int, opens_window: bool
@@ -128,7 +166,7 @@ class LossShares:
             for node in term.divisions:
                 node.register_hook(partial(_zero_where, denominator == 0))
         # These wait for the numbers, and must hold neither the graph nor any of the device's memory.
-        bare = [replace(term.given(0.0), node=None) for term in terms]
+        bare = [replace(term.given(0.0), node=None, divisor=None) for term in terms]
 
         def share_of(arriving: LateRead) -> float:
             read = [term.given(each) for term, each in zip(bare, arriving.value(), strict=True)]
@@ -161,7 +199,9 @@ class LossShares:
         if opens_window:
             self._first = [term.denominator for term in terms]
         read = self.adding in (None, Adding.BY_DENOMINATOR, Adding.NOT_AT_ALL)
-        penalty_repeats = any(t.beside_penalty and not _share_from(t, samples, self.adding)[1] for t in terms)
+        penalty_repeats = any(
+            t.beside_penalty and not _share_from(t, samples, self.adding).counted for t in terms
+        )
         if not all(term.understood for term in terms) and self.adding is not Adding.AS_A_SUM:
             self._warn("loss", _UNREADABLE)
         elif self.adding is Adding.NOT_AT_ALL:
@@ -177,14 +217,14 @@ def _zero_where(masked: Tensor, gradients: tuple[Tensor | None, ...], _: Any) ->
     return tuple(None if each is None else each.masked_fill(masked, 0) for each in gradients)
 
 
-def _share_from(term: Term, samples: int, adding: Adding | None) -> tuple[float, bool]:
+def _share_from(term: Term, samples: int, adding: Adding | None) -> Share:
     if not term.denominator:
-        return 0.0, True
+        return Share(0.0)
     if adding is Adding.AS_A_SUM:
-        return 1.0, False
+        return Share(1.0, counted=False)
     if adding is Adding.BY_SAMPLES:
-        return samples, True
-    return term.denominator, term.counted or adding is Adding.BY_DENOMINATOR
+        return Share(samples)
+    return Share(term.denominator, term.counted or adding is Adding.BY_DENOMINATOR)
 
 
 def given_weight(given: Any) -> float:

@@ -42,6 +42,10 @@ class Objective:
                 "Keep loss_fn alone, or call it inside forward_fn."
             )
 
+    def user_code(self, model: nn.Module) -> list[Any]:
+        """All that a forward runs."""
+        return [model, self.loss_fn, self.forward_fn]
+
     def check(self, batch: Any) -> None:
         if self.loss_fn is not None and not (isinstance(batch, tuple | list) and len(batch) >= 2):
             raise ConfigError(

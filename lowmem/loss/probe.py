@@ -10,15 +10,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lowmem._torch.modes import is_fake
 from lowmem._torch.modules import BatchNorm
 from lowmem.base.constant_noise import ConstantNoise
 from lowmem.base.nested import map_tensors
 from lowmem.base.samples import count_samples, is_time_first, split_evenly, take
+from lowmem.loss.coupling import couples_samples
 from lowmem.loss.denominators import lead_term, read_terms
 from lowmem.loss.objective import Objective
 from lowmem.model.isolation import isolated
+
+_FINE = 1e-3  # A coarser tolerance cannot show that a pooled term adds up.
 
 
 class Adding(enum.Enum):
@@ -37,6 +41,8 @@ class _Reading(NamedTuple):
     denominator: float
     counted: bool
     samples: int
+    terms: list["_Reading"]  # Each term on its own, where its value was seen.
+    pools: bool = False  # Whether a term sums over the samples before its end.
 
 
 def probe(
@@ -56,19 +62,28 @@ def probe(
         return None
     if not (math.isfinite(whole.value) and whole.value):
         return None
+    # A small term, such as a mixture of experts' balancing loss, would be lost in the rounding of the rest.
+    if all(len(part.terms) == len(whole.terms) for part in parts):
+        for term, *of_parts in zip(whole.terms, *(part.terms for part in parts), strict=True):
+            if term.value and term.denominator and _adding(term, of_parts, tolerance) is Adding.NOT_AT_ALL:
+                return Adding.NOT_AT_ALL
+    return Adding.NOT_AT_ALL if whole.pools and tolerance > _FINE else _adding(whole, parts, tolerance)
+
+
+def _adding(whole: _Reading, parts: list[_Reading], tolerance: float) -> Adding:
     parts = [part for part in parts if part.denominator]
     grows = (whole.counted and len(parts) == 1) or any(
         part.denominator != whole.denominator for part in parts
     )
-    by_weights = {
+    by_shares = {
         Adding.BY_DENOMINATOR: [
             part.denominator / whole.denominator if grows else math.nan for part in parts
         ],
         Adding.AS_A_SUM: [1.0 for _ in parts],
         Adding.BY_SAMPLES: [part.samples / whole.samples for part in parts],
     }
-    for adding, weights in by_weights.items():
-        terms = [part.value * weight for part, weight in zip(parts, weights, strict=True)]
+    for adding, shares in by_shares.items():
+        terms = [part.value * share for part, share in zip(parts, shares, strict=True)]
         if abs(sum(terms) - whole.value) <= tolerance * sum(map(abs, terms)):
             return adding
     return Adding.NOT_AT_ALL
@@ -91,12 +106,34 @@ def _read(
     only_scalars = torch.autograd.graph.saved_tensors_hooks(
         lambda tensor: tensor.detach() if tensor.numel() == 1 else None, lambda kept: kept
     )
-    with isolated([model, objective.loss_fn, objective.forward_fn]), only_scalars, ConstantNoise():
+    with isolated(objective.user_code(model)), only_scalars, ConstantNoise(), _Scalars() as scalars:
         for module in model.modules():
             if isinstance(module, BatchNorm):
                 module.training = False  # It couples samples too, and has a warning of its own.
         loss = loss_of(map_tensors(torch.clone, micro_batch))
     if is_fake(loss):
         raise ValueError("A dry run has no values to compare.")
-    term = lead_term(read_terms(loss, micro_batch, samples))
-    return _Reading(loss.item(), term.denominator, term.counted, samples)
+    terms = read_terms(loss, micro_batch, samples)
+    seen = [each for each in terms if len(terms) > 1 and each.understood and each.node in scalars.values]
+    alone = [_Reading(scalars.values[t.node].item(), t.denominator, t.counted, samples, []) for t in seen]
+    lead, pools = lead_term(terms), any(couples_samples(term, samples) for term in seen)
+    return _Reading(loss.item(), lead.denominator, lead.counted, samples, alone, pools)
+
+
+class _Scalars(TorchFunctionMode):
+    """Keeps the value that each node of the graph with a single number computed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[Any, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if (
+            not torch.compiler.is_compiling()
+            and type(output) is Tensor
+            and not output.ndim
+            and output.grad_fn
+        ):
+            self.values.setdefault(output.grad_fn, output.detach().clone())
+        return output

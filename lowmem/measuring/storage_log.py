@@ -1,6 +1,5 @@
 """Logs made from the storages that operators return: for dry runs, and for devices such as MPS."""
 
-import logging
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,13 +10,11 @@ from torch import Tensor
 
 from lowmem._torch.autograd import in_backward
 from lowmem._torch.modes import (
-    FAKE_TENSOR_LOGGER,
-    FakeTensorMode,
     TorchDispatchMode,
     fake_tensors_in_foreach_kernels,
+    faking,
     is_fake,
     without_dispatch_modes,
-    without_fake_mode,
 )
 from lowmem._torch.operators import READ_SCALAR
 from lowmem._torch.shape_rules import MISSING_RULES
@@ -84,18 +81,8 @@ class DryLog(StorageLog):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        # FakeTensorMode would print a traceback for an operator that fails, beside raising the error.
-        logger = logging.getLogger(FAKE_TENSOR_LOGGER)
-        was_disabled, logger.disabled = logger.disabled, True
-        try:
-            with (
-                FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False),
-                self,
-                fake_tensors_in_foreach_kernels(),
-            ):
-                yield
-        finally:
-            logger.disabled = was_disabled
+        with faking(), self, fake_tensors_in_foreach_kernels():
+            yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -104,10 +91,6 @@ class DryLog(StorageLog):
         # A value may steer the user's forward, so it is made up only for optimizers and the runner.
         if func is READ_SCALAR and not self.in_model and is_fake(args[0]) and args[0].constant is None:
             return args[0].dtype == torch.bool or (1.0 if args[0].is_floating_point() else 1)
-        if func is aten.rand.default and list(args[0]) in ([], [1]):
-            with without_fake_mode():  # LayerDrop draws this, and a high value makes the layer run.
-                draw = torch.full(args[0], 0.999, device=kwargs.get("device"))
-            return aten.lift_fresh.default(draw)
         if func is aten.add.Tensor and self.between_nodes and args[0].is_contiguous():
             return args[0]  # On real tensors, autograd sums gradients in place.
         output = with_kept_workspace(func, args, MISSING_RULES.get(func, func)(*args, **kwargs))

@@ -67,6 +67,13 @@ def beneath(method: Any, *, keep_active: bool = False) -> Any:
     return method
 
 
+def remove_patches(model: nn.Module) -> None:
+    """For a trial of the plain model, inside an isolation that puts the patches back."""
+    for attributes in map(vars, model.modules()):
+        for name in [name for name, value in attributes.items() if isinstance(value, _Patch)]:
+            _put(attributes, name, beneath(attributes[name]))
+
+
 def _put(attributes: dict[str, Any], name: str, method: Any) -> None:
     if method is None:
         attributes.pop(name, None)

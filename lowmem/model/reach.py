@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -39,6 +39,15 @@ class Place(NamedTuple):
 
     read: Callable[[], list[Any]]
     write: Callable[[list[Any]], None]
+    names: Sequence[str] = ()
+    has_keys: bool = False  # Whether `read` gives keys and values in turn.
+
+    def named(self) -> list[tuple[Any, Any]]:
+        """Each reference with its name, key or index."""
+        contents = self.read()
+        if self.has_keys:
+            return list(zip(contents[::2], contents[1::2], strict=True))
+        return list(zip(self.names or range(len(contents)), contents, strict=True))
 
 
 class Reach(NamedTuple):
@@ -127,7 +136,8 @@ def _of_function(function: types.FunctionType, depth: int) -> Reach:
     origin = _origin(space.get("__name__"))
     if origin not in (_Origin.USER, _Origin.LIBRARY):
         return Reach(others=[vars(function).get("__wrapped__")], depth=depth)
-    places = [_attributes(cell, ["cell_contents"]) for cell in function.__closure__ or ()]
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    places = [_attributes(cell, ["cell_contents"])._replace(names=[name]) for name, cell in cells]
     if origin is _Origin.LIBRARY:
         named = [space[name] for name in code.co_names if name in space]
         helpers = [each for each in named if type(each) is types.FunctionType and each.__globals__ is space]
@@ -182,7 +192,7 @@ def _items(collection: Any) -> Place:
         else:
             (set.update if base is set else base.extend)(collection, items)
 
-    return Place(read, write)
+    return Place(read, write, has_keys=isinstance(collection, dict))
 
 
 def _entries(space: dict[str, Any], names: list[str]) -> Place:
@@ -190,7 +200,7 @@ def _entries(space: dict[str, Any], names: list[str]) -> Place:
         for name, value in zip(names, values, strict=True):
             space.pop(name, None) if value is _UNSET else space.update({name: value})
 
-    return Place(lambda: [space.get(name, _UNSET) for name in names], write)
+    return Place(lambda: [space.get(name, _UNSET) for name in names], write, names)
 
 
 def _attributes(owner: Any, names: list[str]) -> Place:
@@ -207,7 +217,7 @@ def _attributes(owner: Any, names: list[str]) -> Place:
             if value is not get(name):
                 object.__delattr__(owner, name) if value is _UNSET else object.__setattr__(owner, name, value)
 
-    return Place(lambda: list(map(get, names)), write)
+    return Place(lambda: list(map(get, names)), write, names)
 
 
 def _class_attributes(kind: type) -> Place:
@@ -221,7 +231,7 @@ def _class_attributes(kind: type) -> Place:
             if vars(kind).get(name, _UNSET) is not value:
                 type.__setattr__(kind, name, value)
 
-    return Place(read, write)
+    return Place(read, write, has_keys=True)
 
 
 def _slots(value: Any) -> Iterator[Place]:

@@ -2,35 +2,26 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from lowmem._torch.compiling import is_refusal_to_compile
-from lowmem._torch.modules import is_persistent
-from lowmem.base.constant_noise import ConstantNoise
-from lowmem.base.devices import is_out_of_memory, without_autotuning, without_tf32
-from lowmem.base.findings import Inexact, NoSaving, collecting_findings
+from lowmem.base.devices import is_out_of_memory, without_autotuning
+from lowmem.base.findings import NoSaving, collecting_findings
 from lowmem.base.nested import map_tensors
 from lowmem.base.samples import count_samples, split_evenly
-from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.measuring.allocation_log import Allocation
 from lowmem.model.compiling import all_eager
 from lowmem.planning.choices import Choice, ChoiceSpace
 from lowmem.planning.costs import WorkCounter
 from lowmem.planning.memory_curve import MemoryCurve
-from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.strategies.precision import Half
-from lowmem.trials.job import Job, staged
+from lowmem.trials.job import Job
 from lowmem.trials.recording import FirstUpdate, Untraceable, record_dry, record_real, shortened
 from lowmem.trials.stand_ins import borrowing, real_copy
 
 PLAIN = Choice()
-_KEPT_NUMBERS = 512
-_TOLERANCE, _LOSSY_TOLERANCE = 1e-3, 0.1
 
 
 class Predictor:
@@ -175,80 +166,3 @@ class Predictor:
             expected / max(1, last.for_samples), self._space.samples / (count * last.samples), wanted
         )
         return replace(grown, choice=choice)
-
-
-@dataclass(frozen=True, repr=False)
-class _InPlaceOfUpdate(Strategy):
-    """A strategy that calls `observe` and makes no update."""
-
-    observe: Callable[[float | Tensor], None]
-
-    def hooks(self, context: Context) -> Hooks:
-        return Hooks(update=self.observe)
-
-
-def splits_exactly(job: Job) -> bool:
-    """Whether micro-batches give the gradients and buffers of the job's batch, which has a few samples.
-
-    Unlike `verify`, this makes no update and keeps only a sample of each tensor, so it fits in a budget.
-    """
-    context = Context(model=job.setup.model, device=job.device)
-    kept = tuple(each for each in job.strategies if each.hooks(context).update is None)
-    samples = count_samples(job.batch)
-    # Their sizes are unequal where possible, since equal ones would hide wrong shares of the loss.
-    splitting = GradientAccumulation(micro_batch_size=max(1, 2 * samples // 5))
-    with collecting_findings() as caught, all_eager(), without_tf32(job.device), without_autotuning():
-        try:
-            split = _gradients_and_buffers(replace(job, strategies=(*kept, splitting)))
-            if any(isinstance(each, Inexact) for each in caught):
-                return False
-            whole = _gradients_and_buffers(replace(job, strategies=kept))
-        except Exception:  # The batch cannot be cut, or the model insists on its size.
-            return False
-    is_narrow = any(weight.element_size() < 4 for weight in job.setup.weights if weight.requires_grad)
-    tolerance = _LOSSY_TOLERANCE if is_narrow or not all(each.exact for each in kept) else _TOLERANCE
-    return all(_agree(*pair, tolerance) for pair in zip(whole, split, strict=True))
-
-
-def _agree(expected: list[Tensor], actual: list[Tensor], tolerance: float) -> bool:
-    floor = 0.01 * sum(float(each.norm()) ** 2 for each in expected) ** 0.5
-    return len(expected) == len(actual) and all(
-        first.shape != second.shape or (first - second).norm() <= tolerance * max(float(first.norm()), floor)
-        for first, second in zip(expected, actual, strict=True)
-    )
-
-
-def _gradients_and_buffers(job: Job) -> tuple[list[Tensor], list[Tensor]]:
-    gradients: list[Tensor] = []
-
-    def observe(factor: float | Tensor) -> None:
-        gradients[:] = [
-            _sample_of(each.grad) * float(factor) for each in job.setup.weights if each.grad is not None
-        ]
-
-    watched = replace(job, strategies=(*job.strategies, _InPlaceOfUpdate(observe)))
-    with (
-        borrowing(job.device) as (make, _),
-        staged(watched, make=make) as stage,
-        ConstantNoise(),
-    ):
-        stage.update()
-        owners = [each for module in job.setup.modules for each in module.modules()]
-        buffers = [
-            _sample_of(buffer).nan_to_num(0, 0, 0)
-            for owner in owners
-            for name, buffer in owner.named_buffers(recurse=False)
-            if is_persistent(owner, name)
-        ]
-    return gradients, buffers
-
-
-def _sample_of(tensor: Tensor) -> Tensor:
-    """Evenly spaced numbers of the tensor, and its norm."""
-    flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().reshape(-1)
-    some = flat[:: len(flat) // _KEPT_NUMBERS | 1]
-    if not (flat.is_floating_point() or flat.is_complex()):
-        return some.cpu().double()
-    return torch.cat(
-        [(some.abs() if some.is_complex() else some).cpu().double(), flat.norm().cpu().double()[None]]
-    )

@@ -6,16 +6,16 @@ tried: a lower bound, from a trial of a weaker one, shows that they cannot fit.
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 
-from lowmem.errors import ConfigError
+from lowmem.loss.probe import Adding
+from lowmem.loss.split_proof import prove_split
 from lowmem.planning.budgets import available_bytes
 from lowmem.planning.choices import Choice, ChoiceSpace
 from lowmem.planning.costs import Costs
 from lowmem.planning.memory_curve import MemoryCurve
-from lowmem.planning.predictor import PLAIN, Predictor, splits_exactly
+from lowmem.planning.predictor import PLAIN, Predictor
 from lowmem.strategies.logits.heads import find_heads, find_table
 from lowmem.trials.job import Job
 from lowmem.trials.step_memory import StepMemory
@@ -24,7 +24,6 @@ _WORTHWHILE = 0.985  # A strategy that leaves more of the peak than this is not 
 # How long trials may take is modelled too, so that the same job gets the same ones.
 _SECONDS_OF_TRIALS, _STEPS_OF_TRIALS, _SECONDS_FOR_AN_OPERATION = 18, 3, 5e-4
 _FEWEST_TRIALS, _MOST_TRIALS = 2, 40
-_MOST_VERIFIED = 16
 _LOGS = 2**12  # The losses that a Trainer holds for its history.
 # CUDA's allocator rounds scalars up, and may hand out a cached block up to 1 MiB larger than was asked.
 _SCALARS_ON_CUDA, _SLACK_ON_CUDA = 2**16, 0.01
@@ -40,7 +39,6 @@ class Search:
         seconds = _SECONDS_OF_TRIALS + _STEPS_OF_TRIALS * self.costs.plain_seconds
         affordable = int(seconds / (_SECONDS_FOR_AN_OPERATION * self.costs.all_operations))
         self._allowance = min(max(affordable, _FEWEST_TRIALS), _MOST_TRIALS)
-        self._may_split: bool | None = False if self.costs.has_batch_norm else None
         self._excluded: set[Choice] = set()
 
     @property
@@ -56,7 +54,7 @@ class Search:
         misses = 0
         for choice in self._choices:
             if misses < self._allowance and self._bound(choice, known, budget) <= budget:
-                curve = self._try(choice, known, budget)
+                curve = self._try(choice, known)
                 if curve is not None and curve.peak <= budget:
                     yield curve
                 misses += 1
@@ -118,28 +116,24 @@ class Search:
             if not (untried := [choice for choice in untried if bounds[choice] < enough]):
                 break
             untried.remove(choice := min(untried, key=bounds.__getitem__))
-            curve = self._try(choice, known, best.peak)
+            curve = self._try(choice, known)
             while curve is None and (name := self.predictor.useless_field(choice)):
                 choice = choice.without(name)
-                curve = None if choice in self._excluded else self._try(choice, known, best.peak)
+                curve = None if choice in self._excluded else self._try(choice, known)
             if curve is not None and curve.peak < best.peak:
                 best = curve
         return best
 
-    def _try(self, choice: Choice, known: list[MemoryCurve], budget: float) -> MemoryCurve | None:
+    def _try(self, choice: Choice, known: list[MemoryCurve]) -> MemoryCurve | None:
         if (curve := self.predictor.predict(choice)) is None:
             return None
         known.append(curve)
-        if self.predictor.is_useless(choice) or (
-            choice.piece and curve.peak <= budget and not self._splits(choice, budget)
-        ):
-            return None
-        return curve
+        return None if self.predictor.is_useless(choice) else curve
 
     def _bound(self, choice: Choice, known: list[MemoryCurve], enough: float) -> float:
         """The least that the choice could need. Once that is over `enough`, no more is found out."""
         plain = self.predictor.plain
-        if choice in self._excluded or (choice.piece and self._may_split is False):
+        if choice in self._excluded or (choice.piece and not self._may_split):
             return math.inf
         drops_activations = choice.recompute or choice.pack or choice.chunk
         if (crude := plain.bound(choice, 1.0 if drops_activations else 0.0)) > enough:
@@ -162,24 +156,12 @@ class Search:
                 own = max(own, without.bound(choice, dropped))
         return max([own, *(each.bound(choice) for each in known if choice.extends(each.choice))])
 
-    def _splits(self, choice: Choice, budget: float) -> bool:
-        """Whether micro-batches are exact. It is checked once, on as many samples as fit."""
-        if self._may_split is None:
-            lean = replace(choice.base, precision="")
-            curve = self.predictor.predict(lean) or self.predictor.plain
-            fits = [
-                size
-                for size in range(2, min(self.space.samples, _MOST_VERIFIED) + 1)
-                if curve.bound(replace(lean, piece=size, state="offload")) <= 0.8 * budget
-            ]
-            if not fits and self.space.allows(offloading := replace(lean, pack="offload")):
-                lean = offloading
-            try:
-                batch = self.predictor.slice_of(max(fits, default=2))
-            except ConfigError:
-                batch = None
-            self._may_split = batch is not None and splits_exactly(self.predictor.job_for(lean, batch))
-        return self._may_split
+    @cached_property
+    def _may_split(self) -> bool:
+        """Whether the operators prove that micro-batches are exact. If not, tiles have to serve."""
+        if self.costs.has_batch_norm:
+            return False
+        return isinstance(prove_split(self.job.setup.model, self.job.setup.objective, self.job.batch), Adding)
 
     @cached_property
     def _choices(self) -> list[Choice]:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from lowmem.base.samples import count_samples
 from lowmem.core.strategy import Hooks
-from lowmem.loss.loss_share import LossShares, PendingShare
+from lowmem.loss.loss_share import LossShares, PendingShare, Share
 from lowmem.loss.objective import Outcome, own_scalar
 from lowmem.loss.probe import Adding
+from lowmem.model.compiling import has_compiled_parts
 from lowmem.step.gradient_sync import GradientSync, idle_backward
 from lowmem.step.setup import Setup
 from lowmem.step.update import UpdatePolicy
@@ -23,7 +24,7 @@ class Backward:
 
     def __init__(self, setup: Setup, parts: Hooks, policy: UpdatePolicy, sync: GradientSync) -> None:
         self._policy, self._sync = policy, sync
-        self.shares = LossShares(parts.weight_fn)
+        self.shares = LossShares(parts.weight_fn, has_compiled_parts(setup.model))
         self.window = AccumulationWindow()
         self._postponed: Tensor | None = None  # The loss whose backward the update will run.
         self._in_fp16 = bool(parts.loss_scale) or any(each.dtype == torch.float16 for each in setup.weights)
@@ -42,7 +43,7 @@ class Backward:
         """
         window, loss, samples = self.window, outcome.loss, count_samples(micro_batch)
         value = own_scalar(loss)
-        found: tuple[float, bool] | PendingShare = 1.0, True
+        found: Share | PendingShare = Share(1.0)
         if expected_passes > 1:
             is_first = not window.running.micro_batches
             found = self.shares.share_of(
@@ -56,12 +57,11 @@ class Backward:
             window.unit = window.unit or found.most * expected_passes
             self._scaled(loss, found.share / window.unit).backward()
             return value
-        share, counted = found
-        if share:  # A fully masked micro-batch has no share, and its loss is 0/0.
-            of_batch.add(value, share, counted)
+        if found.size:  # A fully masked micro-batch has no share, and its loss is 0/0.
+            of_batch.add(value, *found)
             self._policy.watch(value)
-            window.add(value, share, counted, outcome.scalars, samples)
-        self.run(loss, share, counted, expected_passes)
+            window.add(value, found, outcome.scalars, samples)
+        self.run(loss, found.size, found.counted, expected_passes)
         return value
 
     def run(self, loss: Tensor, share: float, counted: bool, expected_passes: int) -> None:

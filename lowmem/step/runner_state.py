@@ -1,23 +1,25 @@
 """The saved form of a runner's state. Its keys are a released format, whatever the classes call them."""
 
-from typing import Any, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 from torch import Tensor
 
 from lowmem.core.strategy import Stateful, Strategy
 from lowmem.errors import ConfigError
+from lowmem.loss.counts import Guard
 from lowmem.step.window import AccumulationWindow, RunningLoss
 
 VERSION = 1
 
 
 class SavedLoss(TypedDict):
-    """The loss of the micro-batches so far. `RunningLoss` explains its four fields, in this order."""
+    """The loss of the micro-batches so far. `RunningLoss` explains its fields, in this order."""
 
     weighted_sum: Tensor | float
     total_weight: float
     constant: float | None
     pieces: int
+    guard: NotRequired[list[float] | None]  # A clamped divisor's excess, offset and floor.
 
 
 class SavedWindow(TypedDict):
@@ -58,6 +60,7 @@ def saved_window(window: AccumulationWindow) -> SavedWindow:
             total_weight=loss.total_share,
             constant=loss.constant,
             pieces=loss.micro_batches,
+            guard=list(loss.guard) if loss.guard else None,
         ),
         batches=window.batches,
         samples=window.samples,
@@ -69,6 +72,7 @@ def saved_window(window: AccumulationWindow) -> SavedWindow:
 def loaded_window(saved: SavedWindow) -> AccumulationWindow:
     loss = saved["tally"]
     running = RunningLoss(loss["weighted_sum"], loss["total_weight"], loss["constant"], loss["pieces"])
+    running.guard = Guard(*guard) if (guard := loss.get("guard")) else None
     scalars = {name: list(entry) for name, entry in saved["scalars"].items()}
     return AccumulationWindow(running, saved["batches"], saved["samples"], saved["unit"], scalars)
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,20 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowmem.base.devices import device_of, without_tf32
+from lowmem.base.devices import device_of
 from lowmem.base.nested import to_device
-from lowmem.base.samples import count_samples
 from lowmem.core import activity
 from lowmem.core.claims import Claims
 from lowmem.distributed.processes import Processes
 from lowmem.errors import ConfigError, ConflictError
-from lowmem.loss.probe import Adding, probe
 from lowmem.model.buffers import BufferGuard
 from lowmem.step import runner_state
 from lowmem.step.backward import Backward
 from lowmem.step.forward import Forward
 from lowmem.step.gradient_sync import NO_BATCH, GradientSync
 from lowmem.step.setup import Setup
+from lowmem.step.split_checks import SplitBatch, SplitChecks
 from lowmem.step.update import UpdatePolicy
 from lowmem.step.window import AccumulationWindow, RunningLoss
 
@@ -52,6 +51,7 @@ class Step:
         self.forward = Forward(setup, claims)
         self.backward = Backward(setup, claims.parts, self.policy, self.sync)
         self.batches_per_update = claims.parts.batches_per_update or 1
+        self._split_checks = SplitChecks(setup, claims.parts, self.forward, self.sync.in_lockstep)
         self.on_update: Callable[[Update], None] | None = None
         self.closed = False
         self._buffers: BufferGuard | None = None
@@ -107,15 +107,22 @@ class Step:
             self.policy.clear_gradients()
             self._buffers = BufferGuard(self._setup.modules) if self.policy.may_skip else None
         expected = len(passes) * self.batches_per_update * self.sync.processes.count
-        device, probing = device_of(self._setup.model), partial(self._probe, batch, passes)
+        device, shares, checks = device_of(self._setup.model), self.backward.shares, self._split_checks
+        split = SplitBatch(batch, [micro_batch for micro_batch, _ in passes])
+        if (verdict := checks.prove_once(split)) is not None:
+            shares.learn(verdict)
         of_batch, loss = RunningLoss(), _NO_LOSS
         try:
             for micro_batch, counts in passes:
                 with self.sync.passing(counts):
                     micro_batch = to_device(micro_batch, device)
-                    outcome = self.forward.compute_loss(micro_batch)
+                    counting = shares.watching_counts() if expected > 1 else nullcontext()
+                    with checks.around_forward(split, micro_batch), counting:
+                        outcome = self.forward.compute_loss(micro_batch)
                     if counts:
-                        loss = self.backward(outcome, micro_batch, of_batch, expected, probing)
+                        loss = self.backward(
+                            outcome, micro_batch, of_batch, expected, partial(checks.probe, split)
+                        )
                     else:
                         self.backward.run(outcome.loss, 0.0, True, expected)
                     del outcome  # The graph of one that was skipped must not last into the next forward.
@@ -125,20 +132,6 @@ class Step:
             raise
         self.backward.window.batches += 1
         return of_batch.loss.to(loss.dtype) if len(passes) > 1 and of_batch.micro_batches else loss
-
-    def _probe(self, batch: Any, passes: list[tuple[Any, bool]]) -> Adding | None:
-        if self.sync.in_lockstep:  # The other processes would have to make the same extra passes.
-            return None
-        sizes, device = [count_samples(each) for each, _ in passes], device_of(self._setup.model)
-        if sum(sizes) != count_samples(batch):  # Only the user's split_fn knows where its samples are.
-            return None
-
-        def loss_of(samples: Any) -> Tensor:
-            return self.forward.compute_loss(to_device(samples, device)).loss
-
-        with without_tf32(device):
-            tolerance = 2e-2 if self._parts.autocast else 1e-4
-            return probe(self._setup.model, self._setup.objective, loss_of, batch, sizes[0], tolerance)
 
     def update(self) -> None:
         """Update from the window, and start a new one. On a GPU, `confirm` may have to finish that."""

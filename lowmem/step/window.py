@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lowmem.base import gradients
 from lowmem.base.devices import LateRead
-from lowmem.loss.loss_share import PendingShare
+from lowmem.loss.counts import Guard
+from lowmem.loss.loss_share import PendingShare, Share
 
 
 class _Unread(NamedTuple):
@@ -30,8 +31,10 @@ class RunningLoss:
     total_share: Any = 0.0  # A tensor while any share is on the device.
     constant: float | None = None  # The denominator, as long as it may be the same for any batch size.
     micro_batches: int = 0
+    guard: Guard | None = None  # Its excess is that of all the micro-batches.
 
-    def add(self, loss: Tensor | float, share: Any, counted: bool) -> None:
+    def add(self, loss: Tensor | float, share: Any, counted: bool, guard: Guard | None = None) -> None:
+        self._add_guard(guard)
         still_constant = not counted and (self.micro_batches == 0 or self.constant == share)
         self.constant = share if still_constant else None
         self.weighted_sum = self.weighted_sum + loss * share
@@ -40,6 +43,7 @@ class RunningLoss:
 
     def merge(self, other: "RunningLoss") -> None:
         if other.micro_batches:
+            self._add_guard(other.guard)
             self.constant = (
                 other.constant if self.micro_batches == 0 or self.constant == other.constant else None
             )
@@ -49,11 +53,17 @@ class RunningLoss:
 
     @property
     def denominator(self) -> Any:
-        return self.constant or self.total_share
+        if self.guard is None:
+            return self.constant or self.total_share
+        return max(self.total_share - self.guard.excess + self.guard.offset, self.guard.floor)
 
     @property
     def loss(self) -> Tensor:
         return self.weighted_sum / self.denominator
+
+    def _add_guard(self, guard: Guard | None) -> None:
+        if guard is not None:
+            self.guard = guard._replace(excess=guard.excess + (self.guard.excess if self.guard else 0.0))
 
 
 @dataclass
@@ -74,9 +84,9 @@ class AccumulationWindow:
         self._unread: list[_Unread] = []
         self._share_read = 0.0
 
-    def add(self, loss: Tensor, share: float, counted: bool, scalars: dict[str, Any], samples: int) -> None:
+    def add(self, loss: Tensor, share: Share, scalars: dict[str, Any], samples: int) -> None:
         self.read()
-        self.running.add(loss, share, counted)
+        self.running.add(loss, *share)
         self._log(scalars, samples)
 
     def add_unread(self, loss: Tensor, count: PendingShare, scalars: dict[str, Any], samples: int) -> None:

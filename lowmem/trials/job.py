@@ -267,7 +267,7 @@ def staged(
     """A stage that leaves no trace. `log` sees its stand-ins being made, and none of the shielding."""
     setup = job.setup
     optimizer = None if job.inference else setup.optimizer
-    roots = [setup.model, setup.objective.loss_fn, setup.objective.forward_fn, optimizer]
+    roots = [*setup.objective.user_code(setup.model), optimizer]
     with ExitStack() as undo:
         if not (log and log.is_dry):
             job.require_values()

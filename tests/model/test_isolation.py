@@ -151,7 +151,8 @@ def test_tensors_that_a_loss_reaches_keep_their_values_and_gain_no_company(trial
         averages[0].add_(out.detach().mean())
         teacher.weight.data.mul_(0.5)
         seen.append(loss := teacher(out).mean())
-        teacher.bias.data = teacher.bias.data + 1
+        if trial is not lowmem.estimate:  # It refuses to give a real tensor fake values.
+            teacher.bias.data = teacher.bias.data + 1
         return loss
 
     trial(model, pair(), forward_fn=forward_fn)

@@ -52,6 +52,13 @@ LOSSES = {
     "mean by hand": lambda m, o, t: each(o, t).mean(),
     "selected mean": lambda m, o, t: each(o, t)[t >= 0].mean(),
     "masked mean": lambda m, o, t: each(o, t).sum() / (t >= 0).sum(),
+    "clamped count": lambda m, o, t: each(o, t).sum() / (t >= 0).sum().clamp(min=1),
+    "clamped count of another part": lambda m, o, t: (
+        o.square().sum() / torch.clamp((t > 2).sum(), 1).double()
+    ),
+    "clamped count, read": lambda m, o, t: o.square().sum() / (t > 2).sum().clamp_min(1).item(),
+    "count with a floor": lambda m, o, t: each(o, t).sum() / torch.maximum((t >= 0).sum(), torch.tensor(3)),
+    "count plus one": lambda m, o, t: each(o, t).sum() / (4 * (t >= 0).sum() + 1),
     "sum over len": lambda m, o, t: each(o, t).sum() / len(t),
     "half a sum": lambda m, o, t: 0.5 * each(o, t).sum(),
     "a quarter of a sum": lambda m, o, t: 0.25 * o.square().sum(),
@@ -264,6 +271,118 @@ def test_batch_norm_warns_and_never_gets_a_single_sample(samples, size, expected
         train(model, [GradientAccumulation(micro_batch_size=size)], [labelled(samples)] * 2)
     assert len(caught) == 1
     assert sizes == expected * 2
+
+
+HIDDEN_ZEROS = {
+    "max": lambda m, o, t: each(o, t).sum() / max(1, int((t >= 0).sum())),
+    "max of a tensor": lambda m, o, t: each(o, t).sum() / max((t >= 0).sum(), 1),
+    "where": lambda m, o, t: each(o, t).sum() / torch.where((n := (t >= 0).sum()) > 0, n, 1),
+    "a branch": lambda m, o, t: each(o, t).sum() / n if (n := (t >= 0).sum()) else 0 * o.sum(),
+}
+
+
+@pytest.mark.parametrize("loss", HIDDEN_ZEROS)
+def test_a_count_of_zero_that_is_replaced_unseen_warns(loss):
+    strategies, forward_fn = [GradientAccumulation(micro_batch_size=4)], as_forward(HIDDEN_ZEROS[loss])
+    assert_trains_as_plain(
+        mlp().double(), strategies, [masked_batch([1, 2, -100, 3, 0, 1, 2, 3])], forward_fn, 1e-10
+    )
+    with pytest.warns(lowmem.LowmemWarning, match=r"nothing to count.*clamp"):
+        train(mlp().double(), strategies, [masked_batch(UNEVEN)], forward_fn)
+
+
+def test_a_clamped_count_survives_saving_in_an_open_window():
+    batches, forward_fn = (
+        [masked_batch([-100] * 2), masked_batch([1, 2])],
+        as_forward(LOSSES["clamped count"]),
+    )
+    model, state = mlp().double(), None
+    reference = copy.deepcopy(model)
+    train_plainly(reference, [joined(batches)], forward_fn)
+    for batch, copied in zip(batches, (copy.deepcopy(model), model), strict=True):
+        strategies = [GradientAccumulation(steps=2)]
+        with lowmem.apply(copied, strategies, forward_fn=forward_fn, optimizer=sgd(copied)) as runner:
+            if state:
+                runner.load_state_dict(state)
+            runner.step(batch)
+            state = runner.state_dict()
+            runner.flush()
+    assert_same_state(model, reference, 1e-10)
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) / self.calls
+
+
+class Centering(nn.Linear):
+    def forward(self, x):
+        self.center = 0.9 * getattr(self, "center", 0) + 0.1 * x.detach().mean(0)
+        return super().forward(x - self.center)
+
+
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [
+        (lambda: Counting(8, 4), "calls"),
+        (lambda: Centering(8, 4), "center"),
+        (lambda: nn.utils.spectral_norm(nn.Linear(8, 4)), "weight_u"),
+        (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(8, 4)), "_u"),
+    ],
+)
+def test_state_that_each_forward_advances_warns_by_name(build, name):
+    with pytest.warns(lowmem.LowmemWarning) as caught:
+        train(build(), [GradientAccumulation(micro_batch_size=4)], [labelled()] * 2)
+    assert sum(f"'{name}'" in str(each.message) for each in caught) == 1
+
+
+def test_a_cache_that_the_first_forward_fills_does_not_warn(recwarn):
+    class Caching(nn.Linear):
+        def forward(self, x):
+            self.width = x.shape[1]
+            if not hasattr(self, "ones"):
+                self.ones = torch.ones(self.width)
+            return super().forward(x * self.ones)
+
+    train(Caching(8, 4), [GradientAccumulation(micro_batch_size=4)], [labelled()] * 2)
+    assert not recwarn.list
+
+
+def test_mixing_that_only_a_large_batch_shows_warns():
+    def forward_fn(model, batch):
+        return each(model(batch[0]), batch[1]).topk(min(8, len(batch[0]))).values.mean()
+
+    with pytest.warns(lowmem.LowmemWarning, match="topk combines different samples"):
+        train(mlp(), [GradientAccumulation(micro_batch_size=4)], [labelled(16)], forward_fn)
+
+
+@pytest.mark.parametrize("precision", [[], [lowmem.Autocast(torch.bfloat16)]], ids=repr)
+@pytest.mark.filterwarnings("ignore:.*saves next to nothing")
+def test_a_mixture_of_experts_balancing_loss_warns(precision):
+    import transformers
+
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
+    config = transformers.MixtralConfig(**sizes, **heads, output_router_logits=True)
+    ids = torch.randint(50, (4, 12))
+    strategies = [GradientAccumulation(micro_batch_size=2), *precision]
+    with pytest.warns(lowmem.LowmemWarning, match="do not add up"):
+        train(transformers.MixtralForCausalLM(config), strategies, [{"input_ids": ids, "labels": ids}], None)
+
+
+def test_images_that_do_not_go_one_to_a_sample_name_split_fn():
+    def forward_fn(model, batch):
+        images, counts = batch
+        return torch.stack([each.sum() for each in model(images).split(counts.tolist())]).mean()
+
+    model, batch = mlp(), (torch.randn(4, 8), torch.tensor([1, 2, 0, 1]))
+    before = copy.deepcopy(model)
+    with pytest.raises(lowmem.ConfigError, match="split_fn"):
+        train(model, [GradientAccumulation(micro_batch_size=1)], [batch], forward_fn)
+    assert_same_state(model, before)
 
 
 def test_a_fully_masked_batch_makes_no_update():

@@ -1,0 +1,150 @@
+"""Proves from its operators that a loss is the same for a batch and for its micro-batches together.
+
+The forward runs on fake tensors, at the batch's real size and at a small one. So the proof holds for
+any values, takes no memory, and sees code that acts only on large batches.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lowmem._torch.autograd import custom_function_of
+from lowmem._torch.hooks import has_gradient_hooks
+from lowmem._torch.modes import TorchDispatchMode, faking, without_dispatch_modes
+from lowmem._torch.operator_kinds import arguments_by_name, written_arguments
+from lowmem._torch.operators import READ_SCALAR
+from lowmem._torch.shape_rules import MISSING_RULES
+from lowmem.base import graph
+from lowmem.base.devices import device_of
+from lowmem.base.gradients import HALF_DTYPES
+from lowmem.base.nested import map_leaves, map_tensors, tensors_in
+from lowmem.base.samples import count_samples, take
+from lowmem.base.tensors import storage_of
+from lowmem.loss.objective import Objective
+from lowmem.loss.probe import Adding
+from lowmem.loss.sample_flow import BY_SAMPLES, Doubt, Mean, OperatorCall, SampleFlow, Total
+from lowmem.model.compiling import all_eager
+from lowmem.model.isolation import isolated
+from lowmem.model.modes import start_training
+from lowmem.model.patching import remove_patches
+from lowmem.model.python_state import PythonState
+
+
+def prove_split(model: nn.Module, objective: Objective, batch: Any) -> Adding | Doubt:
+    """The loss must be a sum or one mean over samples that never meet, and forward must change no state."""
+    roots = objective.user_code(model)
+    device = device_of(model)
+    narrow = next((each.dtype for each in model.parameters() if each.dtype in HALF_DTYPES), None)
+    try:
+        with (
+            without_dispatch_modes(),
+            isolated(roots),
+            all_eager(),
+            faking(),
+            torch.enable_grad(),
+            torch.autocast(device.type, narrow, enabled=narrow is not None, cache_enabled=False),
+        ):
+            remove_patches(model)
+            start_training(model)
+            large, small = _at_two_sizes(batch, device)
+            _Recording(model, objective, large)  # A first call may fill caches.
+            before = PythonState(roots, by_value=False)
+            recording = _Recording(model, objective, large)
+            changed = PythonState(roots, by_value=False).changes_since(before)
+            verdict = _read(recording, _Recording(model, objective, small))
+    except Exception as error:
+        return Doubt(f"it cannot run without values ({type(error).__name__})")
+    if changed and isinstance(verdict, Adding):
+        return Doubt(f"its forward changes {min(changed.values())}")
+    return verdict
+
+
+def _at_two_sizes(batch: Any, device: torch.device) -> tuple[Any, Any]:
+    samples = count_samples(batch)
+    small = take(batch, samples, slice(1))
+
+    def resized(size: int) -> Any:
+        def fake(whole: Tensor) -> Tensor:
+            shape = (size, *whole.shape[1:]) if whole.shape[:1] == (samples,) else whole.shape
+            return torch.empty(shape, dtype=whole.dtype, device=device, requires_grad=whole.requires_grad)
+
+        return map_tensors(fake, batch)
+
+    # Python can compute anything from numbers in lists or arrays, and no operator shows it.
+    if _outline(small) != _outline(batch):
+        raise ValueError("Some of the batch's samples are not in tensors.")
+    return resized(samples), resized(3 if samples == 2 else 2)
+
+
+def _outline(batch: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, batch)
+    leaves = (each for each in found if not isinstance(each, str))
+    return [() if isinstance(each, Tensor) else getattr(each, "shape", ()) for each in leaves]
+
+
+class _Recording(TorchDispatchMode):
+    """The operators of one forward."""
+
+    def __init__(self, model: nn.Module, objective: Objective, batch: Any) -> None:
+        super().__init__()
+        self.calls: list[OperatorCall] = []
+        self.inputs, self.samples = list(tensors_in(batch)), count_samples(batch)
+        self.input_shapes = [each.shape for each in self.inputs]
+        with _WithoutSmoothing(), self:
+            self.loss = objective(model, batch, lambda call, *args: call(*args)).loss
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default:
+            return func(*args)
+        arguments = arguments_by_name(func, args, kwargs or {})
+        shapes = [each.shape for each in tensors_in(arguments)]
+        output = MISSING_RULES.get(func, func)(*args, **(kwargs or {}))
+        outputs = list(tensors_in(output))
+        self.calls.append(OperatorCall(func, arguments, outputs, shapes, [each.shape for each in outputs]))
+        return output
+
+
+class _WithoutSmoothing(TorchFunctionMode):
+    """Label smoothing adds a term with the same count of labels, which torch computes in another way."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(
+            *args, **{**(kwargs or {}), **({"label_smoothing": 0.0} if func is F.cross_entropy else {})}
+        )
+
+
+def _read(large: _Recording, small: _Recording) -> Adding | Doubt:
+    outlines = ([(call.operator, len(call.outputs)) for call in each.calls] for each in (large, small))
+    if next(outlines) != next(outlines):
+        return Doubt("it runs other operators on a smaller batch")
+    pairs = zip(large.inputs, large.input_shapes, small.input_shapes, strict=True)
+    flow = SampleFlow(
+        (large.samples, small.samples), [each for each, shape, other in pairs if shape != other]
+    )
+    own, doubt = set(map(storage_of, large.inputs)), None
+    for call, smaller in zip(large.calls, small.calls, strict=True):
+        written = tensors_in([call.arguments[name] for name in written_arguments(call.operator)])
+        if not own.issuperset(map(storage_of, written)):
+            doubt = Doubt("its forward writes to a buffer or a weight")
+        if call.operator is READ_SCALAR and flow.kind_of(call.arguments["self"]):
+            doubt = Doubt("it branches on a value")
+        own.update(set(map(storage_of, call.outputs)) - set(map(storage_of, tensors_in(call.arguments))))
+        flow.follow(call, smaller)
+    kind = flow.kind_of(large.loss)
+    if not (kind == Total() or isinstance(kind, Mean)):
+        return kind if isinstance(kind, Doubt) else Doubt("the loss is not a sum or a mean over the samples")
+    ways: dict[Any, Adding] = {Total(): Adding.AS_A_SUM, BY_SAMPLES: Adding.BY_SAMPLES}
+    return doubt or _doubt_about_backward(large) or ways.get(kind, Adding.BY_DENOMINATOR)
+
+
+def _doubt_about_backward(recording: _Recording) -> Doubt | None:
+    """Code of the user's own may do anything to a gradient, and would do it to each micro-batch's."""
+    tensors = (each for call in recording.calls for each in tensors_in([call.arguments, call.outputs]))
+    nodes = graph.upstream(recording.loss.grad_fn)
+    if any(map(has_gradient_hooks, tensors)) or any(map(custom_function_of, nodes)):
+        return Doubt("its backward runs a hook or a custom Function")
+    return None

@@ -1,0 +1,121 @@
+"""Finds out whether a batch's micro-batches train as the batch would, and says so where they do not."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowmem._torch.modes import active_fake_mode
+from lowmem._torch.modules import BatchNorm
+from lowmem.base.devices import device_of, is_out_of_memory, without_tf32
+from lowmem.base.findings import Inexact, warn
+from lowmem.base.nested import map_tensors, to_device
+from lowmem.base.samples import SPLIT_FN_ADVICE, count_samples, is_time_first
+from lowmem.core.strategy import Hooks
+from lowmem.errors import ConfigError, LowmemError
+from lowmem.loss.loss_share import EXACT_ALTERNATIVE
+from lowmem.loss.probe import Adding, probe
+from lowmem.loss.sample_flow import Doubt
+from lowmem.loss.split_proof import prove_split
+from lowmem.model.isolation import isolated
+from lowmem.model.python_state import PythonState
+from lowmem.step.forward import Forward
+from lowmem.step.setup import Setup
+
+
+class SplitBatch(NamedTuple):
+    """A batch, and the micro-batches that it runs as."""
+
+    whole: Any
+    parts: list[Any]
+
+    @property
+    def is_by_samples(self) -> bool:
+        """If not, only the user's split_fn knows where its samples are."""
+        return sum(map(count_samples, self.parts)) == count_samples(self.whole)
+
+
+class SplitChecks:
+    """The checks of one runner. All run in isolation, and none where other processes would have to join."""
+
+    def __init__(self, setup: Setup, parts: Hooks, forward: Forward, in_lockstep: bool) -> None:
+        self._model, self._objective, self._parts, self._forward = (
+            setup.model,
+            setup.objective,
+            parts,
+            forward,
+        )
+        self._may_run_apart = not in_lockstep
+        self._has_proved = False
+        self._forwards_watched = 0
+        self._changing: dict[Hashable, str] = {}
+
+    def prove_once(self, split: SplitBatch) -> Adding | Doubt | None:
+        if self._has_proved or len(split.parts) < 2 or active_fake_mode():
+            return None
+        self._has_proved = True
+        if not (self._may_run_apart and split.is_by_samples) or any(
+            map(is_time_first, self._model.modules())
+        ):
+            return None
+        return prove_split(self._model, self._objective, split.whole)
+
+    def probe(self, split: SplitBatch) -> Adding | None:
+        if not (self._may_run_apart and split.is_by_samples):
+            return None
+        size, tolerance = count_samples(split.parts[0]), 2e-2 if self._parts.autocast else 1e-4
+        with without_tf32(device_of(self._model)):
+            return probe(self._model, self._objective, self._loss_of, split.whole, size, tolerance)
+
+    @contextmanager
+    def around_forward(self, split: SplitBatch, micro_batch: Any) -> Iterator[None]:
+        accumulates = len(split.parts) > 1 or self._parts.batches_per_update
+        before = self._state() if accumulates and self._forwards_watched < 2 else None
+        try:
+            yield
+        except Exception as error:
+            if len(split.parts) > 1 and self._is_caused_by_splitting(error, split.whole, micro_batch):
+                raise ConfigError(
+                    f"The model runs on the whole batch, and fails on a micro-batch ({error!r}). So some "
+                    "tensor does not have one row for each sample, as when samples have different numbers "
+                    f"of images. {SPLIT_FN_ADVICE}"
+                ) from error
+            raise
+        if before is not None:
+            self._note_changes(self._state().changes_since(before))
+
+    def _state(self) -> PythonState:
+        return PythonState(self._objective.user_code(self._model), by_value=True)
+
+    def _note_changes(self, changes: dict[Hashable, str]) -> None:
+        """A cache changes in the first forward alone, and running state in the second too."""
+        running = sorted({name for key, name in changes.items() if key in self._changing})
+        self._changing, self._forwards_watched = changes, self._forwards_watched + 1
+        # BatchNorm has a warning of its own.
+        if running and not any(
+            isinstance(each, BatchNorm) and each.training for each in self._model.modules()
+        ):
+            cause = (
+                f"Each forward changes {' and '.join(running[:3])}, so accumulating advances that state once "
+                "for each micro-batch, where the whole batch would advance it once."
+            )
+            warn(Inexact(cause, EXACT_ALTERNATIVE))
+
+    def _loss_of(self, samples: Any) -> Tensor:
+        return self._forward.compute_loss(to_device(samples, device_of(self._model))).loss
+
+    def _is_caused_by_splitting(self, error: Exception, whole: Any, micro_batch: Any) -> bool:
+        if isinstance(error, LowmemError | Warning) or is_out_of_memory(error) or not self._may_run_apart:
+            return False
+        return not self._runs(micro_batch) and self._runs(whole)
+
+    def _runs(self, batch: Any) -> bool:
+        try:
+            with isolated(self._objective.user_code(self._model)), torch.no_grad():
+                copied = map_tensors(torch.clone, to_device(batch, device_of(self._model)))
+                self._objective(self._model, copied, self._forward)
+        except Exception:
+            return False
+        return True

@@ -157,7 +157,7 @@ class Snapshot:
 
         shared: dict[int, Any] = {}
         with _swapped(
-            {module: copy_attributes(each, fill, shared) for module, each in self._attributes.items()}
+            {module: _copy_attributes(each, fill, shared) for module, each in self._attributes.items()}
         ):
             yield
 
@@ -178,7 +178,7 @@ class Snapshot:
                 self._tensors[id(value)] = _TensorState(value)
             return self._tensors[id(value)]
 
-        return copy_attributes(vars(module), capture, shared)
+        return _copy_attributes(vars(module), capture, shared)
 
 
 _awaiting_replay: weakref.WeakSet[Snapshot] = weakref.WeakSet()
@@ -207,7 +207,7 @@ def generators_of(module: nn.Module) -> list[Any]:
     return [value for value in _in_reach(module) if isinstance(value, kinds)]
 
 
-def copy_attributes(
+def _copy_attributes(
     attributes: dict[str, Any], convert: Callable[[Any], Any], copies: dict[int, Any]
 ) -> dict[str, Any]:
     """A module's `__dict__` with its own collections and small objects, and with its tensors converted.
@@ -228,7 +228,7 @@ def copy_attributes(
 def tensors_near(module: nn.Module) -> list[Tensor]:
     """Its own parameters and buffers, and the tensors in its small attributes."""
     found: list[Any] = []
-    copy_attributes(vars(module), found.append, {})
+    _copy_attributes(vars(module), found.append, {})
     return [each for each in found if each is not None]
 
 

@@ -24,7 +24,7 @@ from lowmem.base.nested import tensors_in
 from lowmem.base.randomness import generator_state
 from lowmem.base.samples import is_time_first
 from lowmem.base.tensors import size_in_bytes, storage_of
-from lowmem.model.snapshot import copy_attributes
+from lowmem.model.snapshot import tensors_near
 from lowmem.strategies.tiles.batch_norm import BatchNormOverride, Moments, NormCall
 from lowmem.strategies.tiles.product_cache import PRODUCTS
 from lowmem.strategies.tiles.program import Program, Slot, Untileable
@@ -174,17 +174,9 @@ def _other_generators(sandbox: Sandbox) -> list[Any]:
 
 
 def _state_of(modules: list[nn.Module]) -> list[Any]:
-    found: list[Any] = []
-
-    def note(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            found.append(value.detach())
-        return value
-
-    for module in modules:
-        copy_attributes(vars(module), note, {})
-        found += [value for value in vars(module).values() if isinstance(value, int | float | torch.Size)]
-    return found
+    values = (value for module in modules for value in vars(module).values())
+    numbers = [value for value in values if isinstance(value, int | float | torch.Size)]
+    return [*(tensor.detach() for module in modules for tensor in tensors_near(module)), *numbers]
 
 
 class _FunctionCheck(TorchFunctionMode):

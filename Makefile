@@ -46,9 +46,11 @@ $(READY): pyproject.toml
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
-# pip finds the torchvision that goes with this torch.
+# pip finds the torchvision that goes with this torch. It cannot tell that torchao needs a later one, and
+# transformers imports torchao wherever it is installed. So it is removed, and its tests are skipped.
 $(OLDEST)/.installed: pyproject.toml
 	$(if $(TORCH_FLOOR),,$(error The dependencies in pyproject.toml give no "torch>=VERSION"))
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --no-compile --editable ".[dev]" "torch==$(TORCH_FLOOR)"
+	$(OLDEST)/bin/pip uninstall --quiet --yes torchao
 	touch $@

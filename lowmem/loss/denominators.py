@@ -89,7 +89,8 @@ def find_terms(loss: Tensor, micro_batch: Any, samples: int) -> list[Term]:
 
 
 def lead_term(terms: list[Term]) -> Term:
-    return max(terms, key=lambda term: term.denominator)
+    """The one with the most items, such as tokens over sentences. A factor of 1/50 counts no 50 items."""
+    return max(terms, key=lambda term: (term.counted and term.denominator > 0, term.denominator))
 
 
 class _TermReader:

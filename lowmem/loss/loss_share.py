@@ -96,7 +96,8 @@ class LossShares:
     def __init__(self, weight_fn: Callable[[Any], float | Tensor] | None, is_compiled: bool) -> None:
         self._weight_fn = weight_fn
         self._warn = WarnOnce()
-        self._first: list[float] = []
+        self._first: list[float] = []  # The denominators of the window's first micro-batch.
+        self._lead = 0
         self._checked_coupling = False
         self._probes = 0
         self._counts = CountWatch()
@@ -145,8 +146,8 @@ class LossShares:
             return self._count(terms, loss.device, most, samples, opens_window)
         terms = [term.read() for term in terms]
         self._check(terms, samples, opens_window)
-        # Where terms disagree, follow the one with the most items, such as tokens over sentences.
-        lead = terms[self._first.index(max(self._first))] if len(self._first) == len(terms) else terms[0]
+        # Where terms disagree, follow the one that led in the window's first micro-batch.
+        lead = terms[self._lead] if len(self._first) == len(terms) else terms[0]
         lead = lead if lead.denominator else lead_term(terms)
         if guard := self._counts.guard_of(lead.divisor, lead.denominator):
             return Share(lead.denominator, guard=guard)
@@ -198,6 +199,7 @@ class LossShares:
     def _check(self, terms: list[Term], samples: int, opens_window: bool) -> None:
         if opens_window:
             self._first = [term.denominator for term in terms]
+            self._lead = list(map(id, terms)).index(id(lead_term(terms)))
         read = self.adding in (None, Adding.BY_DENOMINATOR, Adding.NOT_AT_ALL)
         penalty_repeats = any(
             t.beside_penalty and not _share_from(t, samples, self.adding).counted for t in terms

@@ -22,7 +22,6 @@ from lowmem.loss.denominators import lead_term, read_terms
 from lowmem.loss.objective import Objective
 from lowmem.model.isolation import isolated
 
-_FINE = 1e-3  # A coarser tolerance cannot show that a pooled term adds up.
 
 
 class Adding(enum.Enum):
@@ -42,7 +41,7 @@ class _Reading(NamedTuple):
     counted: bool
     samples: int
     terms: list["_Reading"]  # Each term on its own, where its value was seen.
-    pools: bool = False  # Whether a term sums over the samples before its end.
+    pools: bool = False  # Whether one of several terms sums over the samples before its end.
 
 
 def probe(
@@ -62,12 +61,13 @@ def probe(
         return None
     if not (math.isfinite(whole.value) and whole.value):
         return None
-    # A small term, such as a mixture of experts' balancing loss, would be lost in the rounding of the rest.
+    # A small term would be lost in the rounding of the rest.
     if all(len(part.terms) == len(whole.terms) for part in parts):
         for term, *of_parts in zip(whole.terms, *(part.terms for part in parts), strict=True):
             if term.value and term.denominator and _adding(term, of_parts, tolerance) is Adding.NOT_AT_ALL:
                 return Adding.NOT_AT_ALL
-    return Adding.NOT_AT_ALL if whole.pools and tolerance > _FINE else _adding(whole, parts, tolerance)
+    # A mixture of experts' balancing loss starts out nearly constant, so its value would agree.
+    return Adding.NOT_AT_ALL if whole.pools else _adding(whole, parts, tolerance)
 
 
 def _adding(whole: _Reading, parts: list[_Reading], tolerance: float) -> Adding:

@@ -368,7 +368,7 @@ def test_a_mixture_of_experts_balancing_loss_warns(precision):
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
     config = transformers.MixtralConfig(**sizes, **heads, output_router_logits=True)
     ids = torch.randint(50, (4, 12))
-    strategies = [GradientAccumulation(micro_batch_size=2), *precision]
+    strategies = [GradientAccumulation(micro_batch_size=1), *precision]
     with pytest.warns(lowmem.LowmemWarning, match="do not add up"):
         train(transformers.MixtralForCausalLM(config), strategies, [{"input_ids": ids, "labels": ids}], None)
 

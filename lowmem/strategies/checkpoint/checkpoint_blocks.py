@@ -1,3 +1,5 @@
+"""CheckpointBlocks: recomputes the blocks that the user names, or those that the model repeats."""
+
 from dataclasses import dataclass
 from functools import partial
 from typing import Any

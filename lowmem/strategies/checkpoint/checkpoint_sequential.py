@@ -1,3 +1,5 @@
+"""CheckpointSequential: cuts the model into segments of about equal memory, and recomputes each."""
+
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass

@@ -13,6 +13,7 @@ CLASSES = [
 PRIVATE = re.compile(r"_[a-zA-Z]\w*")
 OF_NAMEDTUPLE = {"_asdict", "_fields", "_make"}
 ENDINGS = {"_u", "_pool"}  # Of public names: spectral norm's buffers, and pooling functions.
+OF_PYTHON = {"_io", "_thread", "_GLOBAL"}
 
 
 def private_names_from_outside(tree):
@@ -40,7 +41,7 @@ def test_torchs_private_names_stay_in_one_folder():
         for path, tree in TREES.items()
         if path.parts[0] != "_torch"
         for name in private_names_from_outside(tree)
-        if name not in own | OF_NAMEDTUPLE | ENDINGS and not name.startswith("_lowmem")
+        if name not in own | OF_NAMEDTUPLE | OF_PYTHON | ENDINGS and not name.startswith("_lowmem")
     }
     assert found == set()
 

@@ -129,7 +129,7 @@ class LossShares:
         if self._weight_fn is not None:
             if not self._checked_coupling:
                 self._check_coupling(find_terms(loss, micro_batch, samples), samples)
-            return Share(given_weight(self._weight_fn(micro_batch)))
+            return Share(checked_share(self._weight_fn(micro_batch)))
         terms = find_terms(loss, micro_batch, samples)
         self._watches_counts = not all(term.standard for term in terms)
         doubtful = self._watches_counts or any(may_pair_samples(term, samples) for term in terms)
@@ -229,7 +229,7 @@ def _share_from(term: Term, samples: int, adding: Adding | None) -> Share:
     return Share(term.denominator, term.counted or adding is Adding.BY_DENOMINATOR)
 
 
-def given_weight(given: Any) -> float:
+def checked_share(given: Any) -> float:
     try:
         share = float(given)
     except (TypeError, ValueError, RuntimeError):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lowmem._torch import operator_kinds as kinds
+from lowmem._torch import operators as kinds
 from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.base.tensors import storage_of
 

@@ -14,8 +14,7 @@ from torch.overrides import TorchFunctionMode
 from lowmem._torch.autograd import custom_function_of
 from lowmem._torch.hooks import has_gradient_hooks
 from lowmem._torch.modes import TorchDispatchMode, faking, without_dispatch_modes
-from lowmem._torch.operator_kinds import arguments_by_name, written_arguments
-from lowmem._torch.operators import READ_SCALAR
+from lowmem._torch.operators import READ_SCALAR, arguments_by_name, written_arguments
 from lowmem._torch.shape_rules import MISSING_RULES
 from lowmem.base import graph
 from lowmem.base.devices import device_of

@@ -1,6 +1,5 @@
 """The base of all logs of allocations, and the CPU's log, which comes from torch's profiler."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
@@ -37,7 +36,7 @@ def address_of(tensor: Tensor) -> int | None:
         return None
 
 
-class AllocationLog(ABC):
+class AllocationLog:
     """The allocations on one device, in order, with the caller's marks among them.
 
     Attributes:
@@ -55,8 +54,8 @@ class AllocationLog(ABC):
         self.events: list[Any] = []
         self.in_model = self.between_nodes = False
 
-    @abstractmethod
-    def recording(self) -> AbstractContextManager[Any]: ...
+    def recording(self) -> AbstractContextManager[Any]:
+        raise NotImplementedError
 
     def mark(self, note: Any) -> None:
         self.events.append(note)

@@ -7,6 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from lowmem._torch.hooks import is_observer
+from lowmem._torch.modules import FORWARD_HOOKS, FORWARD_PRE_HOOKS
+
 # Called as wrapper(call, *args, **kwargs), in place of call(*args, **kwargs).
 Wrapper = Callable[..., Any]
 
@@ -68,10 +71,13 @@ def beneath(method: Any, *, keep_active: bool = False) -> Any:
 
 
 def remove_patches(model: nn.Module) -> None:
-    """For a trial of the plain model, inside an isolation that puts the patches back."""
+    """For a trial of the plain model, inside an isolation that puts the patches and observers back."""
     for attributes in map(vars, model.modules()):
         for name in [name for name, value in attributes.items() if isinstance(value, _Patch)]:
             _put(attributes, name, beneath(attributes[name]))
+        for hooks in (attributes[FORWARD_HOOKS], attributes[FORWARD_PRE_HOOKS]):
+            for key in [key for key, hook in hooks.items() if is_observer(hook)]:
+                del hooks[key]
 
 
 def _put(attributes: dict[str, Any], name: str, method: Any) -> None:

@@ -33,24 +33,24 @@ class GradientSync:
             sharded or any(isinstance(each, nn.SyncBatchNorm) for root in modules for each in root.modules())
         )
 
-    def turns(self, micro_batches: list[Any]) -> list[tuple[Any, bool]]:
+    def passes(self, micro_batches: list[Any]) -> list[tuple[Any, bool]]:
         """The micro-batch of each pass, and whether the pass counts."""
-        turns = [(micro_batch, True) for micro_batch in micro_batches]
+        passes = [(micro_batch, True) for micro_batch in micro_batches]
         if not self.in_lockstep:
-            return turns
+            return passes
         counts = self.processes.exchange(len(micro_batches))
         if not all(counts):
             lender = counts.index(max(counts))
             lent = to_device(micro_batches[-1], CPU) if self.processes.rank == lender else None
             micro_batches = self.processes.exchange([lent])[lender] + micro_batches
-        return turns + [(micro_batches[-1], False)] * (max(counts) - len(turns))
+        return passes + [(micro_batches[-1], False)] * (max(counts) - len(passes))
 
     def largest_share(self, share: float, counted: bool) -> tuple[float, bool]:
         """Sharded gradients are summed in backward, so all processes must scale theirs by the same one."""
         return max(self.processes.exchange((share, counted))) if self.in_lockstep else (share, counted)
 
     @contextmanager
-    def passing(self, counts: bool = True) -> Iterator[None]:
+    def around_pass(self, counts: bool = True) -> Iterator[None]:
         """Surround one pass. One that does not count leaves the buffers as they were."""
         guard = None if counts else BufferGuard(self._modules)
         try:

@@ -81,7 +81,7 @@ class Step:
             )
         self.confirm()
         with self._stepping():
-            passes = self.sync.turns(self.micro_batches(batch))
+            passes = self.sync.passes(self.micro_batches(batch))
             if self._needs_closure:
                 return self._update_with_closure(batch, passes)
             loss = self._accumulate(batch, passes)
@@ -114,7 +114,7 @@ class Step:
         of_batch, loss = RunningLoss(), _NO_LOSS
         try:
             for micro_batch, counts in passes:
-                with self.sync.passing(counts):
+                with self.sync.around_pass(counts):
                     micro_batch = to_device(micro_batch, device)
                     counting = shares.watching_counts() if expected > 1 else nullcontext()
                     with checks.around_forward(split, micro_batch), counting:

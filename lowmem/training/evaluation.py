@@ -19,7 +19,7 @@ from lowmem.base.samples import count_samples
 from lowmem.core import deferred
 from lowmem.errors import ConfigError, require_function
 from lowmem.loss.denominators import lead_term, read_terms
-from lowmem.loss.loss_share import given_weight
+from lowmem.loss.loss_share import checked_share
 from lowmem.loss.objective import Objective, find_loss, read_loss, scalars_in
 from lowmem.step.applied import AppliedStrategies
 from lowmem.step.gradient_sync import NO_BATCH
@@ -79,8 +79,8 @@ class Evaluator:
             micro_batches = list(chain(*map(run.plans.split_to_fit, micro_batches)))
         of_batch: defaultdict[str, RunningLoss] = defaultdict(RunningLoss)
         outputs: list[Any] = []
-        for micro_batch, counts in applied.sync.turns(micro_batches):
-            with applied.sync.passing():
+        for micro_batch, counts in applied.sync.passes(micro_batches):
+            with applied.sync.around_pass():
                 micro_batch = to_device(micro_batch, run.device)
                 if not counts:
                     self._forward(applied, micro_batch, run.setup.objective)
@@ -108,7 +108,7 @@ class Evaluator:
             scalars, output, target = self._forward(applied, micro_batch, watcher.watching(objective))
         scores: dict[str, Any] = {name: (value, samples, True) for name, value in scalars.items()}
         if "loss" in scores and applied.parts.weight_fn:
-            scores["loss"] = scalars["loss"], given_weight(applied.parts.weight_fn(micro_batch)), True
+            scores["loss"] = scalars["loss"], checked_share(applied.parts.weight_fn(micro_batch)), True
         elif "loss" in scores:
             scores["loss"] = scalars["loss"], *watcher.share_of(scalars["loss"])
         if not (self._functions or self._objects):

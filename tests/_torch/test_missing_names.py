@@ -24,5 +24,5 @@ def test_lowmem_imports_and_trains_and_the_feature_that_needs_one_says_so():
     assert done.returncode == 0, done.stderr
     updates, error = done.stdout.splitlines()
     assert updates == "3"
-    assert "lacks torch._" in error
-    assert "which lowmem needs for estimates" in error
+    assert "lacks torch.utils._python_dispatch" in error
+    assert "which lowmem needs for watching the operators" in error

@@ -182,10 +182,14 @@ class TrainerJob:
 
     def build(self, callbacks=(), may_plan=True):
         def forward_fn(model, batch):
-            # Each search for a plan tries the step on tensors without memory, which are of a subclass.
+            loss = self.loss_fn(model(batch[0]), batch[1])
+            # Each search for a plan runs backward on tensors without memory, which are of a subclass.
             if not may_plan and type(batch[0]) is not torch.Tensor:
-                raise Planned
-            return self.loss_fn(model(batch[0]), batch[1])
+                loss.grad_fn.register_prehook(refuse_to_plan)
+            return loss
+
+        def refuse_to_plan(_):
+            raise Planned
 
         model, diary = self.model(), Diary()
         # No epoch improves by this much, so the end depends on the saved count and on no rounding.

@@ -23,7 +23,6 @@ from lowmem.loss.objective import Objective
 from lowmem.model.isolation import isolated
 
 
-
 class Adding(enum.Enum):
     """How the losses of micro-batches make the loss of their batch."""
 
@@ -66,6 +65,8 @@ def probe(
         for term, *of_parts in zip(whole.terms, *(part.terms for part in parts), strict=True):
             if term.value and term.denominator and _adding(term, of_parts, tolerance) is Adding.NOT_AT_ALL:
                 return Adding.NOT_AT_ALL
+    if not (whole.pools or whole.counted or all(part.denominator for part in parts)):
+        return None  # With one part empty, a sum and a mean give the same value.
     # A mixture of experts' balancing loss starts out nearly constant, so its value would agree.
     return Adding.NOT_AT_ALL if whole.pools else _adding(whole, parts, tolerance)
 

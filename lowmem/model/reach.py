@@ -65,6 +65,11 @@ def is_followed(references: list[Any] | tuple[Any, ...]) -> bool:
     return len(references) <= 2 * _MOST_FOLLOWED
 
 
+def is_from_user(code: Any) -> bool:
+    """Whether a class, function or callable object is neither a library's nor Python's own."""
+    return _origin(getattr(code.func if type(code) is partial else code, "__module__", None)) is _Origin.USER
+
+
 def reach_of(value: Any, depth: int) -> Reach:
     kind = type(value)
     if kind in (dict, OrderedDict, list, set):

@@ -4,6 +4,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any, cast
 
 import torch
@@ -15,6 +16,7 @@ from lowmem._torch.tensors import version
 from lowmem.base.nested import blank_like, tensors_in
 from lowmem.base.randomness import generator_types, global_generators, has_cudnn_dropout
 from lowmem.base.tensors import size_in_bytes, storage_of
+from lowmem.model.leaks import Leaks
 from lowmem.model.mutation_scan import may_write_weights
 from lowmem.model.patching import beneath
 
@@ -156,10 +158,15 @@ class Snapshot:
             return copies[value] if isinstance(value, _TensorState) else substitute(id(value), value)
 
         shared: dict[int, Any] = {}
-        with _swapped(
-            {module: _copy_attributes(each, fill, shared) for module, each in self._attributes.items()}
-        ):
+        attributes = {
+            module: _copy_attributes(each, fill, shared) for module, each in self._attributes.items()
+        }
+        with self.leaks.taken_back(), _swapped(attributes):
             yield
+
+    @cached_property
+    def leaks(self) -> Leaks:
+        return Leaks(self._attributes)
 
     def _capture(self, module: nn.Module, shared: dict[int, Any]) -> dict[str, Any]:
         self.generators += generators_of(module)

@@ -309,3 +309,31 @@ def test_any_nest_of_containers_comes_back_as_it_was(nest):
         spoil(root)
         assert outline(root) != before
     assert outline(root) == before
+
+
+@pytest.mark.parametrize("how", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("by_hook", [True, False])
+def test_a_replay_adds_nothing_to_a_list_of_auxiliary_losses(how, by_hook):
+    def losses(**how):
+        collected, total = [], torch.zeros(())
+
+        def collect(output):
+            collected.append(output.square().mean())
+            total.add_(output.detach().mean())
+
+        class Collecting(nn.Sequential):
+            def forward(self, x):
+                collect(y := super().forward(x))
+                return y.sin()
+
+        def loss_fn(out, y):
+            loss = sum(collected, F.mse_loss(out, y))
+            collected.clear()
+            return loss
+
+        model = nn.Sequential(*((nn.Sequential if by_hook else Collecting)(*block) for block in mlp()))
+        for block in model if by_hook else ():
+            block[0].register_forward_hook(lambda _, __, output: collect(output))
+        return [*lowmem.Trainer(model, loss_fn=loss_fn, **how).fit([pair()] * 3).losses, total.item()]
+
+    assert losses(**how) == pytest.approx(losses(), rel=1e-5)

@@ -118,6 +118,8 @@ def run_trial(
         trial.changed = [slot for slot, tensor, before in pairs if version(tensor) != before]
         _check_graph(trial, own)
         trial.state, trial.saved_bytes = _state_of(program.modules), sum(sizes)
+    if sandbox.snapshot.leaks.count:
+        raise Untileable("it keeps a tensor outside itself, as in a global list")
     return trial
 
 

@@ -1,6 +1,11 @@
 """The errors, and checks of arguments. Each message says what happened, why, and what to do."""
 
+import functools
+import inspect
 from numbers import Integral
+from typing import Any, TypeVar
+
+_Class = TypeVar("_Class", bound=type)
 
 
 class LowmemError(Exception):
@@ -25,6 +30,14 @@ class BudgetError(LowmemError):
 
 class DamagedFile(ConfigError):
     """A file that is cut short, altered or of another kind."""
+
+
+class DiskError(ConfigError):
+    """A folder for offloaded or temporary tensors is full, missing or unusable."""
+
+
+class ArgumentError(ConfigError, TypeError):
+    """An argument that was given by position, where it needs its name or has no place."""
 
 
 class LowmemWarning(UserWarning):
@@ -63,3 +76,37 @@ def require_instance(name: str, value: object) -> None:
             f"{name} is the class {value.__name__}, where an instance belongs. "
             f"Build one by calling it: {value.__name__}(...)."
         )
+
+
+def explains_positions(kind: _Class) -> _Class:
+    """Make a class answer too many positional arguments with the call that was probably meant."""
+    init = vars(kind)["__init__"]
+    _, *parameters = inspect.signature(init).parameters.values()
+    by_position = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    by_name = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+
+    @functools.wraps(init)
+    def checked(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        if len(args) > len(by_position):
+            raise ArgumentError(_advice_on_positions(type(self).__name__, by_position, by_name, args))
+        init(self, *args, **kwargs)
+
+    kind.__init__ = checked  # type: ignore[misc]
+    return kind
+
+
+def _advice_on_positions(name: str, by_position: list[str], by_name: list[str], args: tuple[Any, ...]) -> str:
+    shown = [repr(each) if isinstance(each, int | float | str | None) else "..." for each in args]
+    first, extra = shown[: len(by_position)], shown[len(by_position) :]
+    if not by_name:
+        takes = f"only {' and '.join(by_position)}" if by_position else "no arguments"
+        return (
+            f"{name} takes {takes}. Write {name}({', '.join(first)}), "
+            "and give the model and the optimizer to Trainer or lowmem.apply."
+        )
+    named = [f"{key}={value}" for key, value in zip(by_name, extra, strict=False)]
+    calls = [named]
+    if len(args) == 1 and len(by_name) > 1:  # Nothing tells which of the first two a lone value is for.
+        calls.append([f"{by_name[1]}={extra[0]}"])
+    fixes = " or ".join(f"{name}({', '.join([*first, *call])})" for call in calls)
+    return f"{name} takes {', '.join(by_name)} by name only. Write {fixes}."

@@ -31,6 +31,12 @@ def has_forward(module: nn.Module) -> bool:
     return getattr(type(module), "forward", None) is not nn.Module.forward or "forward" in vars(module)
 
 
+_FOR_A_NUMBER = {
+    "CheckpointBlocks": " For a number of segments, write CheckpointSequential({0}).",
+    "CheckpointTiles": " A number needs its name, as in CheckpointTiles(tile_size={0}), or effort=...",
+}
+
+
 def block_names(strategy: str, given: tuple[Any, ...]) -> tuple[BlockName, ...]:
     """Check a strategy's arguments, and flatten the lists among them."""
     names = [name for each in given for name in (each if isinstance(each, list | tuple) else [each])]
@@ -42,9 +48,10 @@ def block_names(strategy: str, given: tuple[Any, ...]) -> tuple[BlockName, ...]:
     for name in names:
         is_module_class = isinstance(name, type) and issubclass(name, nn.Module)
         if not (is_module_class or isinstance(name, nn.Module | str)):
+            for_number = _FOR_A_NUMBER.get(strategy, "") if isinstance(name, int | float) else ""
             raise ConfigError(
                 f"{name!r} does not name a block. Give a module, a module class, a name or glob such as "
-                "'layer1.*', a method's name, or a run such as 'conv1..maxpool'."
+                "'layer1.*', a method's name, or a run such as 'conv1..maxpool'." + for_number.format(name)
             )
     return tuple(names)
 

@@ -22,6 +22,15 @@ from lowmem.step.setup import Setup
 from lowmem.step.step import Step
 from lowmem.storage.optimizer_state import beside, loading_unchanged
 
+_STEP_DOES_BACKWARD = (
+    "runner.step(batch) has already run backward and, when it was due, the update, so the loss that it "
+    "returns is detached. Remove your own backward(), optimizer.step() and optimizer.zero_grad()."
+)
+
+
+def _refuse_backward(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ConfigError(_STEP_DOES_BACKWARD)
+
 
 class Runner:
     """Runs training steps under a set of strategies. `lowmem.apply` gives you one."""
@@ -36,7 +45,10 @@ class Runner:
 
     def step(self, batch: Any) -> Tensor:
         """Run forward, backward and, when it is due, the update. Returns the batch's detached loss."""
-        return self._step(batch)
+        loss = self._step(batch).detach()
+        # It stays a plain tensor, which loggers ask for. The empty state keeps this out of a saved copy.
+        vars(loss).update(backward=_refuse_backward, __getstate__=dict)
+        return loss
 
     def flush(self) -> None:
         """Update now from the batches gathered so far, if there are any."""
@@ -159,6 +171,12 @@ class _Application(ExitStack):
 
     def __enter__(self) -> Any:
         return self.enter_context(self._strategies.applied())
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> Any:
+        # torch raises this for what was computed from a step's loss, as by `scaler.scale(loss).backward()`.
+        if isinstance(error, RuntimeError) and "does not require grad and does not have" in str(error):
+            error.add_note(f"lowmem: If this tensor comes from runner.step: {_STEP_DOES_BACKWARD}")
+        return super().__exit__(kind, error, trace)
 
     def step(self, batch: Any) -> NoReturn:
         raise ConfigError(

@@ -10,11 +10,12 @@ from lowmem._torch.modules import BatchNorm
 from lowmem.base.findings import Inexact, NotSplit, WarnOnce
 from lowmem.base.samples import SPLIT_FN_ADVICE, count_samples, is_time_first, split_evenly
 from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
-from lowmem.errors import ConfigError, require_count, require_function
+from lowmem.errors import ConfigError, explains_positions, require_count, require_function
 from lowmem.loss.loss_share import EXACT_ALTERNATIVE
 from lowmem.strategies.savings_check import SavingsCheck
 
 
+@explains_positions
 @dataclass(frozen=True, repr=False, kw_only=True)
 class GradientAccumulation(Strategy):
     """Makes one update from several smaller passes. Exact, unless BatchNorm or the loss couples samples.

@@ -8,8 +8,10 @@ import torch
 
 from lowmem.base.nested import tensors_in
 from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
+from lowmem.errors import explains_positions
 
 
+@explains_positions
 @dataclass(frozen=True, repr=False)
 class NoGrad(Strategy):
     """Keeps no graph when the whole model is called in eval mode. Exact.

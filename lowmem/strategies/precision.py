@@ -18,7 +18,7 @@ from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.chunked_update.row_linear import LARGEST_EMULATED, large_layers
 from lowmem.chunked_update.update import update_part
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
-from lowmem.errors import ConfigError
+from lowmem.errors import ConfigError, explains_positions
 from lowmem.model.compiling import has_compiled_parts
 from lowmem.model.patching import Wrapper
 from lowmem.storage.rounding import StochasticRounder
@@ -27,6 +27,7 @@ from lowmem.strategies.savings_check import SavingsCheck
 _AUTOCAST_SCALE = 2.0**16  # GradScaler's default.
 
 
+@explains_positions
 @dataclass(frozen=True, repr=False)
 class Autocast(Strategy):
     """Mixed precision: fp32 weights, with forward and its activations in 16 bits. Lossy.
@@ -82,6 +83,7 @@ _CAST_BY_AUTOCAST = (nn.Linear, Convolution, nn.Embedding)
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
+@explains_positions
 @dataclass(frozen=True, repr=False)
 class Half(Strategy):
     """Keeps weights, gradients, optimizer state and activations in 16 bits, with no fp32 copy. Lossy.

@@ -11,7 +11,7 @@ from lowmem.base.devices import device_of
 from lowmem.base.findings import warn
 from lowmem.base.tensors import has_shards
 from lowmem.distributed import launching
-from lowmem.errors import ConfigError, require_count, require_instance
+from lowmem.errors import ConfigError, explains_positions, require_count, require_instance
 from lowmem.training.saving import disk, folder
 from lowmem.training.saving.weights import save_weights
 
@@ -85,6 +85,7 @@ class _Monitoring(Callback):
         self.best = state["best"] if (state["monitor"], state["mode"]) == (self.monitor, self.mode) else None
 
 
+@explains_positions
 class EarlyStopping(_Monitoring):
     """Stops after `patience` epochs in a row in which `monitor` has not improved by more than `min_delta`."""
 
@@ -127,6 +128,7 @@ class EarlyStopping(_Monitoring):
         self._waited = state["waited"] if self.best == state["best"] else 0
 
 
+@explains_positions
 class SaveBest(_Monitoring):
     """Writes the weights to the file `path`, as `save_weights` does, at each new best of `monitor`."""
 
@@ -154,6 +156,7 @@ class SaveBest(_Monitoring):
         self.best = value
 
 
+@explains_positions
 class SaveState(Callback):
     """Saves the whole run into numbered folders: each epoch, and when `fit` ends or is interrupted.
 
@@ -212,6 +215,7 @@ class SaveState(Callback):
         self._saved_at = trainer.step, trainer.epoch
 
 
+@explains_positions
 class LogTo(Callback):
     """Logs "loss" and "learning_rate" for updates, and each epoch's figures under "epoch/", by update.
 

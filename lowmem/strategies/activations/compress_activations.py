@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lowmem.base.tensors import size_in_bytes
 from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
-from lowmem.errors import ConfigError
+from lowmem.errors import ConfigError, explains_positions
 from lowmem.saved_tensors.packing import Keep, Restore, Use
 from lowmem.strategies.activations import masks
 from lowmem.strategies.activations.indices import pack_indices
@@ -42,6 +42,7 @@ _SMOOTH |= {"Elu", "Celu", "Hardswish"}
 _NORMS = {"NativeLayerNorm", "NativeGroupNorm", "FusedRmsNorm", *BATCH_NORMS}
 
 
+@explains_positions
 @dataclass(frozen=True, repr=False)
 class CompressActivations(Strategy):
     """Keeps only what backward reads of each activation. Exact, unless `bits` is given.

@@ -9,6 +9,7 @@ from torch import Tensor
 from lowmem.base.devices import device_of
 from lowmem.base.tensors import size_in_bytes
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
+from lowmem.errors import explains_positions
 from lowmem.saved_tensors.packing import Keep, Restore, Use
 from lowmem.storage.files import Directory, check_directory
 from lowmem.storage.store import open_store
@@ -18,6 +19,7 @@ _SMALLEST_BYTES = 2**12
 _ADVICE = "The rest is in tensors too small to be worth moving. Use a larger batch, or remove the strategy."
 
 
+@explains_positions
 @dataclass(frozen=True, repr=False)
 class OffloadActivations(Strategy):
     """Moves activations off the device until backward needs them. Exact.

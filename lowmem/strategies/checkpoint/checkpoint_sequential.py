@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
-from lowmem.errors import ConfigError, require_count
+from lowmem.errors import ConfigError, explains_positions, require_count
 from lowmem.model.blocks import find_module, has_forward
 from lowmem.model.chain import CallKey, flatten
 from lowmem.model.trace import Call, NeedsBackward, trace
@@ -19,6 +19,7 @@ from lowmem.strategies.checkpoint.router import Route, Router, Routing, routes_f
 from lowmem.strategies.checkpoint.scope import Scope, entered
 
 
+@explains_positions
 @dataclass(frozen=True, repr=False)
 class CheckpointSequential(Strategy):
     """Cuts the model's chain of layers into segments, and recomputes all but the last in backward. Exact.

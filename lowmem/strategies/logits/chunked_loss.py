@@ -22,7 +22,7 @@ from lowmem.base.nested import map_tensors
 from lowmem.chunked_update.row_linear import InPlaceOfLinear, weight_by_rows
 from lowmem.core import deferred
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
-from lowmem.errors import ConfigError, require_count
+from lowmem.errors import ConfigError, explains_positions, require_count
 from lowmem.model.compiling import GraphBreaks, stops_compiling
 from lowmem.strategies.logits.deferred_logits import DeferredLogits
 from lowmem.strategies.logits.family import Family, Origin, entered_a_checkpoint
@@ -36,6 +36,7 @@ _TO_STAY_COMPILED = "To have both, give lowmem the result of torch.compile(model
 _COPIES_IN_PLAIN_BACKWARD = 3  # The log-probabilities, their gradient, and the logits' gradient.
 
 
+@explains_positions
 @dataclass(frozen=True, repr=False)
 class ChunkedLoss(Strategy):
     """Runs the output layer and its cross-entropy in chunks, so that the logits never exist whole. Exact.

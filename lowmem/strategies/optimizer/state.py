@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from lowmem.chunked_update.optimizer_traits import moments
 from lowmem.chunked_update.update import update_part
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
-from lowmem.errors import ConfigError, ConflictError
+from lowmem.errors import ConfigError, ConflictError, explains_positions
 from lowmem.storage.files import Directory, check_directory
 from lowmem.storage.rounding import StochasticRounder
 from lowmem.storage.store import open_store
 from lowmem.strategies.savings_check import SavingsCheck
 
 
+@explains_positions
 @dataclass(frozen=True, repr=False)
 class OffloadOptimizer(Strategy):
     """Keeps optimizer state off the device, and brings it back a few rows at a time. Exact.
@@ -39,6 +40,7 @@ class OffloadOptimizer(Strategy):
         )
 
 
+@explains_positions
 @dataclass(frozen=True, repr=False)
 class QuantizeOptimizer(Strategy):
     """Keeps optimizer state in 8 bits, with a scale for each block: about 2 bytes a weight for Adam. Lossy.

@@ -24,7 +24,7 @@ from lowmem.chunked_update.update import ChunkedOptimizerStep, ChunkedUpdate, ch
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
 from lowmem.distributed import replicas
 from lowmem.distributed.processes import Processes, announced
-from lowmem.errors import ConflictError
+from lowmem.errors import ConflictError, explains_positions
 from lowmem.model.snapshot import awaiting_replay
 from lowmem.saved_tensors.packing import SavedSlot
 from lowmem.strategies.savings_check import LARGEST_GRAPH_SHARE, SavingsCheck
@@ -39,6 +39,7 @@ _NO_ACCUMULATION = (
 )
 
 
+@explains_positions
 @dataclass(frozen=True, repr=False)
 class StepInBackward(Strategy):
     """Updates each weight as soon as its gradient is complete, and frees that gradient. Exact.

@@ -21,7 +21,7 @@ from lowmem.core import deferred
 from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
 from lowmem.distributed.launching import launched_count
 from lowmem.distributed.replicas import note_used
-from lowmem.errors import ConfigError, ConflictError
+from lowmem.errors import ConfigError, ConflictError, explains_positions
 from lowmem.model.blocks import has_forward, repeated_blocks
 from lowmem.storage.optimizer_state import beside
 from lowmem.strategies.logits.heads import find_heads
@@ -30,6 +30,7 @@ from lowmem.strategies.savings_check import SavingsCheck
 _WITH_WHOLE_WEIGHTS = "_lowmem_with_whole_weights"
 
 
+@explains_positions
 @dataclass(frozen=True, repr=False)
 class Shard(Strategy):
     """Divides weights, gradients and optimizer state among the processes, with torch's FSDP2. Exact.

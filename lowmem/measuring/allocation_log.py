@@ -113,6 +113,11 @@ class _SharedProfiler:
 _profiler = _SharedProfiler()
 
 
+def inside_users_profiler() -> bool:
+    """Whether a profiler other than lowmem's is running, so that a `CpuLog` cannot record."""
+    return profiler_is_running() and not _profiler.logs
+
+
 class CpuLog(AllocationLog):
     """The log of the CPU's allocator. `with_operations` also notes which operator made each allocation."""
 

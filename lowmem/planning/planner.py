@@ -208,10 +208,15 @@ def _smallest(search: Search) -> MemoryCurve:
             break
     if measured:
         return min(measured, key=lambda curve: curve.peak)
+    if failure := search.predictor.failures.get(predicted.choice):
+        cause = f"failed, and not for lack of memory: {failure}"
+    elif search.predictor.ran_out:
+        cause = "ran out of memory. Free the device's memory, or use smaller batches."
+    else:
+        cause = "showed that its strategies save nothing. Raise the budget, or use smaller batches."
     raise BudgetError(
         f"No plan could be made to run. The smallest should need {format_size(predicted.peak)}, but its real "
-        "step failed or ran out of memory. Free the device's memory, or use smaller batches."
-        + _about_compiling(search),
+        f"step {cause}{_about_compiling(search)}",
         search.peak_of(predicted),
     )
 
@@ -231,6 +236,8 @@ def _too_small(search: Search, smallest: MemoryCurve, limit: int, lossy: bool) -
         peak = min(minimum, (search.predictor.predict(allowed) or smallest).peak)
         message += f"lowmem.plan with lossy=True would reach about {format_size(peak)}. "
     message += "Raise the budget, or use smaller batches or a smaller model."
+    if failure := search.predictor.disk_failure or next(iter(search.failures_within(limit)), ""):
+        message += f" Other plans might have fitted, but could not run: {failure}"
     return BudgetError(message + _about_compiling(search), minimum)
 
 

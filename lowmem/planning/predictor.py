@@ -1,5 +1,6 @@
 """Finds the memory of a choice: by a dry run, by real steps on a few samples, or by one real step."""
 
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -11,7 +12,7 @@ from lowmem.base.devices import is_out_of_memory, without_autotuning
 from lowmem.base.findings import NoSaving, collecting_findings
 from lowmem.base.nested import map_tensors
 from lowmem.base.samples import count_samples, split_evenly
-from lowmem.measuring.allocation_log import Allocation
+from lowmem.errors import DiskError
 from lowmem.model.compiling import all_eager
 from lowmem.planning.choices import Choice, ChoiceSpace
 from lowmem.planning.costs import WorkCounter
@@ -33,6 +34,8 @@ class Predictor:
         work: The work of that step, which ran on `share` of the samples.
         refused_by_compiler: Whether torch.compile has raised for a choice.
         ran_out: Whether a trial has run out of memory.
+        failures: For each choice whose trial raised, other than for memory, the error's type and text.
+        disk_failure: The text of the latest error from a disk, or else "".
     """
 
     def __init__(self, job: Job, space: ChoiceSpace) -> None:
@@ -41,6 +44,8 @@ class Predictor:
         self._measured: dict[Choice, MemoryCurve | None] = {}
         self._useless: dict[Choice, list[object]] = {}  # The strategies that saved nothing.
         self._smallest = 1
+        self.failures: dict[Choice, str] = {}
+        self.disk_failure = ""
         self.traceable, self.share, self.refused_by_compiler = True, 1.0, False
         self.plain_events: list[Any] = []
         self.work = WorkCounter()
@@ -108,10 +113,13 @@ class Predictor:
             except Exception as error:
                 if is_out_of_memory(error) or is_out_of_memory(error.__cause__ or error):
                     self.ran_out = True
-                elif choice == PLAIN:  # Any other choice may just not suit the model.
+                    return None
+                if choice == PLAIN:  # Any other choice may just not suit the model.
                     raise
-                elif is_refusal_to_compile(error):
-                    self.refused_by_compiler = True
+                self.failures[choice] = "".join(traceback.format_exception_only(error)).strip()
+                self.refused_by_compiler |= is_refusal_to_compile(error)
+                if isinstance(error, DiskError):
+                    self.disk_failure = str(error)
                 return None
         if choice != PLAIN:
             self._useless.setdefault(choice, []).extend(
@@ -139,10 +147,9 @@ class Predictor:
     def _record_real(self, job: Job, first: FirstUpdate) -> list[Any]:
         # A cast frees nothing that is borrowed.
         casts = any(isinstance(each, Half) for each in job.strategies)
-        lender: AbstractContextManager[Any] = nullcontext((real_copy, [])) if casts else borrowing(job.device)
+        lender: AbstractContextManager[Any] = nullcontext((real_copy, {})) if casts else borrowing(job.device)
         with lender as (make, borrowed), without_autotuning():
-            events = record_real(shortened(job) if self.traceable else job, first, make)
-            return [Allocation(storage.data_ptr(), storage.nbytes()) for storage in borrowed] + events
+            return record_real(shortened(job) if self.traceable else job, first, make, borrowed)
 
     def _extrapolated(self, choice: Choice) -> MemoryCurve:
         wanted = choice.piece or self._space.samples

@@ -93,6 +93,13 @@ class Search:
             return None
         return real
 
+    def failures_within(self, budget: int) -> list[str]:
+        """The errors of the choices that were predicted to fit, and whose real step raised."""
+        predicted = (
+            (self.predictor.predict(each), text) for each, text in list(self.predictor.failures.items())
+        )
+        return [text for curve, text in predicted if curve is not None and curve.peak <= budget]
+
     def exclude(self, choice: Choice) -> None:
         """Leave the choice out from now on."""
         self._excluded.add(choice)

@@ -20,7 +20,7 @@ from torch import Tensor
 from lowmem._torch.allocators import release_pinned_cache
 from lowmem.base.devices import free_host_bytes
 from lowmem.base.sizes import format_size
-from lowmem.errors import ConfigError, LowmemError
+from lowmem.errors import ConfigError, DiskError
 from lowmem.storage import files
 
 SMALLEST_SLAB, LARGEST_SLAB = 2**20, 2**30
@@ -77,7 +77,7 @@ class FileSlab:
                         raise OSError("the file ended early")
                     rest = rest[moved:]
         except OSError as error:
-            raise LowmemError(
+            raise DiskError(
                 f"Cannot {'write' if write else 'read'} {format_size(len(data))} of offloaded tensors in "
                 f"{self._folder}: {error}. Pass directory=... with a folder on a sound disk that has room."
             ) from error
@@ -163,7 +163,7 @@ class Arena:
         else:
             try:
                 slab = FileSlab(size, self._folder)
-            except LowmemError:  # A disk that is nearly full may still hold what is needed.
+            except DiskError:  # A disk that is nearly full may still hold what is needed.
                 slab = FileSlab(needed, self._folder)
         self._free.append(Extent(self.size, 0, slab.size, slab))
         self.size += slab.size

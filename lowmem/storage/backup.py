@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lowmem._torch.modes import without_dispatch_modes
 from lowmem.base.gradients import row_slices
-from lowmem.errors import LowmemError
-from lowmem.storage.files import scratch_folder
+from lowmem.errors import DiskError
+from lowmem.storage.files import remedy_for, scratch_folder
 
 _AT_ONCE = 2**18
 
@@ -34,17 +34,17 @@ class Backup(ExitStack):
 
     @cached_property
     def _file(self) -> IO[bytes]:
-        return self.enter_context(tempfile.TemporaryFile(dir=scratch_folder(None)))
+        return self.enter_context(tempfile.TemporaryFile(dir=scratch_folder(None), buffering=0))
 
     def _write(self, values: bytes) -> int:
-        start = self._file.seek(0, os.SEEK_END)
         try:
-            self._file.write(values)
-            self._file.flush()
+            start, rest = self._file.seek(0, os.SEEK_END), memoryview(values)
+            while rest:  # A buffered file would fail once more as it closes, and hide the message below.
+                rest = rest[self._file.write(rest) :]
         except OSError as error:
-            raise LowmemError(
+            raise DiskError(
                 f"A trial step keeps a copy of your tensors in {scratch_folder(None)}, and cannot: "
-                f"{error.strerror}. Free some room there, or set TMPDIR to a folder on another disk."
+                f"{error.strerror}. {remedy_for(error)}, or set TMPDIR to a folder on another disk."
             ) from None
         return start
 

@@ -22,7 +22,7 @@ from lowmem.base.gradients import gradients_of, parameters_of
 from lowmem.base.nested import tensors_in
 from lowmem.core.strategy import Hooks
 from lowmem.errors import ConfigError, LowmemError
-from lowmem.measuring.allocation_log import Allocation, AllocationLog, CpuLog
+from lowmem.measuring.allocation_log import Allocation, AllocationLog, CpuLog, inside_users_profiler
 from lowmem.measuring.cuda_log import CudaLog, HistoryTooShort
 from lowmem.measuring.meter import cuda_figures, reset_allocator_peak
 from lowmem.measuring.storage_log import DryLog, StorageLog, fake_like
@@ -30,7 +30,7 @@ from lowmem.model.compiling import all_eager, inside_compiled_code
 from lowmem.model.patching import patched
 from lowmem.storage.store import counting_offloaded
 from lowmem.trials.job import Altered, Job, Stage, Watcher, staged
-from lowmem.trials.stand_ins import Make, is_lent, real_copy
+from lowmem.trials.stand_ins import Borrowed, Make, is_lent, real_copy
 from lowmem.trials.step_memory import Enter, Label, Leave, NodeRuns, Phase, StepMemory, Totals
 
 
@@ -55,11 +55,21 @@ def step_memory(job: Job, *, real: bool) -> StepMemory:
     return StepMemory(record_real(job) if real else record_dry(job))
 
 
-def record_real(job: Job, first: FirstUpdate | None = None, make: Make = real_copy) -> list[Any]:
-    """The events of real steps."""
-    with suppress(HistoryTooShort):
-        return _record(_log_for(job.device), job, first, make)
-    return _record(StorageLog(job.device), job, first, make)
+def record_real(
+    job: Job, first: FirstUpdate | None = None, make: Make = real_copy, borrowed: Borrowed | None = None
+) -> list[Any]:
+    """The events of real steps. `borrowed` is filled by `make`, with memory that counts as allocated."""
+
+    def record(log: AllocationLog) -> list[Any]:
+        events = _record(log, job, first, make)
+        held = (borrowed or {}).items()
+        return [Allocation(log.address(tensor) or 0, storage.nbytes()) for storage, tensor in held] + events
+
+    # A report promises the allocator's own figures. A plan can do with those of the operators.
+    if first is None or job.device.type != "cpu" or not inside_users_profiler():
+        with suppress(HistoryTooShort):
+            return record(_log_for(job.device))
+    return record(StorageLog(job.device))
 
 
 def _record(

@@ -17,6 +17,7 @@ from lowmem.storage.files import scratch_folder
 from lowmem.trials.parking import USABLE_SHARE
 
 Make = Callable[[Tensor], Tensor]
+Borrowed = dict[torch.UntypedStorage, Tensor]  # Each storage, with one of the user's tensors that lies in it.
 _SMALLEST_BORROWED = 2**12
 
 
@@ -79,9 +80,9 @@ def lending(batch: Sequence[Tensor]) -> Iterator[Make]:
 
 
 @contextmanager
-def borrowing(device: torch.device) -> Iterator[tuple[Make, set[torch.UntypedStorage]]]:
+def borrowing(device: torch.device) -> Iterator[tuple[Make, Borrowed]]:
     """A maker of stand-ins on a CPU that may have no memory for copies, and the memory that they borrow."""
-    borrowed: set[torch.UntypedStorage] = set()
+    borrowed: Borrowed = {}
 
     def borrow(tensor: Tensor) -> Tensor:
         if not (is_plain(tensor) and tensor.is_cpu) or tensor.nbytes < _SMALLEST_BORROWED:
@@ -90,7 +91,7 @@ def borrowing(device: torch.device) -> Iterator[tuple[Make, set[torch.UntypedSto
         if storage.nbytes() > 2 * tensor.nbytes or tensor.is_inference():  # As a slice of a dataset is.
             return real_copy(tensor)
         backup.save(tensor)
-        borrowed.add(storage)
+        borrowed[storage] = tensor
         return tensor.data
 
     with Backup(in_memory=0) as backup:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lowmem.errors import ConfigError, LowmemError
+from lowmem.storage.files import remedy_for
 
 PathName = str | os.PathLike[str]
 
@@ -36,7 +37,7 @@ def explaining_failure(path: Path) -> Iterator[None]:
     except OSError as error:
         raise LowmemError(
             f"Cannot save to {path}: {error.strerror or error}. The model and any earlier save are intact. "
-            "Free some space, or save elsewhere."
+            f"{remedy_for(error)}, or save elsewhere."
         ) from error
 
 

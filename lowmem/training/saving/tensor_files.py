@@ -112,8 +112,10 @@ def to_bytes(state: Any) -> bytes:
 def write_state(state: Any, file: IO[bytes]) -> None:
     try:
         torch.save(state, file)
-    except RuntimeError as error:  # This is how torch's writer reports a full disk.
-        raise error.__context__ if isinstance(error.__context__, OSError) else OSError(error) from None
+    except RuntimeError as error:  # torch's writer fails once more as it closes, which hides the cause.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
 
 
 class Contents(NamedTuple):

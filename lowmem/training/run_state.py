@@ -27,7 +27,8 @@ from lowmem.training.plan_cache import PlanCache
 from lowmem.training.saving import disk, folder
 from lowmem.training.saving.format import SavedProcess, SavedRun
 from lowmem.training.saving.optimizer import check_optimizer, load_optimizer, split_optimizer
-from lowmem.training.saving.tensor_files import TensorWriter, as_plain, opened, write_state
+from lowmem.training.saving.packing import as_plain
+from lowmem.training.saving.tensor_files import TensorWriter, opened, write_state
 from lowmem.training.saving.weights import copy_into, prepare_loading, writer_for
 
 _MODULE_FILES = ("weights", "loss")  # There is one for each of `Setup.modules`.

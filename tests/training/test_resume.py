@@ -237,7 +237,7 @@ def flip(path):
 
 
 def make_newer(path):
-    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 2}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 3}))
 
 
 @pytest.mark.parametrize(
@@ -249,7 +249,7 @@ def make_newer(path):
         ("*.json", truncate, "cut short"),
         ("*.json", lambda path: path.write_text('{"format": "other"}'), "not lowmem's"),
         ("*.json", Path.unlink, "not a saved run"),
-        ("*.json", make_newer, "version 2.*Upgrade lowmem"),
+        ("*.json", make_newer, "version 3.*Upgrade lowmem"),
     ],
 )
 def test_a_bad_save_is_refused_and_changes_nothing(name, damage, message, tmp_path):

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import torch
 
-VERSION = 1
+VERSION = 2
 
 
 class ListedFile(TypedDict):

@@ -1,10 +1,9 @@
 """A model's weights as one plain safetensors file."""
 
-import base64
-import io
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,16 +13,18 @@ from torch import Tensor, nn
 
 from lowmem._torch.modules import EXTRA_STATE
 from lowmem._torch.tensors import is_sharded, local
-from lowmem.base.devices import device_of
+from lowmem.base.devices import device_of, is_out_of_memory
+from lowmem.base.findings import warn
 from lowmem.base.tensors import has_shards, is_plain
 from lowmem.distributed import launching
 from lowmem.distributed.processes import ALONE
 from lowmem.errors import ConfigError
 from lowmem.storage.optimizer_state import own_rows
 from lowmem.training.saving import disk, folder
-from lowmem.training.saving.tensor_files import TensorWriter, as_plain, is_storable, opened, to_bytes
+from lowmem.training.saving.packing import as_plain, trusting_classes_of
+from lowmem.training.saving.tensor_files import Contents, TensorWriter, is_storable, opened
 
-_OTHER_ENTRIES = "lowmem.other_entries"
+_FOUR_BIT_SETTINGS = ".quant_state.bitsandbytes__"  # Such an entry holds JSON, so its length varies.
 _WRAPPER_PREFIXES = ("", "module.", "model.")
 
 
@@ -62,34 +63,85 @@ def writer_for(model: nn.Module) -> TensorWriter:
     if any(nn.parameter.is_lazy(value) for value in entries.values()):
         raise ConfigError("The model has lazy modules, which have no weights yet. Call it on a batch first.")
     tensors = {name: value for name, value in entries.items() if is_storable(value)}
-    others = as_plain({name: value for name, value in entries.items() if name not in tensors}, "the model")
-    return TensorWriter(
-        tensors, {_OTHER_ENTRIES: base64.b64encode(to_bytes(others)).decode()} if others else {}
-    )
+    others = {name: value for name, value in entries.items() if name not in tensors}
+    with trusting_classes_of(others):
+        return TensorWriter(tensors, as_plain(others, "the model"))
 
 
 def prepare_loading(model: nn.Module, path: Path, open_files: ExitStack) -> Callable[[], None]:
     """Check that the file suits the model. The function that is returned does the loading."""
-    contents, others = open_files.enter_context(opened(path)), {}
-    if encoded := contents.metadata.get(_OTHER_ENTRIES):
-        others = torch.load(io.BytesIO(base64.b64decode(encoded)), map_location="cpu", weights_only=True)
-    shapes = contents.shapes | {name: getattr(value, "shape", None) for name, value in others.items()}
-    sources = _pair_names(_entries(model), shapes, path)
+    entries = _entries(model)
+    open_files.enter_context(trusting_classes_of(entries))
+    contents = open_files.enter_context(opened(path))
+    sources, own = _pair_names(entries, contents.shapes, path), _own_tensors(model)
+    for name, source in sources.items():
+        is_own, target = id(entries[name]) in own, entries[name]
+        if source in contents.packed or (is_own and not is_storable(target)):
+            value = contents.read(source)  # Whatever cannot be unpacked raises here.
+            if is_own:
+                _try_copying(target, value, f"{path} does not fit this model: {name}")
+    return partial(_load, model, contents, sources)
 
-    def load() -> None:
-        entries, rest = _entries(model), {}
-        own = {id(each) for each in chain(model.parameters(), model.buffers())}
-        for name, source in sources.items():
-            target, value = entries[name], others[source] if source in others else contents.read(source)
-            if id(target) in own and (is_plain(target) or is_sharded(target)):
-                copy_into(target, value)
-            else:
-                rest[name] = value
-            del value
-        if rest:  # A module packs and unpacks these itself, as it does its extra state.
-            model.load_state_dict(rest, strict=False)
 
-    return load
+@torch.no_grad()
+def _try_copying(target: Tensor, value: Tensor, lead: str) -> None:
+    """Only a subclass itself knows which tensors it can take its values from."""
+    if nn.parameter.is_lazy(target) or is_sharded(target):
+        return
+    try:
+        scratch = target.detach().clone()
+    except Exception:  # That it cannot be cloned says nothing about the file.
+        return
+    try:
+        scratch.copy_(value)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise ConfigError(
+            f"{lead} is a {type(target).__name__} that cannot take the values of the file's "
+            f"{type(value).__name__} ({str(error)[:120]}). Nothing was loaded. "
+            "Build and quantize the model as it was when the file was saved."
+        ) from error
+
+
+def _load(model: nn.Module, contents: Contents, sources: dict[str, str]) -> None:
+    entries, again, own, rest = _entries(model), _entries(model), _own_tensors(model), {}
+    for name, source in sources.items():
+        target, value = entries[name], contents.read(source)
+        # A tensor that is not made anew for each state_dict is the module's own, as bitsandbytes' scales are.
+        is_kept = is_plain(target) and target is again[name] and not name.endswith(EXTRA_STATE)
+        if id(target) in own or is_kept:
+            copy_into(target, value)
+        else:
+            rest[name] = value
+        del value
+    for weight, _, _ in [name.partition(_FOUR_BIT_SETTINGS) for name in rest if _FOUR_BIT_SETTINGS in name]:
+        # bitsandbytes saves the scales of a 4-bit weight, and its load_state_dict passes over them.
+        state, names = (
+            entries[weight].quant_state,
+            [each for each in entries if each.startswith(f"{weight}.")],
+        )
+        parts = {each: rest.pop(each, entries[each]) for each in names}
+        vars(state).update(vars(state.from_dict(parts, entries[weight].device)))
+    if rest:  # A module packs and unpacks these itself, as it does its extra state.
+        again.clear()  # The emptied dict still tells each module which version it wrote.
+        again.update(rest)
+        ignored = model.load_state_dict(again, strict=False).unexpected_keys
+        if lost := [name for name in ignored if name in rest and not _is_same(entries[name], rest[name])]:
+            warn(
+                f"The model saves {_some(lost)}, but its load_state_dict passes over that, so it differs "
+                "from the saved model. Set it yourself, or make the module load what it saves."
+            )
+
+
+def _own_tensors(model: nn.Module) -> set[int]:
+    return {id(each) for each in chain(model.parameters(), model.buffers())}
+
+
+def _is_same(ours: Any, theirs: Any) -> bool:
+    if is_plain(ours) and is_plain(theirs):
+        return torch.equal(ours.cpu(), theirs.to(ours.dtype))
+    return isinstance(ours, int | float | str | None) and type(ours) is type(theirs) and ours == theirs
 
 
 @torch.no_grad()
@@ -133,6 +185,7 @@ def _pair_names(entries: dict[str, Any], shapes: dict[str, Any], path: Path) -> 
             for name, source in sources.items()
             if isinstance(entries[name], Tensor)
             and not (nn.parameter.is_lazy(entries[name]) or name.endswith(EXTRA_STATE))
+            and _FOUR_BIT_SETTINGS not in name
             and entries[name].shape != shapes[source]
         ],
     }

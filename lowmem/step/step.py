@@ -128,7 +128,7 @@ class Step:
                     del outcome  # The graph of one that was skipped must not last into the next forward.
         except BaseException:
             if of_batch.micro_batches:  # Part of a batch cannot be taken out of the gradients again.
-                self._discard_window()
+                self._undo_window()
             raise
         self.backward.window.batches += 1
         return of_batch.loss.to(loss.dtype) if len(passes) > 1 and of_batch.micro_batches else loss
@@ -218,8 +218,14 @@ class Step:
 
     def drop_unfinished_update(self) -> None:
         self.confirm()
-        if not self.is_between_updates:
-            self._discard_window()
+        if not self.is_between_updates or self._buffers is not None:
+            self._undo_window()
+
+    def _undo_window(self) -> None:
+        """Its batches may come again, and running statistics must not count them twice."""
+        if self._buffers is not None:
+            self._buffers.restore()
+        self._discard_window()
 
     def take_unfinished(self) -> Unfinished:
         """For `carry_on` under other strategies. The gradients stay on the parameters."""

@@ -60,6 +60,11 @@ class BudgetedRunner:
         self.step.flush()
         self._window.clear()
 
+    def reopen(self) -> None:
+        """Apply the strategies anew, between two updates, to a model that has changed."""
+        self._undo.close()
+        self._open()
+
     def _step_in_budget(self, plans: PlanCache, batch: Any) -> None:
         if not plans.is_ready_for(batch, self._given):
             unfinished = self.step.take_unfinished()

@@ -1,11 +1,7 @@
-"""One call of `fit`: its epochs and updates, validation, callbacks, and a stop on Ctrl-C or SIGTERM."""
+"""One call of `fit`: its epochs and updates, validation and callbacks."""
 
-import os
-import signal
-import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +42,16 @@ class Loop:
         return self._is_done()
 
     def fit(self, feed: Feed) -> None:
+        try:
+            self._fit(feed)
+        except BaseException:
+            feed.rewind()  # The gradients of an unfinished update are gone, so its batches must come again.
+            raise
+
+    def _fit(self, feed: Feed) -> None:
         run, savers = self.run, [each for each in self.run.callbacks if isinstance(each, SaveState)]
+        run.follow_model()
+        run.switch_optimizer(training=True)  # Strategies and plans try its step.
         applied = run.resolve(given := as_strategies(self.trainer.strategies))
         # Bad data and a budget that is too small must show before the weights change for good.
         if applied.changes_weights_for_good and feed.peek() is not END:
@@ -59,6 +64,7 @@ class Loop:
         if self.val_data is None:
             check_monitors(run.callbacks)
         self._notify("on_fit_start")
+        run.follow_model()
         if savers:
             run.users_state()  # State that cannot be saved must show now, and not at the first save.
         feed.epoch = run.epoch
@@ -68,11 +74,13 @@ class Loop:
                 self.epochs, self.max_steps = run.epoch + 1, None
         if not self.warn_if_done():
             self._check_repeatable(feed)
+            run.switch_optimizer(training=True)
             if self.epochs is None and self.max_steps is None:
                 # An epoch that `max_steps` left with no batches to go is closed on the way.
                 self.epochs = run.epoch + (2 if feed.peek() is END else 1)
             self._plan_first_batch(feed)
             self._train(feed)
+        run.switch_optimizer(training=False)
         self._notify("on_fit_end")
 
     def _train(self, feed: Feed) -> None:
@@ -83,6 +91,9 @@ class Loop:
         ):
             while not self._should_stop():
                 self._clock = time.perf_counter()
+                if run.follow_model():
+                    runner.reopen()
+                run.switch_optimizer(training=True)
                 if self._train_to_end_of_epoch(feed, runner, bar):
                     self._end_epoch(feed, bar)
         runner.step.sync.share_buffers(running_averages=True)
@@ -97,6 +108,8 @@ class Loop:
             step_before = run.step
             runner.train_on(feed.peek())
             feed.advance()
+            if runner.step.is_between_updates:
+                feed.mark()
             if is_watched or feed.may_read_the_run or run.step + 1 == self.max_steps:
                 run.confirm()  # Otherwise the next batch is loaded first, while the device works.
             if bar:
@@ -106,6 +119,7 @@ class Loop:
                 return False
         step_before = run.step
         runner.flush()
+        feed.mark()
         self._after_any_update(step_before)
         return True
 
@@ -115,7 +129,10 @@ class Loop:
             self._notify("on_update")
 
     def _end_epoch(self, feed: Feed, bar: ProgressBar | None) -> None:
-        run, scores = self.run, {} if self.val_data is None else self.trainer.evaluate(self.val_data)
+        run = self.run
+        if self.val_data is not None or run.callbacks:
+            run.switch_optimizer(training=False)
+        scores = {} if self.val_data is None else self.trainer.evaluate(self.val_data)
         self._count_time()
         figures = {f"val_{name}": value for name, value in scores.items()}
         run.log.end_epoch({**figures, "seconds": run.epoch_seconds})
@@ -148,12 +165,7 @@ class Loop:
 
     def _should_stop(self) -> bool:
         """All processes must ask at the same points, and they get the same answer."""
-        if self._is_done():
-            return True
-        requests = self.run.processes.exchange((self.run.stop_requested, self.run.interrupted))
-        if any(interrupted for _, interrupted in requests):
-            self.run.interrupted = True
-        return any(requested for requested, _ in requests)
+        return self._is_done() or self.run.stop.share(self.run.processes)
 
     def _check_repeatable(self, feed: Feed) -> None:
         if self.epochs is not None and isinstance(feed.data, Iterator) and self.epochs > self.run.epoch + 1:
@@ -168,43 +180,3 @@ class Loop:
             return
         if not plans.is_ready_for(feed.peek(), given):
             plans.choose(feed.peek())
-
-
-@contextmanager
-def stopping_on_signals(run: RunState) -> Iterator[None]:
-    """A second Ctrl-C acts at once. A handler of the user's own is called when the block has ended."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before: dict[int, Any] = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    before = {number: handler for number, handler in before.items() if handler not in (None, signal.SIG_IGN)}
-    received: list[int] = []
-    owner = os.getpid()
-
-    def handle(number: int, _: Any) -> None:
-        if (
-            os.getpid() != owner
-        ):  # This is a forked child. A loader's worker must outlive Ctrl-C by one update.
-            if number == signal.SIGTERM:
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
-            return
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        if run.processes.is_main and not received:
-            with suppress(OSError):  # The signal may have interrupted a call of print.
-                os.write(2, b"\nlowmem: stopping after this update. Press Ctrl-C again to stop at once.\n")
-        received.append(number)
-        run.stop_requested = run.interrupted = True
-
-    try:
-        for number in before:
-            signal.signal(number, handle)
-        yield
-    finally:
-        for number, handler in before.items():
-            if signal.getsignal(number) is handle:
-                signal.signal(number, handler)
-    for number in dict.fromkeys(received):
-        if callable(before[number]) and before[number] is not signal.default_int_handler:
-            before[number](number, None)

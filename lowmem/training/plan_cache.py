@@ -83,6 +83,10 @@ class PlanCache:
         """Return `added`, or nothing if the plans were made beside other strategies."""
         return list(self.added) if self._signature(given) == self._made_for else []
 
+    def forget(self) -> None:
+        """Drop the plans, which were made for a model with other parameters."""
+        self._made_for, self._evaluated = [], {}
+
     def concerns_the_user(self, finding: Finding) -> bool:
         """What a plan added for the largest batch may well save nothing on a smaller one."""
         return not (isinstance(finding, NoSaving | NotSplit) and finding.strategy in self.added)

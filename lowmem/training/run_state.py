@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from lowmem.step.step import Update
 from lowmem.training.callbacks import Callback, by_saved_name
 from lowmem.training.data.feed import Feed
 from lowmem.training.history import RunLog
+from lowmem.training.optimizer_upkeep import ParameterWatch, evaluation_weights, set_optimizer_mode
 from lowmem.training.plan_cache import PlanCache
 from lowmem.training.saving import disk, folder
 from lowmem.training.saving.format import SavedProcess, SavedRun
@@ -30,6 +31,7 @@ from lowmem.training.saving.optimizer import check_optimizer, load_optimizer, sp
 from lowmem.training.saving.packing import as_plain
 from lowmem.training.saving.tensor_files import TensorWriter, opened, write_state
 from lowmem.training.saving.weights import copy_into, prepare_loading, writer_for
+from lowmem.training.signals import StopRequest
 
 _MODULE_FILES = ("weights", "loss")  # There is one for each of `Setup.modules`.
 
@@ -44,6 +46,7 @@ class RunState:
     device: torch.device
     processes: Processes
     plans: PlanCache | None  # It is None without a budget.
+    parameters: ParameterWatch
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     log: RunLog = field(default_factory=RunLog)
     step: int = 0
@@ -53,8 +56,8 @@ class RunState:
     applied: AppliedStrategies | None = None  # The strategies that are on the model while `fit` trains.
     runner_state: dict[str, Any] | None = None  # Their state, from when they were last taken off.
     to_resume: SavedProcess | None = None  # `load` leaves it for `fit`, which alone is sure to have the data.
-    stop_requested: bool = False
-    interrupted: bool = False
+    stop: StopRequest = field(default_factory=StopRequest)  # Each call of `fit` has a new one.
+    optimizer_is_training: bool = False
 
     def resolve(self, given: list[Strategy], *, alone: bool = False) -> AppliedStrategies:
         """Check the user's strategies together with those that the budget adds. This changes nothing."""
@@ -69,6 +72,19 @@ class RunState:
     def count_update(self, update: Update) -> None:
         self.step += 1
         self.log.add_update(update)
+
+    def follow_model(self) -> bool:
+        """Catch up with parameters that the script has replaced or added. Return whether there are any."""
+        if (has_changed := self.parameters.follow_model()) and self.plans is not None:
+            self.plans.forget()
+        return has_changed
+
+    def switch_optimizer(self, *, training: bool) -> None:
+        set_optimizer_mode(self.setup.optimizer, training=training)
+        self.optimizer_is_training = training
+
+    def evaluation_weights(self) -> AbstractContextManager[None]:
+        return evaluation_weights(self.setup.optimizer, is_training=self.optimizer_is_training)
 
     def feed_for(self, data: Iterable[Any] | None) -> Feed:
         """Return the feed of the training data. The same data carries on from where it was."""
@@ -138,6 +154,7 @@ class RunState:
     def load(self, path: Path, given: list[Strategy]) -> None:
         """Check that the save is whole and fits this run, and only then change anything."""
         setup = self.setup
+        self.follow_model()
         source = self.processes.from_main(folder.latest_whole(path) if self.processes.is_main else None)
         with ExitStack() as open_files:
             with self.processes.together():
@@ -170,14 +187,14 @@ class RunState:
 
     def resume(self, feed: Feed) -> bool:
         """Find the saved position in the data. Return False if no run has just been loaded."""
-        saved, self.to_resume = self.to_resume, None
-        if saved is None:
+        if (saved := self.to_resume) is None:
             return False
         if saved["data"] is None:
             feed.restart()
         else:
             feed.load_state_dict(saved["data"])
         self.random_state().load_state_dict(saved["random"]).restore()
+        self.to_resume = None
         return True
 
     def _check_scheduler(self, saved: str | None) -> None:

@@ -24,10 +24,12 @@ from lowmem.training.callbacks import Callback, callbacks_in_order
 from lowmem.training.data.feed import Feed, check_data, length_of, no_batches
 from lowmem.training.evaluation import Evaluator
 from lowmem.training.history import History
-from lowmem.training.loop import Loop, stopping_on_signals
+from lowmem.training.loop import Loop
+from lowmem.training.optimizer_upkeep import ParameterWatch
 from lowmem.training.plan_cache import PlanCache
 from lowmem.training.run_state import RunState
 from lowmem.training.saving import disk
+from lowmem.training.signals import StopRequest, exit_if_terminated, stopping_on_signals
 
 
 class Trainer:
@@ -93,7 +95,8 @@ class Trainer:
         )
         callbacks, processes = callbacks_in_order(callbacks), launching.join(device)
         plans = None if budget is None else PlanCache(budget, example_batch, setup, device, processes)
-        self._run = RunState(setup, scheduler, callbacks, device, processes, plans)
+        parameters = ParameterWatch(setup, is_default=optimizer is None)
+        self._run = RunState(setup, scheduler, callbacks, device, processes, plans, parameters)
         self._evaluator, self._history = Evaluator(self._run, eval_fn, metrics), History(self._run.log)
         self._train_data, self._val_data, self._progress = train_data, val_data, progress
         self._warnings: set[str] = set()
@@ -137,12 +140,16 @@ class Trainer:
 
     @property
     def interrupted(self) -> bool:
-        """Whether the latest `fit` ended on Ctrl-C or SIGTERM."""
-        return self._run.interrupted
+        """Whether the latest `fit` ended on Ctrl-C or SIGTERM.
+
+        After SIGTERM, any later `fit` in the process raises `SystemExit(143)`, unless this has been read.
+        """
+        self._run.stop.is_noticed = True
+        return bool(self._run.stop.signals)
 
     def stop(self) -> None:
         """End the running `fit` between two updates, in every process. A later `fit` carries on."""
-        self._run.stop_requested = True
+        self._run.stop.is_made = True
 
     def fit(
         self,
@@ -159,12 +166,13 @@ class Trainer:
         require_count("epochs", epochs)
         require_count("max_steps", max_steps)
         run, val_data = self._run, self._val_data if val_data is None else val_data
+        exit_if_terminated(run.processes)
         loop = Loop(self, run, val_data, epochs, max_steps, self._progress)
         if run.to_resume is None and loop.warn_if_done():
             return self.history
         _check_validation(val_data, run)
-        run.stop_requested = run.interrupted = False
-        with self._together(), stopping_on_signals(run):
+        run.stop = StopRequest()
+        with self._together(), stopping_on_signals(run.stop, self.is_main):
             loop.fit(run.feed_for(self._train_data if train_data is None else train_data))
         return self.history
 
@@ -185,7 +193,7 @@ class Trainer:
 
     def save(self, path: disk.PathName) -> None:
         """Save the whole run into the directory `path`, atomically. Every process must make the call."""
-        with self._together():
+        with self._together(), self._run.evaluation_weights():
             self._run.save(disk.as_path("path", path))
 
     def load(self, path: disk.PathName) -> None:
@@ -237,7 +245,7 @@ class Trainer:
     @contextmanager
     def _inference(self, resolved: AppliedStrategies | None = None) -> Iterator[AppliedStrategies]:
         # The tensors of inference_mode would break training if the model cached them.
-        with evaluating(*self._run.setup.modules), torch.no_grad():
+        with self._run.evaluation_weights(), evaluating(*self._run.setup.modules), torch.no_grad():
             if self._run.applied is not None:
                 yield self._run.applied
             else:

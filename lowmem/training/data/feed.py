@@ -68,6 +68,12 @@ class Feed:
         self._batches: Iterator[Any] | None = None
         self._ahead: list[Any] = []
         self._epoch_start: tuple[RandomState, bool] | None = None
+        self._mark: tuple[int, RandomState | None] = 0, None
+        self._has_failed = False
+        # An iterator cannot be opened again, so its batches are kept from the mark on.
+        self._is_iterator = isinstance(data, Iterator)
+        self._since_mark: list[Any] = []
+        self._drawn: list[Any] = []  # These come before any that the data has yet to give.
 
     @property
     def position(self) -> int:
@@ -86,19 +92,49 @@ class Feed:
     def peek(self) -> Any:
         """Return the next batch without using it up, or NO_BATCH if only other processes have one, or END."""
         if not self._ahead:
-            batch = next(self._open() if self._batches is None else self._batches, NO_BATCH)
-            self._ahead.append(batch if self._processes.any(batch is not NO_BATCH) else END)
+            if not self._drawn:
+                self._drawn.append(self._draw())
+            is_over = not self._processes.any(self._drawn[0] is not NO_BATCH)
+            batch = self._drawn.pop(0)
+            self._ahead.append(END if is_over else batch)
         if self._ahead[0] is END and self._used == 0:
             self.restart()
             raise no_batches(self._name)
         return self._ahead[0]
 
     def advance(self) -> None:
+        if self._is_iterator and self.epoch is not None:
+            self._since_mark += self._ahead
         self._ahead.clear()
         self._used += self._processes.count
 
+    def mark(self) -> None:
+        """Note that every batch used so far is part of a finished update."""
+        self._mark = self._used, RandomState((), self._generators) if self._generators else None
+        self._since_mark.clear()
+
+    def rewind(self) -> None:
+        """Go back to the mark, after an error. Data that must be opened again is left until it is needed."""
+        (used, generators), is_at_end = self._mark, bool(self._ahead) and self._ahead[0] is END
+        # One of several processes cannot know how far the others came, and all must open the data together.
+        if used == self._used and (is_at_end or not (self._has_failed or self._processes.count > 1)):
+            return
+        if self._is_iterator:
+            self._drawn[:0] = [*self._since_mark, *([] if is_at_end else self._ahead)]
+        elif used:
+            self._batches, self._drawn = None, []
+            if generators is not None:
+                generators.restore()
+        else:
+            if self._epoch_start is not None:
+                self._epoch_start[0].restore()
+                self._sharder.set_live_workers(self._epoch_start[1])
+            self.restart()
+        self._used, self._ahead, self._since_mark = used, [], []
+
     def restart(self) -> None:
         self._batches, self._ahead, self._used, self._epoch_start = None, [], 0, None
+        self._mark, self._since_mark, self._drawn = (0, None), [], []
 
     def state_dict(self) -> SavedPosition:
         start, had_workers = self._epoch_start or (None, self._sharder.has_live_workers)
@@ -115,9 +151,10 @@ class Feed:
 
     def load_state_dict(self, state: SavedPosition) -> None:
         """Shuffle as that epoch did and pass over what it used. This draws from the global generators."""
-        if isinstance(self.data, Iterator) and self._batches is not None:  # It cannot be opened again.
+        if self._is_iterator and self._batches is not None:
             while self._used < state["used"] and self.peek() is not END:
                 self.advance()
+                self.mark()
             return
         self.restart()
         self._sharder.set_live_workers(state["live_workers"])
@@ -128,6 +165,7 @@ class Feed:
             self._random_state().load_state_dict(state["epoch_start"]).restore()
             self._open()
         RandomState((), self._generators).load_state_dict(state["generators"]).restore()
+        self.mark()
 
     def _in_own_batches(self, used: int, saved_total: int | None, divided: bool) -> int:
         """Return the position at the same share of the epoch, which another batch size would shift."""
@@ -143,6 +181,27 @@ class Feed:
 
     def _random_state(self) -> RandomState:
         return RandomState((), [*global_generators(), *self._generators])
+
+    def _draw(self) -> Any:
+        had_failed, self._has_failed = self._has_failed, True
+        batch = next(self._reopen() if self._batches is None else self._batches, NO_BATCH)
+        if had_failed and self._is_iterator:
+            cause = f"{self._name} is an iterator that raised an error, and it cannot be read again"
+            if batch is NO_BATCH:
+                raise ConfigError(f"{cause}. Pass a new one, or a DataLoader or list, which can.")
+            warn(f"{cause}, so the batch that failed may be left out. Pass a DataLoader or a list.")
+        self._has_failed = False
+        return batch
+
+    def _reopen(self) -> Iterator[Any]:
+        """Open the epoch, in the same order as before if an error has closed it."""
+        if self._epoch_start is None:
+            return self._open()
+        start, had_workers = self._epoch_start
+        with self._random_state().rewound():
+            self._sharder.set_live_workers(had_workers)
+            start.restore()
+            return self._open()
 
     def _open(self) -> Iterator[Any]:
         for part in parts_of(self.data) if self.epoch is not None else ():

@@ -153,8 +153,9 @@ class Predictor:
 
     def _extrapolated(self, choice: Choice) -> MemoryCurve:
         wanted = choice.piece or self._space.samples
-        # Tiles need a few samples to show what they save.
-        small = min(max(self._smallest, 2 * (choice.recompute == "tiles")), wanted)
+        # Checkpoints and tiles need a few samples to show what they save.
+        telling = max(2, wanted // 16) if choice.recompute else wanted // 64
+        small = min(max(self._smallest, telling), wanted)
         sizes = [small, 2 * small] if wanted >= 8 * small else [small]
         count = 2 if choice.piece else 1
         with all_eager():  # Each size would be compiled anew, and leave the model with dynamic shapes.

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -29,6 +29,7 @@ from lowmem.training.optimizer_upkeep import ParameterWatch
 from lowmem.training.plan_cache import PlanCache
 from lowmem.training.run_state import RunState
 from lowmem.training.saving import disk
+from lowmem.training.saving.locking import locked
 from lowmem.training.signals import StopRequest, exit_if_terminated, stopping_on_signals
 
 
@@ -205,8 +206,9 @@ class Trainer:
             raise ConfigError(
                 "A run cannot be loaded in the middle of fit. Load it before, or use load_weights."
             )
-        with self._together():
-            self._run.load(disk.as_path("path", path), as_strategies(self.strategies))
+        source = disk.as_path("path", path)
+        with self._together(), locked(source) if self.is_main else nullcontext():
+            self._run.load(source, as_strategies(self.strategies))
 
     def predict(
         self, data: Iterable[Any], *, forward_fn: Callable[[Any, Any], Any] | None = None

@@ -35,9 +35,7 @@ class Wrapped(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         result = func(*tree_map_only(cls, lambda each: each.inner, args), **(kwargs or {}))
-        return (
-            cls(result) if func in (torch.ops.aten.detach.default, torch.ops.aten.clone.default) else result
-        )
+        return cls(result) if func.__name__ in ("detach.default", "clone.default") else result
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 

@@ -1,7 +1,7 @@
 """A saved run's folder, and a directory of such folders with names like `000007-step-1400`.
 
 Each save into a folder writes its files under new names, and then replaces the manifest that lists them. So
-the earlier save is whole until that moment.
+the earlier save is whole until that moment. Runs that share a folder take turns.
 """
 
 import json
@@ -15,6 +15,7 @@ from lowmem.base.findings import warn
 from lowmem.errors import ConfigError, DamagedFile
 from lowmem.training.saving import disk
 from lowmem.training.saving.format import VERSION, ListedFile, Manifest
+from lowmem.training.saving.locking import locked
 
 _MANIFEST = "lowmem-run.json"
 _OWN_FILE = re.compile(r"(?:weights|loss|optimizer|state)\.lowmem-(\d+)\.(?:safetensors|pt)")
@@ -25,23 +26,24 @@ def write(
     folder: Path, writers: Mapping[str, Callable[[IO[bytes]], None]], run: str, step: int, epoch: int
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    _remove_unlisted(folder)
-    number = 1 + max((int(match[1]) for match in _own_files(folder)), default=0)
-    files = {}
-    try:
-        for part, fill in writers.items():
-            path = folder / f"{part}.lowmem-{number}.{'pt' if part == 'state' else 'safetensors'}"
-            with disk.synced(path) as file:
-                fill(file)
-            files[part] = ListedFile(name=path.name, bytes=path.stat().st_size, crc32=disk.checksum(path))
-        disk.sync_folder(folder)
-        manifest = Manifest(
-            format="lowmem-run", version=VERSION, run=run, step=step, epoch=epoch, files=files
-        )
-        with disk.replacing(folder / _MANIFEST) as file:
-            file.write(json.dumps(manifest, indent=1).encode() + b"\n")
-    finally:
+    with locked(folder):
         _remove_unlisted(folder)
+        number = 1 + max((int(match[1]) for match in _own_files(folder)), default=0)
+        files = {}
+        try:
+            for part, fill in writers.items():
+                path = folder / f"{part}.lowmem-{number}.{'pt' if part == 'state' else 'safetensors'}"
+                with disk.synced(path) as file:
+                    fill(file)
+                files[part] = ListedFile(name=path.name, bytes=path.stat().st_size, crc32=disk.checksum(path))
+            disk.sync_folder(folder)
+            manifest = Manifest(
+                format="lowmem-run", version=VERSION, run=run, step=step, epoch=epoch, files=files
+            )
+            with disk.replacing(folder / _MANIFEST) as file:
+                file.write(json.dumps(manifest, indent=1).encode() + b"\n")
+        finally:
+            _remove_unlisted(folder)
 
 
 def checked_files(folder: Path, only: str | None = None) -> dict[str, Path]:
@@ -84,6 +86,8 @@ def next_save(directory: Path, step: int, keep: int | None) -> Iterator[Path]:
     """Yield a folder to save into, which gets its number only once it is whole."""
     unfinished = directory / ".lowmem-unfinished"
     with disk.explaining_failure(directory):
+        directory.mkdir(parents=True, exist_ok=True)
+    with disk.explaining_failure(directory), locked(directory):
         _remove(unfinished)
         try:
             yield unfinished
@@ -92,11 +96,18 @@ def next_save(directory: Path, step: int, keep: int | None) -> Iterator[Path]:
         finally:
             _remove(unfinished)
         disk.sync_folder(directory)
-        own = [save for save in saves_in(directory) if _run_of(save) == _run_of(newest)]
+        runs = {save: _run_of(save) for save in saves_in(directory)}
+        own = [save for save, run in runs.items() if run == runs[newest]]
+        is_shared = len(own) > 1 and list(runs.values())[-2] not in (None, runs[newest])
         for save in own[:-keep] if keep else ():
             if all(each.name == _MANIFEST or _OWN_FILE.fullmatch(each.name) for each in save.iterdir()):
                 save = save.rename(unfinished)  # A kill must not leave half a save under its number.
             _remove(save)
+    if is_shared:
+        warn(
+            f"This run shares {directory} with another. Each keeps its own saves, but resuming from that "
+            "directory takes the latest save of either. Give each run its own directory."
+        )
 
 
 def _read_manifest(folder: Path) -> Manifest | None:

@@ -160,11 +160,8 @@ def _with_packed(
 
 def _from_oversized(path: Path, header_size: int) -> Contents:
     """Read a file of format version 1 whose header safetensors refuses."""
-    dtypes, start, size = (
-        {name: dtype for dtype, name in _DTYPES.items()},
-        8 + header_size,
-        path.stat().st_size,
-    )
+    dtypes = {name: dtype for dtype, name in _DTYPES.items()}
+    start, size = 8 + header_size, path.stat().st_size
     if start > size:
         raise _damaged(path, "it ends inside its header")
     try:

@@ -21,6 +21,7 @@ from lowmem.distributed.processes import ALONE
 from lowmem.errors import ConfigError
 from lowmem.storage.optimizer_state import own_rows
 from lowmem.training.saving import disk, folder
+from lowmem.training.saving.locking import locked
 from lowmem.training.saving.packing import as_plain, trusting_classes_of
 from lowmem.training.saving.tensor_files import Contents, TensorWriter, is_storable, opened
 
@@ -52,10 +53,13 @@ def load_weights(model: nn.Module, path: disk.PathName) -> None:
     before anything changes.
     """
     source = disk.as_path("path", path)
-    if source.is_dir():
-        source = folder.checked_files(folder.latest_whole(source), only="weights")["weights"]
     with ExitStack() as open_files:
-        prepare_loading(model, source, open_files)()
+        with ExitStack() as until_open:
+            if source.is_dir():
+                until_open.enter_context(locked(source))
+                source = folder.checked_files(folder.latest_whole(source), only="weights")["weights"]
+            load = prepare_loading(model, source, open_files)
+        load()
 
 
 def writer_for(model: nn.Module) -> TensorWriter:
@@ -117,11 +121,8 @@ def _load(model: nn.Module, contents: Contents, sources: dict[str, str]) -> None
         del value
     for weight, _, _ in [name.partition(_FOUR_BIT_SETTINGS) for name in rest if _FOUR_BIT_SETTINGS in name]:
         # bitsandbytes saves the scales of a 4-bit weight, and its load_state_dict passes over them.
-        state, names = (
-            entries[weight].quant_state,
-            [each for each in entries if each.startswith(f"{weight}.")],
-        )
-        parts = {each: rest.pop(each, entries[each]) for each in names}
+        parts = {name: rest.pop(name, entries[name]) for name in entries if name.startswith(f"{weight}.")}
+        state = entries[weight].quant_state
         vars(state).update(vars(state.from_dict(parts, entries[weight].device)))
     if rest:  # A module packs and unpacks these itself, as it does its extra state.
         again.clear()  # The emptied dict still tells each module which version it wrote.

@@ -1,27 +1,22 @@
 """Autocast and Half: train in 16 bits."""
 
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lowmem._torch.cpu import cpu_emulates_bf16
-from lowmem._torch.modules import Convolution
 from lowmem._torch.tensors import is_sharded
 from lowmem.base.devices import fast_low_precision
 from lowmem.base.gradients import HALF_DTYPES
-from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.chunked_update.row_linear import LARGEST_EMULATED, large_layers
 from lowmem.chunked_update.update import update_part
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
 from lowmem.errors import ConfigError, explains_positions
 from lowmem.model.compiling import has_compiled_parts
-from lowmem.model.patching import Wrapper
 from lowmem.storage.rounding import StochasticRounder
+from lowmem.strategies.precision_inputs import InputCasts
 from lowmem.strategies.savings_check import SavingsCheck
 
 _AUTOCAST_SCALE = 2.0**16  # GradScaler's default.
@@ -78,9 +73,6 @@ def _require_half_dtype(dtype: object) -> None:
 
 # Below GradScaler's default, since here the weight gradients must fit in fp16 too.
 _HALF_SCALE = 2.0**10
-_TARGET_NAMES = ("label", "labels", "target", "targets", "y")
-_CAST_BY_AUTOCAST = (nn.Linear, Convolution, nn.Embedding)
-_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 @explains_positions
@@ -89,7 +81,8 @@ class Half(Strategy):
     """Keeps weights, gradients, optimizer state and activations in 16 bits, with no fp32 copy. Lossy.
 
     Each update is computed in fp32, in row chunks, and rounded back stochastically. Buffers, and the
-    weights of layers that keep running statistics, stay as they are. The cast is not undone on exit.
+    weights of layers that keep running statistics, stay as they are. So do inputs with the shape of time
+    steps or coordinates. The cast is not undone on exit.
 
     Args:
         dtype: torch.float16, which brings a GradScaler, or torch.bfloat16.
@@ -112,7 +105,7 @@ class Half(Strategy):
             cast_weights=partial(self._cast_weights, list(params.values())),
             # This reconciles the fp32 tensors that a model makes for itself, such as rotary embeddings.
             autocast=self.dtype,
-            wrap=self._input_casts(model, set(params.values())),
+            wrap=InputCasts(self.dtype).wrappers(model, set(params.values())),
             loss_scale=_HALF_SCALE if self.dtype == torch.float16 else None,
             update=update,
             state=rounder,
@@ -141,36 +134,6 @@ class Half(Strategy):
             param.data = param.data.to(self.dtype)
             if gradient is not None:
                 param.grad = gradient.to(self.dtype)
-
-    def _input_casts(self, model: nn.Module, params: set[nn.Parameter]) -> dict[nn.Module, Wrapper]:
-        """Autocast leaves some layers with mismatched dtypes, and runs norms in fp32 on a GPU."""
-        layers: dict[nn.Module, Wrapper] = {
-            module: self._call_norm if type(module) in _NORMS else partial(self._call_cast, ())
-            for module in model.modules()
-            if not isinstance(module, _CAST_BY_AUTOCAST)
-            and next(module.children(), None) is None
-            and not params.isdisjoint(module.parameters())
-        }
-        # Targets that pass through the model on their way to its loss keep their precision.
-        names = inspect.signature(model.forward).parameters
-        positions = [index for index, name in enumerate(names) if index and name in _TARGET_NAMES]
-        return {**layers, model: partial(self._call_cast, (*_TARGET_NAMES, *positions))}
-
-    def _call_cast(self, skipped: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Cast the arguments, apart from those whose name or position is in `skipped`."""
-
-        def cast(key: int | str, value: Any) -> Any:
-            return value if key in skipped else map_tensors(self._cast, value)
-
-        cast_args = [cast(index, value) for index, value in enumerate(args)]
-        return call(*cast_args, **{name: cast(name, value) for name, value in kwargs.items()})
-
-    def _call_norm(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(next(tensors_in((args, kwargs))).device.type, self.dtype, enabled=False):
-            return self._call_cast((), call, *args, **kwargs)
-
-    def _cast(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
 
     def _row_layers(self, context: Context) -> list[nn.Linear]:
         """Where bf16 is emulated, row chunks of a large weight's gradient need less scratch memory."""

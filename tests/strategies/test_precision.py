@@ -112,6 +112,7 @@ def test_scaling_rescues_gradients_below_fp16s_range(strategy):
 @scaled
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("poison", [math.nan, 1e30])
+@pytest.mark.filterwarnings("ignore:Half rounds")
 def test_a_skipped_step_leaves_no_trace(strategy, fused, poison):
     model, good, hooks_run = nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4)), labelled(), []
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)

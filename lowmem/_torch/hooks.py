@@ -30,5 +30,6 @@ def has_gradient_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
-def has_users_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return not all(map(is_observer, optimizer._optimizer_step_pre_hooks.values()))
+def has_users_step_hooks(optimizer: torch.optim.Optimizer, *, only_before: bool = False) -> bool:
+    tables = OPTIMIZER_HOOKS[:1] if only_before else OPTIMIZER_HOOKS
+    return not all(is_observer(hook) for name in tables for hook in getattr(optimizer, name, {}).values())

@@ -7,14 +7,21 @@ from torch import optim
 
 from lowmem._torch.hooks import OPTIMIZER_HOOKS
 
+_OPTIMIZER_FILE = optim.Optimizer.profile_hook_step.__code__.co_filename
+
+
+def unhooked(step: Any) -> Any:
+    """A class's `step` without the wrapper in which torch runs the hooks."""
+    is_torchs = getattr(getattr(step, "__code__", None), "co_filename", "") == _OPTIMIZER_FILE
+    return unhooked(step.__wrapped__) if is_torchs and getattr(step, "hooked", False) else step
+
 
 def bare_step(optimizer: optim.Optimizer) -> None:
     """A step without the hooks and scheduler bookkeeping that belong once to each update."""
-    step: Any = type(optimizer).step
     hooks = {name: vars(optimizer)[name] for name in OPTIMIZER_HOOKS if name in vars(optimizer)}
     vars(optimizer).update({name: {} for name in hooks})  # A subclass's super().step() would run them.
     try:
-        (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+        unhooked(type(optimizer).step)(optimizer)
     finally:
         vars(optimizer).update(hooks)
 

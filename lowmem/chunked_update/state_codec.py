@@ -1,16 +1,18 @@
 """Keeps each parameter's optimizer state in its stored form, and converts it one row chunk at a time."""
 
 import math
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowmem._torch.modes import is_fake
-from lowmem._torch.tensors import is_sharded, local
+from lowmem._torch.tensors import holders_of, is_sharded, local
 from lowmem.base.gradients import HALF_DTYPES
 from lowmem.base.tensors import is_plain
-from lowmem.chunked_update.optimizer_traits import moments, packs_own_state
+from lowmem.chunked_update.known_optimizers import known_class, packs_own_state
+from lowmem.chunked_update.optimizer_traits import USUAL_MOMENTS, moments
 from lowmem.storage import eight_bit
 from lowmem.storage.optimizer_state import is_per_element
 from lowmem.storage.rounding import StochasticRounder
@@ -44,7 +46,10 @@ class StateCodec:
     """A converter between the stored form of optimizer state and the form that the optimizer works on.
 
     A moment is an entry of state with its parameter's shape. It may be stored in bf16 or 8 bits, and in a
-    store. The arguments are those of `ChunkedUpdate`.
+    store. The arguments are those of `ChunkedUpdate`, for one optimizer of a list.
+
+    Attributes:
+        widened: The 16-bit parameters that hold fp32 values for the moment.
     """
 
     def __init__(
@@ -56,30 +61,43 @@ class StateCodec:
     ) -> None:
         self._optimizer, self._store = optimizer, store
         self._half_rounder, self._quantizer = half_rounder, quantizer
+        self._is_known = known_class(optimizer) is not None
         self._moments = (moments(optimizer) or {}) if quantizer or store else {}
+        self.widened: set[Tensor] = set()
         # The moments that are stored in 8 bits, and whether each can be negative.
-        rounded = self._moments if quantizer else {}
+        rounded = (self._moments if self._is_known else USUAL_MOMENTS) if quantizer else {}
         self.signs = {name: moment.signed for name, moment in rounded.items() if moment.roundable}
 
     def widens(self, param: Tensor) -> bool:
-        return self._half_rounder is not None and param.dtype in HALF_DTYPES
+        return self._half_rounder is not None and (param.dtype in HALF_DTYPES or param in self.widened)
+
+    def has_packed_nothing(self) -> bool:
+        """Whether some parameter is large enough, and yet no state is offloaded or in 8 bits."""
+        states = self._optimizer.state.items()
+        large = [each for key, each in states if isinstance(key, Tensor) and key.numel() >= _SMALLEST_PACKED]
+        entries = (entry for each in large if isinstance(each, dict) for entry in each.items())
+        return bool(large) and not any(eight_bit.is_scales(k) or is_offloaded(v) for k, v in entries)
 
     def offloaded_bytes(self, param: Tensor) -> int:
         unpacked = param.element_size() if self._half_rounder is None else _STATE_DTYPE.itemsize
         each = [1 + 4 / eight_bit.BLOCK if name in self.signs else unpacked for name in self._moments]
         if not self._moments and packs_own_state(self._optimizer):
             each = [1, 1]  # These are Adam's two moments in 8 bits.
+        elif not self._is_known and "betas" in self._optimizer.defaults:
+            each = [1 if self.signs else unpacked] * 2
         return sum(int(param.numel() * size) for size in each) if param.numel() >= _SMALLEST_PACKED else 0
 
     def settle(self, param: Tensor) -> None:
         """Bring the parameter's moments into the stored form, from whatever form they are in."""
         state = self._optimizer.state.get(param, {})
-        for key in [key for key in state if _is_moment(key, state[key], param)]:
+        for key in _moment_keys(state, param):
             name, offloaded = eight_bit.plain_name(key), is_offloaded(state[key])
             signed = eight_bit.signedness(state, name)
             dtype = state[key].dtype if signed is None else torch.promote_types(param.dtype, torch.float32)
             has_form = (state[key].dtype, signed, offloaded) == self._form(name, param, dtype)
             if has_form and (offloaded or state[key].device == param.device):
+                continue
+            if not (self._is_known or offloaded or signed is not None or _is_sole_holder(state, key)):
                 continue
             entries = self._allocate(name, param, dtype)
             for rows in cut_rows(param, _SETTLED_AT_ONCE, aligned=True):
@@ -87,6 +105,41 @@ class StateCodec:
             for each in eight_bit.keys_of(state, name):
                 del state[each]
             state.update(entries)
+
+    @torch.no_grad()
+    def unpack(self, param: Tensor, state: _State) -> dict[str, Tensor]:
+        """Give the optimizer the parameter's moments in working form. Returns the entries they replace."""
+        replaced: dict[str, Tensor] = {}
+        for key in _moment_keys(state, param):
+            name = eight_bit.plain_name(key)
+            if (value := self._decode(state, name, param, None)) is not state[key]:
+                replaced |= {each: state.pop(each) for each in eight_bit.keys_of(state, name)}
+                state[name] = value
+        return replaced
+
+    @torch.no_grad()
+    def pack(self, param: Tensor, state: _State, replaced: dict[str, Tensor]) -> bool:
+        """Undo `unpack` for each moment that only the state refers to, and say whether that was all."""
+        is_done = True
+        for name in _moment_keys(state, param):
+            if name != eight_bit.plain_name(name) or is_offloaded(state[name]):
+                continue
+            dtype, signed, offloaded = self._form(name, param, state[name].dtype)
+            if dtype == state[name].dtype and not offloaded:
+                continue
+            if not _is_sole_holder(state, name):
+                is_done = False
+                continue
+            keys = eight_bit.keys_for(name, signed)
+            entries = {key: replaced.pop(key) for key in keys if key in replaced}
+            if keys[0] not in entries or entries[keys[0]].dtype != dtype:
+                entries = self._allocate(name, param, state[name].dtype)
+            value = state[name]
+            for rows in cut_rows(param, _SETTLED_AT_ONCE, aligned=True):
+                self._encode(entries, name, param, rows, rows_of(value, rows))
+            del state[name]
+            state.update(entries)
+        return is_done
 
     def read(self, param: Tensor, rows: Rows) -> _State:
         """The state of these rows, for the optimizer. Each moment is (rows, *param.shape[1:])."""
@@ -136,7 +189,7 @@ class StateCodec:
         signed = self.signs.get(name) if is_large and dtype.is_floating_point else None
         if signed is not None:
             dtype = torch.int8 if signed else torch.uint8
-        elif self.widens(param) and dtype.is_floating_point:
+        elif self.widens(param) and dtype.is_floating_point and (self._is_known or name in USUAL_MOMENTS):
             dtype = _STATE_DTYPE
         return dtype, signed, is_large and self._store is not None
 
@@ -186,6 +239,19 @@ def _is_moment(key: str, value: Any, param: Tensor) -> bool:
     """False also for a tensor that packs its values itself, as torchao's state does."""
     readable = is_plain(value) or is_sharded(value) or is_fake(value)
     return readable and is_per_element(value, param) and not eight_bit.is_scales(key)
+
+
+def _moment_keys(state: Any, param: Tensor) -> list[str]:
+    entries = state.items() if isinstance(state, dict) else ()
+    return [key for key, value in entries if _is_moment(key, value, param)]
+
+
+def _is_sole_holder(state: _State, key: str) -> bool:
+    """Whether nothing else could write to this tensor, such as a buffer of which it is a view."""
+    if sys.getrefcount(state[key]) > 2 or state[key].requires_grad:  # Those two are the state and this call.
+        return False
+    state[key] = state[key].detach()  # This frees a base that only the view kept.
+    return holders_of(state[key].untyped_storage()) == 1
 
 
 def _blocks_of(param: Tensor, rows: Rows) -> slice:

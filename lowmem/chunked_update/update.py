@@ -1,14 +1,15 @@
 """Steps the user's own optimizer on one row chunk of the parameters at a time.
 
 The optimizer is shown stand-ins for those rows and their state: on the device, unpacked, and in fp32 where
-the parameters are 16-bit. The results are stored back, so no such copy outlives its row chunk.
+the parameters are 16-bit. The results are stored back, so no such copy outlives its row chunk. An
+optimizer that is not known to allow this takes one whole step instead.
 """
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -16,17 +17,18 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lowmem._torch.hooks import has_users_step_pre_hooks
+from lowmem._torch.hooks import has_users_step_hooks
 from lowmem._torch.modes import has_values, is_fake
 from lowmem._torch.optimizers import bare_step, has_replaced_step, run_as_step
 from lowmem._torch.tensors import local
 from lowmem.base.devices import synchronize
-from lowmem.base.findings import warn
+from lowmem.base.findings import WarnOnce
 from lowmem.base.gradients import multiply, parameters_of
 from lowmem.base.nested import tensors_in
-from lowmem.chunked_update import optimizer_traits
-from lowmem.chunked_update.optimizer_traits import Granularity
+from lowmem.base.optimizers import members_of
+from lowmem.chunked_update.known_optimizers import Granularity, granularity
 from lowmem.chunked_update.state_codec import Rows, StateCodec, cut_rows, rows_of
+from lowmem.chunked_update.whole_step import PagedState, in_fp32
 from lowmem.distributed.processes import Processes
 from lowmem.errors import HALF_UPDATED, ConflictError, LowmemError
 from lowmem.storage.rounding import StochasticRounder
@@ -69,6 +71,7 @@ class ChunkedUpdate:
     store: Store | None = None
     in_backward: Callable[["ChunkedUpdate", Tensor | None, Processes], PendingBackward] | None = None
     observer: GradientUser | None = None
+    warn: WarnOnce = field(default_factory=WarnOnce)
 
     def joined(self, other: object) -> "ChunkedUpdate | None":
         """One that does the work of both, or None if they exclude each other."""
@@ -81,59 +84,60 @@ class ChunkedUpdate:
         """Raise if the store has no room for the state, before anything has changed."""
         params = parameters_of(self.optimizer)
         if self.store is not None and all(map(has_values, params)):
-            trained = [param for param in params if param.requires_grad and not is_lazy(param)]
-            self.store.arena.expected_bytes = total = sum(map(self.codec.offloaded_bytes, trained))
+            self.store.arena.expected_bytes = total = sum(
+                codec.offloaded_bytes(param)
+                for optimizer, codec in self.codecs.items()
+                for param in parameters_of(optimizer)
+                if param.requires_grad and not is_lazy(param)
+            )
             held = filter(is_offloaded, tensors_in(list(self.optimizer.state.values())))
             self.store.arena.require_room(total - sum(each.nbytes for each in held))
 
     def __call__(self, factor: float | Tensor) -> None:
-        if has_users_step_pre_hooks(self.optimizer):
+        has_hooks = any(map(has_users_step_hooks, members_of(self.optimizer)))
+        if has_hooks:
             # The user's hooks must see true gradients, although the smallest then underflow in fp16.
             multiply(parameters_of(self.optimizer), factor)
             factor = 1.0
-        ChunkedOptimizerStep(self, factor).run()
+        ChunkedOptimizerStep(self, factor, keeps_gradients=has_hooks).run()
 
     @property
     def rounders(self) -> list[StochasticRounder]:
         return [each for each in (self.half_rounder, self.quantizer) if each is not None]
 
     @cached_property
-    def codec(self) -> StateCodec:
-        return StateCodec(self.optimizer, self.half_rounder, self.quantizer, self.store)
+    def codecs(self) -> dict[Optimizer, StateCodec]:
+        shares = self.half_rounder, self.quantizer, self.store
+        return {each: StateCodec(each, *shares) for each in members_of(self.optimizer)}
 
-    @cached_property
-    def granularity(self) -> Granularity:
-        found = optimizer_traits.granularity(self.optimizer)
-        if found is Granularity.WHOLE:
-            warn(
-                f"{type(self.optimizer).__name__} must see all weights in one step, so each update holds "
-                "fp32 copies of all weights, gradients and state, and Half saves only activations. "
-                "Use an optimizer that treats each tensor alone, such as AdamW, or use Autocast()."
-            )
-        return found
+    def settle(self, param: Tensor) -> None:
+        for codec in self.codecs.values():  # Only one has state for it.
+            codec.settle(param)
 
 
 def update_part(strategy: object, optimizer: Any, device: torch.device, **share: Any) -> ChunkedUpdate:
-    """A strategy's share of the update. It refuses an optimizer that cannot be stepped in row chunks."""
-    update, name = ChunkedUpdate(optimizer, device, **share), type(optimizer).__name__
-    if optimizer is None:  # Nothing calls the part then, but it still tells a loop that it needs Runner.step.
-        return update
-    if update.half_rounder is None and optimizer_traits.granularity(optimizer) is Granularity.WHOLE:
-        raise ConflictError(
-            f"{strategy!r} steps a few weights at a time, but {name} must see them all in one step. "
-            "Use an optimizer that treats each tensor alone, such as AdamW."
-        )
-    if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
-        raise ConflictError(
-            f"{strategy!r} cannot update through {name}, which wraps another optimizer and hides its "
-            "weights. Pass the inner optimizer, or remove the strategy."
-        )
-    if has_replaced_step(optimizer):
-        raise ConflictError(
-            f"{strategy!r} steps the optimizer in row chunks, and would go past the `step` that was set on "
-            "this instance. Move that code into optimizer.register_step_post_hook, or remove the strategy."
-        )
-    return update
+    """A strategy's share of the update. It refuses an optimizer whose step or state is out of its reach.
+
+    Without an optimizer nothing calls the part, but it still tells a loop that it needs Runner.step.
+    """
+    for member in members_of(optimizer):
+        attributes = vars(member)
+        if "state" not in attributes or any(isinstance(each, Optimizer) for each in attributes.values()):
+            raise ConflictError(
+                f"{strategy!r} cannot update through {type(member).__name__}, which wraps another optimizer "
+                "and hides its weights. Pass the inner optimizer, or remove the strategy."
+            )
+        if has_replaced_step(member):
+            raise ConflictError(
+                f"{strategy!r} steps the optimizer in row chunks, and would go past the `step` that was set "
+                "on this instance. Move that code into optimizer.register_step_post_hook, or remove the "
+                "strategy."
+            )
+    return ChunkedUpdate(optimizer, device, **share)
+
+
+def stepped_whole(optimizer: Optimizer | None) -> list[Optimizer]:
+    return [each for each in members_of(optimizer) if granularity(each) is Granularity.WHOLE]
 
 
 def chunk_limit(optimizer: Optimizer, device: torch.device) -> int:
@@ -153,11 +157,14 @@ class _RowChunk(NamedTuple):
 class ChunkedOptimizerStep:
     """One update, which is fed one row chunk at a time. Small ones share a step, as each has a fixed cost."""
 
-    def __init__(self, update: ChunkedUpdate, factor: float | Tensor) -> None:
-        self._update, self._optimizer, self._codec = update, update.optimizer, update.codec
-        self._granularity, self._factor = update.granularity, factor
+    def __init__(self, update: ChunkedUpdate, factor: float | Tensor, keeps_gradients: bool = False) -> None:
+        self._update, self._factor, self._keeps_gradients = update, factor, keeps_gradients
+        self._granularity = {optimizer: granularity(optimizer) for optimizer in update.codecs}
         self._limit = chunk_limit(update.optimizer, update.device)
-        self._groups = {param: group for group in self._optimizer.param_groups for param in group["params"]}
+        self._owners = {param: each for each in update.codecs for param in parameters_of(each)}
+        self._groups = {param: group for group in update.optimizer.param_groups for param in group["params"]}
+        # Each optimizer's groups as they were before its first row chunk, since some count steps there.
+        self._settings: dict[Optimizer, list[dict[str, Any]]] = {}
         # Every row chunk must start from the old counters, so new state is gathered here until the last.
         self._new_state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
         self._waiting: list[_RowChunk] = []
@@ -168,7 +175,11 @@ class ChunkedOptimizerStep:
         """Call `backward`, which may `add` row chunks, and then step whatever still has a gradient."""
         try:
             backward()
-            run_as_step(self._optimizer, self._step_the_rest)
+            for optimizer, found in self._granularity.items():
+                if found is Granularity.WHOLE:
+                    self._step_whole(optimizer)
+                else:
+                    run_as_step(optimizer, partial(self._step_the_rest, optimizer))
         except BaseException as error:
             # Once a parameter has changed, an error must not look like one that a retry could cure.
             if self._has_begun and isinstance(error, Exception):
@@ -180,29 +191,78 @@ class ChunkedOptimizerStep:
             rounder.finish_round()
 
     def cut(self, param: Tensor) -> list[Rows]:
-        if self._granularity is not Granularity.ROWS:
+        if self._granularity[self._owners[param]] is not Granularity.ROWS:
             return [None]
-        cuts = cut_rows(param, self._limit, aligned=bool(self._codec.signs))
+        cuts = cut_rows(param, self._limit, aligned=bool(self._codec(param).signs))
         # In a dry run, those between only repeat the second.
         return [*cuts[:2], cuts[-1]] if len(cuts) > 3 and is_fake(param) else cuts
 
     def add(self, param: Tensor, rows: Rows, gradient: Tensor) -> None:
         if rows is None or not rows.start:
-            self._codec.settle(param)
-        if self._granularity is not Granularity.WHOLE and self._waiting_size + gradient.numel() > self._limit:
+            self._codec(param).settle(param)
+        if self._waiting_size + gradient.numel() > self._limit:
             self._flush()
         self._waiting.append(_RowChunk(param, rows, gradient))
         self._waiting_size += gradient.numel()
-        if self._granularity is not Granularity.WHOLE and 2 * self._waiting_size > self._limit:
+        if 2 * self._waiting_size > self._limit:
             self._flush()
 
-    def _step_the_rest(self) -> None:
-        for param in parameters_of(self._optimizer):
+    def _codec(self, param: Tensor) -> StateCodec:
+        return self._update.codecs[self._owners[param]]
+
+    def _step_the_rest(self, optimizer: Optimizer) -> None:
+        for param in parameters_of(optimizer):
             if (gradient := param.grad) is not None:
                 param.grad = None
                 for rows in [None] if gradient.is_sparse else self.cut(param):
                     self.add(param, rows, rows_of(gradient, rows))
+                if self._keeps_gradients:
+                    self._flush()
+                    param.grad = gradient
         self._flush()
+        if optimizer not in self._settings:  # It counts a step in which it has no gradient, too.
+            self._step(optimizer, {}, defaultdict(dict))
+        self._await_state()
+
+    def _step_whole(self, optimizer: Optimizer) -> None:
+        update, params, name = self._update, parameters_of(optimizer), type(optimizer).__name__
+        codec = update.codecs[optimizer]
+        if update.half_rounder is not None:
+            update.warn(
+                f"{name} in fp32",
+                f"As far as lowmem knows, {name} must see all weights in one step. So each update holds fp32 "
+                "copies of all weights and gradients, and Half saves little but activations. Use an "
+                "optimizer that lowmem can step in parts, such as AdamW, or use Autocast().",
+            )
+        state = PagedState(optimizer, codec, self._limit)
+        with in_fp32(optimizer, codec, update.half_rounder, self._limit), state.in_place():
+            multiply(params, self._factor)
+            for param in params if update.observer else ():
+                if param.grad is not None:
+                    update.observer(param, None, param.grad)  # type: ignore[misc]
+            self._has_begun = True
+            optimizer.step()
+        for param in params:
+            param.grad = None
+        state.pack()
+        self._await_state()
+        if update.store is None and update.quantizer is None:
+            return
+        sizes = [param.numel() for param in params if param in optimizer.state]
+        if codec.has_packed_nothing():
+            update.warn(
+                f"{name}'s state",
+                f"{name} keeps no state that lowmem can safely offload or quantize, so that saves nothing. "
+                "Remove the strategy, or use an optimizer such as AdamW.",
+            )
+        elif state.most_held > max(sum(sizes) / 2, 2 * max(sizes, default=0), 4 * self._limit):
+            update.warn(
+                f"{name}'s state",
+                f"{name} works on most of its state at once, so offloading or quantizing that saves memory "
+                "only between updates. Build it with foreach=False, if it has that option.",
+            )
+
+    def _await_state(self) -> None:
         if self._update.store is not None:
             synchronize(self._update.device)  # The caller may read the state, whose copies were not awaited.
 
@@ -214,38 +274,44 @@ class ChunkedOptimizerStep:
             return
         state: defaultdict[Tensor, Any] = defaultdict(dict)
         for stand_in, chunk in chunks.items():
-            state[stand_in] = self._codec.read(chunk.param, chunk.rows)
+            state[stand_in] = self._codec(chunk.param).read(chunk.param, chunk.rows)
         multiply(chunks, self._factor)
         for stand_in, chunk in chunks.items() if self._update.observer else ():
             self._update.observer(chunk.param, chunk.rows, stand_in.grad)  # type: ignore[misc, arg-type]
         self._has_begun = True
-        self._step(chunks, state)
+        for optimizer in dict.fromkeys(self._owners[chunk.param] for chunk in chunks.values()):
+            self._step(optimizer, chunks, state)
         for stand_in, chunk in chunks.items():
             stand_in.grad = None
-            self._codec.write(chunk.param, chunk.rows, state.pop(stand_in), self._new_state[chunk.param])
+            self._codec(chunk.param).write(
+                chunk.param, chunk.rows, state.pop(stand_in), self._new_state[chunk.param]
+            )
             self._copy_back(stand_in, chunk.param, chunk.rows)
 
     def _stand_in(self, param: Tensor, rows: Rows, gradient: Tensor) -> Tensor:
-        if self._codec.widens(param):
+        if self._codec(param).widens(param):
             stand_in = rows_of(param.detach(), rows).float().requires_grad_()
             gradient = gradient.float() if gradient.is_sparse else torch.empty_like(stand_in).copy_(gradient)
         elif rows is not None or local(param) is not param:
             stand_in = rows_of(param.detach(), rows).detach().requires_grad_()
         else:
-            stand_in = param  # Some optimizers look a parameter's settings up by its identity.
+            stand_in = param
         stand_in.grad = gradient
         return stand_in
 
-    def _step(self, chunks: Mapping[Tensor, _RowChunk], state: Any) -> None:
-        """Step the optimizer while it holds only these stand-ins and their state."""
-        optimizer = self._optimizer
+    def _step(self, optimizer: Optimizer, chunks: Mapping[Tensor, _RowChunk], state: Any) -> None:
+        """Step the optimizer while it holds only its own among these stand-ins, and their state."""
+        if optimizer not in self._settings:
+            self._settings[optimizer] = [dict(group) for group in optimizer.param_groups]
         real_state, real_params = optimizer.state, [group["params"] for group in optimizer.param_groups]
         try:
             optimizer.state = state
-            for group in optimizer.param_groups:
-                group["params"] = []
+            for group, settings in zip(optimizer.param_groups, self._settings[optimizer], strict=True):
+                group.clear()
+                group.update(settings, params=[])
             for stand_in, chunk in chunks.items():
-                self._groups[chunk.param]["params"].append(stand_in)
+                if self._owners[chunk.param] is optimizer:
+                    self._groups[chunk.param]["params"].append(stand_in)
             bare_step(optimizer)
         finally:
             optimizer.state = real_state
@@ -253,7 +319,7 @@ class ChunkedOptimizerStep:
                 group["params"] = params
 
     def _copy_back(self, stand_in: Tensor, param: Tensor, rows: Rows) -> None:
-        if (rounder := self._update.half_rounder) is not None and self._codec.widens(param):
+        if (rounder := self._update.half_rounder) is not None and self._codec(param).widens(param):
             rows_of(param.detach(), rows).copy_(rounder.rounded(stand_in.detach(), param.dtype))
         elif stand_in.untyped_storage() is not local(param).untyped_storage():  # It assigned to `.data`.
             rows_of(param.detach(), rows).copy_(stand_in)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 from torch import nn
 
 from lowmem.base.devices import Device
@@ -18,6 +17,7 @@ from lowmem.base.display import (
     printable,
     saved_to,
 )
+from lowmem.base.optimizers import OptimizerArgument
 from lowmem.base.sizes import format_size, unit_for
 from lowmem.core.strategy import Strategy
 from lowmem.errors import BudgetError, ConfigError
@@ -154,7 +154,7 @@ def plan(
     lossy: bool = False,
     loss_fn: Callable[..., Any] | None = None,
     forward_fn: Callable[[Any, Any], Any] | None = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: OptimizerArgument = None,
     max_grad_norm: float | None = None,
     device: Device = None,
 ) -> Plan:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from lowmem.base.devices import Device, is_out_of_memory, synchronize
 from lowmem.base.display import Part, PlotPath, Table, as_html, as_text
 from lowmem.base.findings import collecting_findings
 from lowmem.base.nested import describe
+from lowmem.base.optimizers import OptimizerArgument
 from lowmem.base.sizes import format_size
 from lowmem.core.claims import as_strategies
 from lowmem.core.strategy import Strategy
@@ -114,7 +114,7 @@ def compare(
     *,
     loss_fn: Callable[..., Any] | None = None,
     forward_fn: Callable[[Any, Any], Any] | None = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: OptimizerArgument = None,
     max_grad_norm: float | None = None,
     device: Device = None,
 ) -> Comparison:

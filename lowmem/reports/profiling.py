@@ -11,6 +11,7 @@ from torch import nn
 from lowmem.base.devices import Device, is_out_of_memory
 from lowmem.base.display import Part, PlotPath, Table, as_html, as_text
 from lowmem.base.findings import warn
+from lowmem.base.optimizers import OptimizerArgument
 from lowmem.base.samples import count_samples
 from lowmem.base.sizes import format_size, parse_size
 from lowmem.core.strategy import Strategy
@@ -133,7 +134,7 @@ def profile(
     *,
     loss_fn: Callable[..., Any] | None = None,
     forward_fn: Callable[[Any, Any], Any] | None = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: OptimizerArgument = None,
     max_grad_norm: float | None = None,
     device: Device = None,
     inference: bool = False,
@@ -162,7 +163,7 @@ def estimate(
     *,
     loss_fn: Callable[..., Any] | None = None,
     forward_fn: Callable[[Any, Any], Any] | None = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: OptimizerArgument = None,
     max_grad_norm: float | None = None,
     device: Device = None,
     inference: bool = False,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lowmem.base.devices import Device, free_bytes, is_out_of_memory
 from lowmem.base.findings import collecting_findings
+from lowmem.base.optimizers import OptimizerArgument
 from lowmem.base.randomness import has_cudnn_dropout
 from lowmem.base.samples import count_samples, split_evenly
 from lowmem.core.strategy import Context, Hooks, Strategy
@@ -74,7 +75,7 @@ def verify(
     *,
     loss_fn: Callable[..., Any] | None = None,
     forward_fn: Callable[[Any, Any], Any] | None = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: OptimizerArgument = None,
     max_grad_norm: float | None = None,
     device: Device = None,
 ) -> Verdict:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lowmem.base.devices import device_of
+from lowmem.base.optimizers import OptimizerArgument, as_one_optimizer, as_one_scheduler, members_of
 from lowmem.base.tensors import has_shards
 from lowmem.core.claims import Claims, as_strategies
 from lowmem.core.strategy import Context, Strategy
@@ -141,8 +142,8 @@ class AppliedStrategies:
             if step.forward.wraps_model:
                 watch = UpdateWatch(model, optimizer, self.claims, lambda: step.forward.has_made_a_graph)
                 undo.enter_context(watch.watching())
-            if optimizer is not None and step.policy.chunked is not None:
-                undo.enter_context(loading_unchanged(optimizer, step.policy.settle))
+            for member in members_of(optimizer) if step.policy.chunked is not None else ():
+                undo.enter_context(loading_unchanged(member, step.policy.settle))
             yield Runner(step)
             step.flush()
 
@@ -189,7 +190,7 @@ def apply(
     model: nn.Module,
     strategies: Iterable[Strategy],
     *,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: OptimizerArgument = None,
     loss_fn: Callable[..., Any] | None = None,
     forward_fn: Callable[[Any, Any], Any] | None = None,
     scheduler: Any = None,
@@ -204,6 +205,7 @@ def apply(
     Batches are moved to the model's device. The model's device and modes are left alone, and the
     scheduler steps once per update. A clean exit updates from a part-filled accumulation window.
     """
+    optimizer, scheduler = as_one_optimizer(optimizer), as_one_scheduler(scheduler)
     setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, scheduler, max_grad_norm)
     resolved = AppliedStrategies(setup, strategies)
     check_before_casting(model, optimizer, resolved.claims)

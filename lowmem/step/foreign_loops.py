@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from lowmem._torch.compiling import never_compiled
 from lowmem.base.findings import warn
 from lowmem.base.gradients import parameters_of
+from lowmem.base.optimizers import members_of
 from lowmem.core import activity
 from lowmem.core.claims import Claims
 from lowmem.errors import ConfigError
@@ -85,5 +86,5 @@ class UpdateWatch:
         if activity.in_step():
             return False
         if self._optimizer is not None:  # Another one may rightly update some weights by itself.
-            return optimizer is self._optimizer
+            return optimizer in members_of(self._optimizer)
         return not set(self._model.parameters()).isdisjoint(parameters_of(optimizer))

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from lowmem.base.gradients import parameters_of
+from lowmem.base.optimizers import members_of
 from lowmem.base.tensors import is_plain
 from lowmem.errors import ConfigError, require_instance
 from lowmem.loss.objective import Objective
@@ -63,18 +65,19 @@ class Setup:
     @property
     def needs_closure(self) -> bool:
         """Whether the optimizer evaluates the loss itself, as LBFGS does."""
-        step = getattr(type(self.optimizer), "step", None)
-        closure = inspect.signature(step).parameters.get("closure") if step else None
-        return closure is not None and closure.default is inspect.Parameter.empty
+        return _needs_closure(self.optimizer)
 
     def _check_optimizer(self) -> None:
         if self.optimizer is None:
             return
-        require_instance("optimizer", self.optimizer)
-        if not isinstance(self.optimizer, torch.optim.Optimizer):
-            raise ConfigError(
-                f"optimizer is {self.optimizer!r}. Pass one such as torch.optim.AdamW(model.parameters())."
-            )
+        for member in members_of(self.optimizer):
+            require_instance("optimizer", member)
+            if not isinstance(member, torch.optim.Optimizer):
+                raise ConfigError(
+                    f"optimizer is {member!r}. Pass one such as torch.optim.AdamW(model.parameters())."
+                )
+        if len(members_of(self.optimizer)) > 1:
+            self._check_list(members_of(self.optimizer))
         own = {parameter for module in self.modules for parameter in module.parameters()}
         # With forward_fn or a frozen model, the optimizer may rightly hold other tensors, like a prompt.
         expected = self.objective.forward_fn is None and any(p.requires_grad for p in own)
@@ -83,6 +86,28 @@ class Setup:
                 "The optimizer holds none of this model's parameters, so nothing would be learned. "
                 "Build it from model.parameters() of the same model object."
             )
+
+    def _check_list(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        owners: dict[torch.Tensor, int] = {}
+        for index, optimizer in enumerate(optimizers):
+            if _needs_closure(optimizer):
+                raise ConfigError(
+                    f"{type(optimizer).__name__} evaluates each batch several times within one update, so it "
+                    "cannot be in a list. Give it all the weights, or use another optimizer."
+                )
+            for weight in parameters_of(optimizer):
+                if (first := owners.setdefault(weight, index)) != index:
+                    names = (repr(name) for name, each in self.model.named_parameters() if each is weight)
+                    raise ConfigError(
+                        f"optimizer[{first}] and optimizer[{index}] both hold {next(names, 'one weight')}, "
+                        "which would be updated twice. Give each weight, also a tied one, to one optimizer."
+                    )
+
+
+def _needs_closure(optimizer: torch.optim.Optimizer | None) -> bool:
+    step = getattr(type(optimizer), "step", None)
+    closure = inspect.signature(step).parameters.get("closure") if step else None
+    return closure is not None and closure.default is inspect.Parameter.empty
 
 
 def default_optimizer(setup: Setup, device: torch.device) -> torch.optim.Optimizer | None:
@@ -104,12 +129,18 @@ def _suits_fused_kernels(weight: torch.Tensor) -> bool:
 
 
 def check_scheduler(scheduler: Any, optimizer: torch.optim.Optimizer | None) -> None:
-    if scheduler is None:
-        return
+    for member in members_of(scheduler):
+        _check_one_scheduler(member, optimizer)
+
+
+def _check_one_scheduler(scheduler: Any, optimizer: torch.optim.Optimizer | None) -> None:
     require_instance("scheduler", scheduler)
     if not callable(getattr(scheduler, "step", None)):
         raise ConfigError(f"scheduler is {scheduler!r}, which has no step(). Pass a torch LR scheduler.")
-    if optimizer is None or getattr(scheduler, "optimizer", optimizer) is not optimizer:
+    if optimizer is None or getattr(scheduler, "optimizer", optimizer) not in (
+        optimizer,
+        *members_of(optimizer),
+    ):
         raise ConfigError(
             "The scheduler belongs to another optimizer than the one that trains, so it would change "
             "nothing. Pass the optimizer that it was built on as `optimizer`."

@@ -66,7 +66,7 @@ class UpdatePolicy:
     def settle(self, weight: Tensor) -> None:
         """Bring a weight's optimizer state into the form that the strategies keep it in."""
         if self.chunked is not None:
-            self.chunked.codec.settle(weight)
+            self.chunked.settle(weight)
         elif weight in self.optimizer.state:
             restore_plain_state(self.optimizer.state[weight], weight)
 

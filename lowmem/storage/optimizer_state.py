@@ -69,7 +69,7 @@ def loading_unchanged(optimizer: torch.optim.Optimizer, settle: Callable[[Tensor
 
     def set_aside(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
         held[:] = [saved]
-        return {**saved, "state": {}}
+        return {**saved, "state": {key: each for key, each in saved["state"].items() if type(key) is not int}}
 
     def put_back(_: Any) -> None:
         saved = held.pop()

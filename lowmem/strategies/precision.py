@@ -5,15 +5,17 @@ from functools import partial
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from lowmem._torch.cpu import cpu_emulates_bf16
 from lowmem._torch.tensors import is_sharded
 from lowmem.base.devices import fast_low_precision
 from lowmem.base.gradients import HALF_DTYPES
+from lowmem.base.optimizers import members_of
 from lowmem.chunked_update.row_linear import LARGEST_EMULATED, large_layers
-from lowmem.chunked_update.update import update_part
+from lowmem.chunked_update.update import stepped_whole, update_part
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
-from lowmem.errors import ConfigError, explains_positions
+from lowmem.errors import ConfigError, ConflictError, explains_positions
 from lowmem.model.compiling import has_compiled_parts
 from lowmem.storage.rounding import StochasticRounder
 from lowmem.strategies.precision_inputs import InputCasts
@@ -100,6 +102,7 @@ class Half(Strategy):
         update = update_part(self, context.optimizer, context.device, half_rounder=rounder)
         params = _weights_to_cast(model)
         self._check_range(params)
+        self._check_optimizer(context)
         return InternalHooks(
             row_layers=self._row_layers(context),
             cast_weights=partial(self._cast_weights, list(params.values())),
@@ -110,6 +113,20 @@ class Half(Strategy):
             update=update,
             state=rounder,
         )
+
+    def _check_optimizer(self, context: Context) -> None:
+        whole = stepped_whole(context.optimizer)
+        if whole and any(isinstance(each, DistributedDataParallel) for each in context.model.modules()):
+            raise ConflictError(
+                f"{self!r} gives {type(whole[0]).__name__} the weights themselves in fp32, after which "
+                "DistributedDataParallel would no longer sum their gradients. Give the bare model to Trainer."
+            )
+        for each in members_of(context.optimizer):
+            if callable(getattr(each, "eval", None)) and (self.dtype == torch.float16 or each in whole):
+                raise ConflictError(
+                    f"{type(each).__name__} also moves the weights in eval(), by state that {self!r} keeps "
+                    "in another dtype. Use Autocast(), or Half(torch.bfloat16) with AdamWScheduleFree."
+                )
 
     def _check_range(self, params: dict[str, nn.Parameter]) -> None:
         largest = torch.finfo(self.dtype).max

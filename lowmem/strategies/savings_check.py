@@ -15,6 +15,7 @@ from lowmem.base import graph
 from lowmem.base.devices import device_of
 from lowmem.base.findings import NoSaving, warn
 from lowmem.base.nested import tensors_in
+from lowmem.base.optimizers import members_of
 from lowmem.base.sizes import format_size
 from lowmem.base.tensors import size_in_bytes, storage_of
 from lowmem.chunked_update.optimizer_traits import moments
@@ -98,14 +99,14 @@ class SavingsCheck:
 
     def of_optimizer_state(self) -> Wrapper | None:
         """None where the optimizer's state is unknown."""
-        optimizer = self._context.optimizer
-        if optimizer is None or (known := moments(optimizer)) is None:
+        known = list(map(moments, members_of(self._context.optimizer)))
+        if not known or None in known:
             return None
-        if not known:
+        if not any(known):
             return self.known_in_advance(
                 "this optimizer keeps no state of the weights' size. Remove the strategy."
             )
-        return self.of_weight_copies("optimizer state", len(known))
+        return self.of_weight_copies("optimizer state", max(len(each or ()) for each in known))
 
     def weights_dominate(self, freed: int) -> str | None:
         """The complaint, if freeing this many bytes of activations is not worthwhile."""

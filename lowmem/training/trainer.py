@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lowmem.base.devices import Device, choose_device, without_autotuning
 from lowmem.base.findings import Finding, warning_only_if
 from lowmem.base.nested import map_tensors, to_device
+from lowmem.base.optimizers import OptimizerArgument, as_one_optimizer, as_one_scheduler
 from lowmem.core.claims import as_strategies
 from lowmem.core.strategy import Strategy
 from lowmem.distributed import launching
@@ -48,8 +49,8 @@ class Trainer:
             model is called on the batch and returns its own loss.
         eval_fn: `eval_fn(model, batch)` returns `(output, target)`, or a mapping of scalars.
         metrics: Maps names to `fn(output, target)`, or to torchmetrics-style objects.
-        optimizer: By default, AdamW, which is fused on a GPU.
-        scheduler: A learning-rate scheduler of that optimizer.
+        optimizer: One, or a list over separate weights. By default, AdamW, which is fused on a GPU.
+        scheduler: A learning-rate scheduler of that optimizer, or a list of them.
         scheduler_interval: When it steps, "update" or "epoch". ReduceLROnPlateau needs none.
         max_grad_norm: Clips the gradients' total norm, once for each update.
         budget: Such as "8GiB", "auto" or "min". Exact strategies are added until a step fits in it, and a
@@ -71,7 +72,7 @@ class Trainer:
         forward_fn: Callable[[Any, Any], Any] | None = None,
         eval_fn: Callable[[Any, Any], Any] | None = None,
         metrics: Mapping[str, Any] | None = None,
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: OptimizerArgument = None,
         scheduler: Any = None,
         scheduler_interval: Literal["update", "epoch"] | None = None,
         max_grad_norm: float | None = None,
@@ -82,6 +83,7 @@ class Trainer:
         progress: bool | None = None,
     ) -> None:
         launching.refuse_launcher_settings()
+        optimizer, scheduler = as_one_optimizer(optimizer), as_one_scheduler(scheduler)
         setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, max_grad_norm=max_grad_norm)
         check_scheduler(scheduler, optimizer)
         _check_interval(scheduler, scheduler_interval)

@@ -15,6 +15,7 @@ from lowmem._torch.optimizers import is_hook_table
 from lowmem.base import graph
 from lowmem.base.devices import Device, choose_device
 from lowmem.base.nested import copy_structure, describe, tensors_in, to_device
+from lowmem.base.optimizers import OptimizerArgument, as_one_optimizer, members_of
 from lowmem.base.samples import count_samples
 from lowmem.chunked_update.update import ChunkedUpdate
 from lowmem.core.claims import as_strategies
@@ -52,11 +53,12 @@ class Job:
         strategies: Any,
         loss_fn: Callable[..., Any] | None,
         forward_fn: Callable[[Any, Any], Any] | None,
-        optimizer: torch.optim.Optimizer | None,
+        optimizer: OptimizerArgument,
         max_grad_norm: float | None,
         device: Device,
         inference: bool = False,
     ) -> "Job":
+        optimizer = as_one_optimizer(optimizer)
         setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, max_grad_norm=max_grad_norm)
         if has_lazy_parameters(model):
             raise ConfigError(
@@ -179,8 +181,8 @@ class Stage:
                 undo.callback(setattr, weight, "data", weight.data)
                 weight.data = weight.data.clone()
         optimizer = None if job.inference else setup.optimizer
-        if optimizer is not None:
-            _prepare_optimizer(optimizer, job.optimizer_settings)
+        for member in members_of(optimizer):
+            _prepare_optimizer(member, job.optimizer_settings)
         undo.enter_context(isolation.standing_in(stand_in))
         batch_stand_in = StandIns(make_batch or make)
         self.batch = copy_structure(job.batch, lambda leaf, _: batch_stand_in(leaf))
@@ -267,7 +269,7 @@ def staged(
     """A stage that leaves no trace. `log` sees its stand-ins being made, and none of the shielding."""
     setup = job.setup
     optimizer = None if job.inference else setup.optimizer
-    roots = [*setup.objective.user_code(setup.model), optimizer]
+    roots = [*setup.objective.user_code(setup.model), *members_of(optimizer)]
     with ExitStack() as undo:
         if not (log and log.is_dry):
             job.require_values()
@@ -287,8 +289,8 @@ def _own_tensors(job: Job) -> list[Tensor]:
     own = [
         tensor for root in job.setup.modules for module in root.modules() for tensor in tensors_near(module)
     ]
-    if job.setup.optimizer is not None and not job.inference:
-        own += tensors_in(vars(job.setup.optimizer))
+    for optimizer in () if job.inference else members_of(job.setup.optimizer):
+        own += tensors_in(vars(optimizer))
     return own
 
 

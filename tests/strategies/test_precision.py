@@ -13,7 +13,7 @@ from torch import nn
 
 import lowmem
 from lowmem import Autocast, GradientAccumulation, Half
-from lowmem.chunked_update.optimizer_traits import Granularity, granularity
+from lowmem.chunked_update.known_optimizers import Granularity, granularity
 from lowmem.storage.rounding import StochasticRounder
 from tests.support import (
     assert_same_state,

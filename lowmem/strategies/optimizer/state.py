@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from lowmem.chunked_update.optimizer_traits import moments
+from lowmem.base.optimizers import members_of
+from lowmem.chunked_update.known_optimizers import packs_own_state
 from lowmem.chunked_update.update import update_part
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
 from lowmem.errors import ConfigError, ConflictError, explains_positions
@@ -65,9 +66,9 @@ class QuantizeOptimizer(Strategy):
     def hooks(self, context: Context) -> Hooks:
         optimizer, rounder = context.optimizer, StochasticRounder(stream=1)
         update = update_part(self, optimizer, context.device, quantizer=rounder)
-        if optimizer is not None and moments(optimizer) is None:
+        for member in filter(packs_own_state, members_of(optimizer)):
             raise ConflictError(
-                f"{self!r} cannot read the state of {type(optimizer).__name__}, which may pack it already. "
+                f"{self!r} cannot read the state of {type(member).__name__}, which may pack it already. "
                 "Use a plain optimizer such as torch.optim.AdamW, or remove the strategy."
             )
         if optimizer is not None and any(group.get("centered") for group in optimizer.param_groups):

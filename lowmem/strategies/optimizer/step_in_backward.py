@@ -11,16 +11,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from lowmem._torch.autograd import Node, custom_function_of, saved_argument, sequence_number
-from lowmem._torch.hooks import has_gradient_hooks, has_users_step_pre_hooks
+from lowmem._torch.hooks import has_gradient_hooks, has_users_step_hooks
 from lowmem._torch.saved_tensors import saved_by
 from lowmem.base import gradients, graph
 from lowmem.base.findings import NoSaving, WarnOnce
 from lowmem.base.tensors import storage_of
 from lowmem.chunked_update.row_linear import Factors, RowLinear, large_layers
 from lowmem.chunked_update.state_codec import rows_of
-from lowmem.chunked_update.update import ChunkedOptimizerStep, ChunkedUpdate, chunk_limit, update_part
+from lowmem.chunked_update.update import (
+    ChunkedOptimizerStep,
+    ChunkedUpdate,
+    chunk_limit,
+    stepped_whole,
+    update_part,
+)
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
 from lowmem.distributed import replicas
 from lowmem.distributed.processes import Processes, announced
@@ -58,12 +65,15 @@ class StepInBackward(Strategy):
             )
         optimizer, device = context.optimizer, context.device
         on_compiled = partial(WarnOnce(), "compiled", NoSaving(self, _COMPILED))
+        check = SavingsCheck(self, context)
         return InternalHooks(
             update=update_part(self, optimizer, device, in_backward=partial(_UpdatingBackward, on_compiled)),
             row_layers=()
             if optimizer is None
             else large_layers(context.model, chunk_limit(optimizer, device)),
-            around_forward=SavingsCheck(self, context).of_weight_copies("gradients"),
+            around_forward=check.known_in_advance(complaint)
+            if (complaint := _waits_for_all_gradients(optimizer))
+            else check.of_weight_copies("gradients"),
             excludes={
                 "split": _NO_ACCUMULATION,
                 "batches_per_update": _NO_ACCUMULATION,
@@ -72,13 +82,30 @@ class StepInBackward(Strategy):
         )
 
 
+def _waits_for_all_gradients(optimizer: Any) -> str | None:
+    """The complaint, if most parameters belong to an optimizer that takes one whole step."""
+
+    def size(each: torch.optim.Optimizer) -> int:
+        params = gradients.parameters_of(each)
+        return sum(param.numel() for param in params if param.requires_grad and not is_lazy(param))
+
+    whole = stepped_whole(optimizer)
+    if not whole or 2 * sum(map(size, whole)) < size(optimizer):
+        return None
+    return (
+        f"as far as lowmem knows, {type(whole[0]).__name__} must see all gradients in one step, so it steps "
+        "after backward. Use one that lowmem can step in parts, such as AdamW, or remove the strategy."
+    )
+
+
 @dataclass
 class _Schedule:
     """The order in which backward completes the gradients.
 
     Attributes:
         order: The parameters that get a gradient, as backward will complete them.
-        late: Those that must wait for its end: it reads them apart from their gradient, or that is sparse.
+        late: Those that must wait for its end: it reads them apart from their gradient, that is sparse, or
+            their optimizer takes one whole step.
         linear: For a parameter whose only use is one linear layer, that layer's node.
         at_once: Whether one compiled graph makes most of the gradients.
     """
@@ -99,7 +126,7 @@ class _UpdatingBackward:
         loss: Tensor | None,
         processes: Processes,
     ) -> None:
-        if has_users_step_pre_hooks(update.optimizer):
+        if any(has_users_step_hooks(each, only_before=True) for each in update.codecs):
             raise ConflictError(
                 "StepInBackward() frees each gradient once it is used, so the optimizer's step pre-hook "
                 "would see none. Remove the hook (max_grad_norm clips), or the strategy."
@@ -107,6 +134,7 @@ class _UpdatingBackward:
         self._update, self._loss, self._processes = update, loss, processes
         self._params = list(dict.fromkeys(gradients.parameters_of(update.optimizer)))
         self._own = _read_schedule(loss, self._params)
+        self._own.late.update(*map(gradients.parameters_of, stepped_whole(update.optimizer)))
         if self._own.at_once:
             on_compiled()
         self._shared = self._agreed(self._own)

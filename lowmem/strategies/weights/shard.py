@@ -16,7 +16,7 @@ from lowmem._torch.hooks import observer
 from lowmem._torch.tensors import is_sharded
 from lowmem.base.findings import warn
 from lowmem.base.tensors import size_in_bytes
-from lowmem.chunked_update.optimizer_traits import Granularity, granularity
+from lowmem.chunked_update.known_optimizers import Granularity, granularity
 from lowmem.core import deferred
 from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
 from lowmem.distributed.launching import launched_count
@@ -52,7 +52,7 @@ class Shard(Strategy):
         if context.optimizer is not None and granularity(context.optimizer) is not Granularity.ROWS:
             raise ConflictError(
                 f"{self!r} gives each process some rows of each weight, but "
-                f"{type(context.optimizer).__name__} needs whole tensors. Use an element-wise optimizer, "
+                f"{type(context.optimizer).__name__} may need whole tensors. Use an element-wise optimizer, "
                 "such as AdamW or SGD."
             )
         return Hooks(

@@ -283,24 +283,7 @@ def test_warns_where_activations_dominate():
         assert_trains_as_plain(mlp(), [StepInBackward()], [labelled(50_000)])
 
 
-class Assigns(optim.Optimizer):
-    def __init__(self, groups, lr):
-        super().__init__(groups, {"lr": lr})
-
-    def step(self):
-        for group in self.param_groups:
-            for weight in group["params"]:
-                weight.data = weight.data - group["lr"] * weight.grad
-
-
-class Counts(optim.SGD):
-    def step(self):
-        for group in self.param_groups:
-            group["count"] = group.get("count", 0) + 1
-        super().step()
-
-
-@pytest.mark.parametrize("make_optimizer", [Assigns, timm.optim.SGDP, timm.optim.AdamP, timm.optim.Lion])
+@pytest.mark.parametrize("make_optimizer", [timm.optim.SGDP, timm.optim.AdamP, timm.optim.Lion])
 def test_other_peoples_optimizers(make_optimizer):
     model = nn.Sequential(
         nn.Linear(8, 300), nn.Linear(300, 300), nn.LayerNorm(300), nn.Linear(300, 4)
@@ -308,10 +291,8 @@ def test_other_peoples_optimizers(make_optimizer):
     assert_updates_as_plain(model, [StepInBackward(), OffloadOptimizer()], make_optimizer, batches())
 
 
-def test_an_optimizer_whose_steps_would_be_miscounted_or_bypassed_is_refused():
+def test_an_optimizer_whose_step_would_be_bypassed_is_refused():
     model = mlp()
-    with pytest.raises(lowmem.ConflictError, match="Counts must see"):
-        lowmem.apply(model, [StepInBackward()], optimizer=Counts(model.parameters()))
     optimizer = sgd(model)
     optimizer.step = partial(optimizer.step)
     with pytest.raises(lowmem.ConflictError, match="set on this instance"):

@@ -7,10 +7,8 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
-from lowmem.base.devices import device_of
 from lowmem.base.findings import warn
 from lowmem.base.tensors import has_shards
-from lowmem.distributed import launching
 from lowmem.errors import ConfigError, explains_positions, require_count, require_instance
 from lowmem.training.saving import disk, folder
 from lowmem.training.saving.weights import save_weights
@@ -18,7 +16,9 @@ from lowmem.training.saving.weights import save_weights
 if TYPE_CHECKING:
     from lowmem.training.trainer import Trainer
 
-Event = Literal["on_fit_start", "_on_resume", "on_update", "on_epoch_end", "on_fit_end"]
+Event = Literal[
+    "_on_later_call", "on_fit_start", "_on_catch_up", "_on_resume", "on_update", "on_epoch_end", "on_fit_end"
+]
 _SECONDS_BETWEEN_WRITES = 2.0
 
 
@@ -31,8 +31,16 @@ class Callback:
     def on_fit_start(self, trainer: "Trainer") -> None:
         """The model is on its device, and no update has been made in this call."""
 
+    # These three events are for lowmem's own callbacks.
+
+    def _on_later_call(self, trainer: "Trainer") -> None:
+        """The script calls `fit` again, which the save from the end of its previous call would not show."""
+
+    def _on_catch_up(self, trainer: "Trainer") -> None:
+        """The counts of epochs and updates have been taken from a save."""
+
     def _on_resume(self, trainer: "Trainer") -> None:
-        """A loaded run is about to carry on. This event is for lowmem's own callbacks."""
+        """A loaded run is about to carry on, in a call of `fit` that had finished an epoch."""
 
     def on_update(self, trainer: "Trainer") -> None:
         """An update has been made, and counted in `trainer.step`."""
@@ -188,10 +196,13 @@ class SaveState(Callback):
     def on_fit_start(self, trainer: "Trainer") -> None:
         if trainer.is_main:
             disk.check_writable(self.directory)
-        if self.resume and not (trainer.step or trainer.epoch):
-            processes = launching.join(device_of(trainer.model))
-            if processes.from_main(bool(folder.saves_in(self.directory))):
-                trainer.load(self.directory)
+        self._saved_at = trainer.step, trainer.epoch
+
+    def _on_later_call(self, trainer: "Trainer") -> None:
+        if self.resume:
+            self._save(trainer)
+
+    def _on_catch_up(self, trainer: "Trainer") -> None:
         self._saved_at = trainer.step, trainer.epoch
 
     def on_update(self, trainer: "Trainer") -> None:

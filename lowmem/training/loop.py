@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lowmem.base.findings import warn
@@ -15,6 +16,9 @@ from lowmem.training.callbacks import Event, SaveState, check_monitors, listen_f
 from lowmem.training.data.data_sharding import END
 from lowmem.training.data.feed import Feed
 from lowmem.training.progress import ProgressBar, progress_bar
+from lowmem.training.resuming import settings
+from lowmem.training.resuming.resumption import Resumption
+from lowmem.training.resuming.script import NO_LIMITS, has_reached
 from lowmem.training.run_state import RunState
 
 if TYPE_CHECKING:
@@ -42,15 +46,31 @@ class Loop:
         return self._is_done()
 
     def fit(self, feed: Feed) -> None:
+        run, log, counts, has_returned = self.run, self.run.call_log, (self.run.epoch, self.run.step), False
+        run.follow_model()
+        is_new = log.begin((self.epochs, self.max_steps), settings.settings_of(run.setup), *counts)
         try:
-            self._fit(feed)
+            if is_new and run.saved_script is None and log.previous_call_looks_unfinished():
+                self._notify("_on_later_call")
+            self._prepare(feed)
+            self._resume_and_train(feed)
+            run.switch_optimizer(training=False)
+            self._notify("on_fit_end")
+            has_returned = True
         except BaseException:
             feed.rewind()  # The gradients of an unfinished update are gone, so its batches must come again.
             raise
+        finally:
+            if is_new and not has_returned and counts == (run.epoch, run.step):
+                log.forget_latest()
+            else:
+                run.last_settings = settings.settings_of(run.setup)
+                random = run.random_state(*feed.generators)
+                is_finished = has_returned and not run.stop.signals
+                log.end(run.last_settings, run.epoch, run.step, random, is_finished=is_finished)
 
-    def _fit(self, feed: Feed) -> None:
+    def _prepare(self, feed: Feed) -> None:
         run, savers = self.run, [each for each in self.run.callbacks if isinstance(each, SaveState)]
-        run.follow_model()
         run.switch_optimizer(training=True)  # Strategies and plans try its step.
         applied = run.resolve(given := as_strategies(self.trainer.strategies))
         # Bad data and a budget that is too small must show before the weights change for good.
@@ -67,28 +87,39 @@ class Loop:
         run.follow_model()
         if savers:
             run.users_state()  # State that cannot be saved must show now, and not at the first save.
-        feed.epoch = run.epoch
-        if run.resume(feed):
-            self._notify("_on_resume")
+
+    def _resume_and_train(self, feed: Feed) -> None:
+        run, call = self.run, self.run.call_log.calls[-1]
+        resumption = Resumption(run, as_strategies(self.trainer.strategies))
+        is_due = resumption.catch_up(feed)
+        self._notify("_on_catch_up")
+        if not is_due:
+            if run.saved_script is not None and run.saved_script.is_loaded:
+                self.warn_if_done()
+            return
+        if resumption.script is not None:
+            if resumption.script.has_ended_an_epoch_in_its_call:
+                self._notify("_on_resume")
             if self._is_done() and feed.is_used_up:  # The save came just before the last validation.
                 self.epochs, self.max_steps = run.epoch + 1, None
+        if call["limits"] == NO_LIMITS:
+            # An epoch that `max_steps` left with no batches to go is closed on the way.
+            self.epochs = call["last_epoch"] or run.epoch + (2 if feed.peek() is END else 1)
+            call["last_epoch"] = self.epochs
         if not self.warn_if_done():
             self._check_repeatable(feed)
             run.switch_optimizer(training=True)
-            if self.epochs is None and self.max_steps is None:
-                # An epoch that `max_steps` left with no batches to go is closed on the way.
-                self.epochs = run.epoch + (2 if feed.peek() is END else 1)
             self._plan_first_batch(feed)
-            self._train(feed)
-        run.switch_optimizer(training=False)
-        self._notify("on_fit_end")
+            self._train(feed, resumption.modes)
 
-    def _train(self, feed: Feed) -> None:
+    def _train(self, feed: Feed, modes: dict[nn.Module, bool]) -> None:
         run = self.run
         with (
             BudgetedRunner(run, as_strategies(self.trainer.strategies)) as runner,
             progress_bar(run.processes.is_main and self.progress, run.device, run.log) as bar,
         ):
+            for module, training in modes.items():
+                module.training = training
             while not self._should_stop():
                 self._clock = time.perf_counter()
                 if run.follow_model():
@@ -159,9 +190,7 @@ class Loop:
                 method(self.trainer)
 
     def _is_done(self) -> bool:
-        return (self.epochs is not None and self.run.epoch >= self.epochs) or (
-            self.max_steps is not None and self.run.step >= self.max_steps
-        )
+        return has_reached((self.epochs, self.max_steps), self.run.epoch, self.run.step)
 
     def _should_stop(self) -> bool:
         """All processes must ask at the same points, and they get the same answer."""

@@ -23,10 +23,18 @@ from lowmem.step.step import Update
 from lowmem.training.callbacks import Callback, by_saved_name
 from lowmem.training.data.feed import Feed
 from lowmem.training.history import RunLog
-from lowmem.training.optimizer_upkeep import ParameterWatch, evaluation_weights, set_optimizer_mode
+from lowmem.training.optimizer_upkeep import (
+    ParameterWatch,
+    add_saved_groups,
+    evaluation_weights,
+    group_positions,
+    set_optimizer_mode,
+)
 from lowmem.training.plan_cache import PlanCache
+from lowmem.training.resuming import settings
+from lowmem.training.resuming.script import CallLog, SavedScript
 from lowmem.training.saving import disk, folder
-from lowmem.training.saving.format import SavedProcess, SavedRun
+from lowmem.training.saving.format import SavedProcess, SavedRun, SavedSettings
 from lowmem.training.saving.optimizer import check_optimizer, load_optimizer, split_optimizer
 from lowmem.training.saving.packing import as_plain
 from lowmem.training.saving.tensor_files import TensorWriter, opened, write_state
@@ -56,6 +64,9 @@ class RunState:
     applied: AppliedStrategies | None = None  # The strategies that are on the model while `fit` trains.
     runner_state: dict[str, Any] | None = None  # Their state, from when they were last taken off.
     to_resume: SavedProcess | None = None  # `load` leaves it for `fit`, which alone is sure to have the data.
+    call_log: CallLog = field(default_factory=CallLog)
+    saved_script: SavedScript | None = None  # It is set until a call of `fit` has resumed that run.
+    last_settings: SavedSettings | None = None  # As the latest `fit` or `load` left them.
     stop: StopRequest = field(default_factory=StopRequest)  # Each call of `fit` has a new one.
     optimizer_is_training: bool = False
 
@@ -102,10 +113,10 @@ class RunState:
         self.feed.epoch = self.epoch
         return self.feed
 
-    def random_state(self) -> RandomState:
+    def random_state(self, *others: Any) -> RandomState:
         modules = (module for root in self.setup.modules for module in root.modules())
         own = dict.fromkeys(generator for module in modules for generator in generators_of(module))
-        return RandomState([self.device], [*global_generators(), *own])
+        return RandomState([self.device], [*global_generators(), *own, *others])
 
     def users_state(self) -> tuple[tuple[str, dict[str, Any]] | None, dict[str, dict[str, Any]]]:
         """Return the state of the scheduler and of the callbacks, or raise if it could not be saved."""
@@ -119,9 +130,18 @@ class RunState:
 
     def save(self, path: Path) -> None:
         """Every process must make the call, and the main one writes."""
+        if self.saved_script is not None and not self.saved_script.is_loaded:
+            warn(
+                f"{path} was left as it is: the saved run resumes in a later call of fit, so its state at "
+                "this point of the script is gone."
+            )
+            return
         setup, runner = self.setup, self.applied.step.state_dict() if self.applied else self.runner_state
         own = self.to_resume or SavedProcess(
-            random=self.random_state().state_dict(), data=self.feed.state_dict() if self.feed else None
+            random=self.random_state().state_dict(),
+            data=self.feed.state_dict() if self.feed else None,
+            calls=self.call_log.calls,
+            settings=settings.settings_of(setup),
         )
         scheduler, callbacks = self.users_state()
         optimizer, tensors = split_optimizer(setup.optimizer) if setup.optimizer is not None else (None, {})
@@ -137,6 +157,7 @@ class RunState:
             processes=self.processes.exchange(own),
             plans=self.plans.state_dict() if self.plans else None,
             optimizer=as_plain(optimizer, "the optimizer"),
+            groups=group_positions(setup),
         )
         writers = dict(zip(_MODULE_FILES, map(writer_for, setup.modules), strict=False))
         outside = {f"weight.{index}": each for index, each in enumerate(setup.outside_parameters)}
@@ -151,12 +172,15 @@ class RunState:
                 for writer in writers.values():
                     writer.close()
 
-    def load(self, path: Path, given: list[Strategy]) -> None:
-        """Check that the save is whole and fits this run, and only then change anything."""
+    def load(self, path: Path, given: list[Strategy], call: int | None = None) -> None:
+        """Check that the save is whole and fits this run, and only then change anything.
+
+        `call` is the number of the call of `fit` that resumes it, if that has begun.
+        """
         setup = self.setup
         self.follow_model()
         source = self.processes.from_main(folder.latest_whole(path) if self.processes.is_main else None)
-        with ExitStack() as open_files:
+        with ExitStack() as open_files, ExitStack() as regrouped:
             with self.processes.together():
                 files = folder.checked_files(source)
                 # It is mapped, so that a callback's copy of the model is read straight into its own tensors.
@@ -167,8 +191,13 @@ class RunState:
                     if part in files
                 ]
                 tensors = open_files.enter_context(opened(files["optimizer"]))
+                now = settings.settings_of(setup) if call is None else self.call_log.calls[call]["start"]
+                add_saved_groups(setup, state.get("groups", []), regrouped)
                 check_optimizer(setup.optimizer, state["optimizer"])
             self._check_scheduler(state["scheduler"][0] if state["scheduler"] else None)
+            script = SavedScript.of(source, state, self.processes.rank)
+            self._take_settings(script, state, now, call)
+            regrouped.pop_all()
             if self.plans is not None and (plans := state.get("plans")):
                 self.plans.load_state_dict(plans, given)
             applied = self.resolve(given)
@@ -184,6 +213,8 @@ class RunState:
                 load_optimizer(setup.optimizer, state["optimizer"], tensors.read, applied.step.policy.settle)
             # The rest is copied, since its tensors are mapped from a file that will be deleted.
             self._load_progress(map_tensors(torch.clone, {**state, "callbacks": {}, "optimizer": None}))
+        self.saved_script, script.is_loaded = script, True
+        self.last_settings = settings.settings_of(setup)
 
     def resume(self, feed: Feed) -> bool:
         """Find the saved position in the data. Return False if no run has just been loaded."""
@@ -196,6 +227,24 @@ class RunState:
         self.random_state().load_state_dict(saved["random"]).restore()
         self.to_resume = None
         return True
+
+    def _take_settings(
+        self, script: SavedScript, state: SavedRun, now: SavedSettings, call: int | None
+    ) -> None:
+        then = self.last_settings if call is None else None
+        if then is None and script.calls:
+            then = script.calls[min(call or 0, len(script.calls) - 1)]["start"]
+        if then is not None and script.settings is not None:
+            settings.warn_of_edited_rates(now["rates"], then["rates"], script.settings["rates"])
+            settings.restore_trainable(self.setup, now, then, script.settings)
+        elif state["optimizer"] is not None:
+            # Without a record, the script's rate was a scheduler's first, or else the one that was saved.
+            saved = settings.rates_of(state["optimizer"]["rest"].get("param_groups", []))
+            if state["scheduler"] is None:
+                settings.warn_of_edited_rates(now["rates"], saved, saved)
+            else:
+                firsts = [(rate, first) for (rate, _), (_, first) in zip(now["rates"], saved, strict=False)]
+                settings.warn_of_edited_rates(now["rates"], firsts, saved)
 
     def _check_scheduler(self, saved: str | None) -> None:
         present = None if self.scheduler is None else type(self.scheduler).__name__
@@ -221,4 +270,4 @@ class RunState:
         self.random_state().load_state_dict(own["random"]).restore()
         if rank >= len(saved):
             reseed(rank)
-        self.to_resume = SavedProcess(random=self.random_state().state_dict(), data=own["data"])
+        self.to_resume = {**own, "random": self.random_state().state_dict()}

@@ -371,6 +371,17 @@ def test_the_saved_run_of_format_1_opens_and_trains_on():
     assert_same_state(trainer.model, unbroken.model, 2e-3)
 
 
+def test_a_save_of_format_1_resumes_in_the_first_call_that_it_has_not_passed():
+    trainer = build(1, callbacks=[Average()])
+    trainer.load(ROOT / "tests/fixtures/run-format-1")
+    with pytest.warns(lowmem.LowmemWarning, match="fit did nothing"):
+        trainer.fit(DataLoader(Noisy(), 2), epochs=1)
+    trainer.fit(epochs=2)
+    unbroken = build()
+    unbroken.fit(epochs=2)
+    assert trainer.history.losses == pytest.approx(unbroken.history.losses, rel=2e-3)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("devices", [("cuda", "cpu"), ("cpu", "cuda"), ("cuda", "cuda")])
 def test_state_loads_on_another_device(devices, tmp_path):

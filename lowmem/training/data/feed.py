@@ -62,7 +62,7 @@ class Feed:
         self.epoch: int | None = None
         self.may_read_the_run = not (isinstance(data, Sequence) or _loads_apart(data))
         self._sharder = DataSharder(data, processes, each_sample_once=not training)
-        self._generators = generators_in(parts_of(data))
+        self.generators = generators_in(parts_of(data))
         self._used = 0  # Batches of this epoch, counted over all processes, as `_total` is.
         self._total: int | None = None
         self._batches: Iterator[Any] | None = None
@@ -110,7 +110,7 @@ class Feed:
 
     def mark(self) -> None:
         """Note that every batch used so far is part of a finished update."""
-        self._mark = self._used, RandomState((), self._generators) if self._generators else None
+        self._mark = self._used, RandomState((), self.generators) if self.generators else None
         self._since_mark.clear()
 
     def rewind(self) -> None:
@@ -146,7 +146,7 @@ class Feed:
             ended=ended,
             live_workers=self._sharder.has_live_workers if ended else had_workers,
             epoch_start=start.state_dict() if start else None,
-            generators=RandomState((), self._generators).state_dict(),
+            generators=RandomState((), self.generators).state_dict(),
         )
 
     def load_state_dict(self, state: SavedPosition) -> None:
@@ -164,7 +164,7 @@ class Feed:
             self._used = self._in_own_batches(state["used"], state["total"], state["divided"])
             self._random_state().load_state_dict(state["epoch_start"]).restore()
             self._open()
-        RandomState((), self._generators).load_state_dict(state["generators"]).restore()
+        RandomState((), self.generators).load_state_dict(state["generators"]).restore()
         self.mark()
 
     def _in_own_batches(self, used: int, saved_total: int | None, divided: bool) -> int:
@@ -180,7 +180,7 @@ class Feed:
         return round(used * total / saved_total)
 
     def _random_state(self) -> RandomState:
-        return RandomState((), [*global_generators(), *self._generators])
+        return RandomState((), [*global_generators(), *self.generators])
 
     def _draw(self) -> Any:
         had_failed, self._has_failed = self._has_failed, True

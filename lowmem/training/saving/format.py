@@ -4,7 +4,7 @@ A save is a folder. It holds a `Manifest`, safetensors files for the model, the 
 `SavedRun` that `torch.save` wrote.
 """
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 
@@ -51,11 +51,33 @@ class SavedPosition(TypedDict):
     generators: dict[str, Any]  # The data's own random generators, as they are now.
 
 
+class SavedSettings(TypedDict):
+    """What both a script and its run may change."""
+
+    rates: list[tuple[float, float]]  # Each parameter group's "lr" and "initial_lr", or 0 if it has none.
+    trainable: str  # Each parameter's `requires_grad`, as "0" or "1".
+    training: str  # Each module's mode, in the same way.
+
+
+class SavedCall(TypedDict):
+    """One call of `fit`. The fields from `end` on are only set as it ends."""
+
+    limits: tuple[int | None, int | None]  # Its `epochs` and `max_steps`.
+    last_epoch: int | None  # Where it ends, if it has neither.
+    start: SavedSettings
+    end: SavedSettings
+    epoch: int
+    step: int
+    random: dict[str, Any]  # The data's generators too. It is empty for all but the latest calls.
+
+
 class SavedProcess(TypedDict):
     """The state that differs between processes."""
 
     random: dict[str, Any]  # The global random generators, and the model's own.
     data: SavedPosition | None  # It is None before the first `fit`.
+    calls: NotRequired[list[SavedCall]]
+    settings: NotRequired[SavedSettings]
 
 
 class SavedChoice(TypedDict):
@@ -108,3 +130,5 @@ class SavedRun(TypedDict):
     processes: list[SavedProcess]  # They are in the order of their ranks.
     plans: SavedPlans | None
     optimizer: SavedOptimizer | None
+    # For each optimizer and each of its groups, the positions of its parameters in the model and the loss.
+    groups: NotRequired[list[list[list[int | None]]]]

@@ -1,0 +1,1 @@
+"""How a script that is started again finds its place in a saved run."""

@@ -228,18 +228,18 @@ def test_tf32_that_was_asked_for_in_general_stays_general(monkeypatch):
     torch.backends.cudnn.allow_tf32 = True
 
 
-def test_a_budget_turns_autotuning_off_and_on_again(monkeypatch):
+def test_a_budget_turns_autotuning_off_and_on_again(monkeypatch, capsys):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    seen = []
 
     def forward_fn(model, batch):
         if type(batch[0]) is torch.Tensor:
-            seen.append(torch.backends.cudnn.benchmark)
+            print(f"autotuning={torch.backends.cudnn.benchmark}")  # A trial would leave a list as it was.
         return classify(model, batch)
 
     lowmem.Trainer(mlp(), forward_fn=forward_fn, budget="1GiB").fit([labelled()], [labelled()])
-    assert len(seen) > 2
-    assert not any(seen)
+    printed = capsys.readouterr().out
+    assert printed.count("autotuning=False") > 2
+    assert "autotuning=True" not in printed
     assert torch.backends.cudnn.benchmark
 
 

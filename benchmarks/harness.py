@@ -158,11 +158,13 @@ def measured(loop: Loop, build: Callable[[], Workload], device: torch.device) ->
     }
 
 
-def in_own_process(function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+def in_own_process(
+    function: Callable[..., dict[str, Any]], *arguments: Any, preload: Sequence[str] = ()
+) -> dict[str, Any]:
     # A fork server imports torch once, and each case still starts with an untouched allocator.
     can_fork = "forkserver" in multiprocessing.get_all_start_methods() and platform.system() == "Linux"
     context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
-    context.set_forkserver_preload(["torch", "torch._dynamo"])
+    context.set_forkserver_preload(["torch", "torch._dynamo", *preload])
     with ProcessPoolExecutor(1, mp_context=context) as pool:
         try:
             return pool.submit(function, *arguments).result()

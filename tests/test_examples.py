@@ -132,3 +132,10 @@ def test_two_process_recipe_under_accelerate():
 def test_large_model_recipe():
     peak, weights = map(int, re.findall(r"(\d+) MiB", run("recipes/large_model.py", "--small")))
     assert peak < 1.2 * weights
+
+
+def test_architectures_benchmark_finds_no_difference(tmp_path):
+    run("-m", "benchmarks.architectures", "--quick", "--out", tmp_path)
+    results = json.loads((tmp_path / "architectures.json").read_text())["results"]
+    assert [each["has_images"] for each in results.values()] == [False, True]
+    assert {outcome for each in results.values() for outcome in each["outcomes"].values()} == {"equal"}

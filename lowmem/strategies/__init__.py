@@ -1,1 +1,1 @@
-"""The strategies. Each family has a folder, with its public classes beside their machinery."""
+"""The strategies. Each family has a file or a folder, with its public classes beside their machinery."""

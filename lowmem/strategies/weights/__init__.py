@@ -1,1 +1,1 @@
-"""Strategies that take weights off the device, such as Shard."""
+"""Shard: divide weights, gradients and optimizer state among the processes."""

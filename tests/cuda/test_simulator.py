@@ -1,5 +1,6 @@
 """The simulated GPU itself."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -17,11 +18,15 @@ pytestmark = [pytest.mark.cuda, simulated_only]
 
 
 def test_allocator_peak():
+    def requested(figure):  # A block that an earlier test left in the cache may be larger than was asked for.
+        return torch.cuda.memory_stats()[f"requested_bytes.all.{figure}"]
+
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = requested("current")
     torch.ones(MIB, device="cuda").neg()
-    assert torch.cuda.max_memory_allocated() - before == 8 * MIB
-    assert torch.cuda.memory_allocated() == before
+    assert requested("peak") - before == 8 * MIB
+    assert requested("current") == before
 
 
 def test_errors():

@@ -110,6 +110,8 @@ class Optimizers(_Joined, Optimizer):
 
 
 class _JoinedState(MutableMapping[Any, Any]):
+    """The states of several optimizers as one mapping."""
+
     def __init__(self, members: Sequence[Optimizer]) -> None:
         self._members = members
 

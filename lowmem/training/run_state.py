@@ -35,8 +35,8 @@ from lowmem.training.resuming import settings
 from lowmem.training.resuming.script import CallLog, SavedScript
 from lowmem.training.saving import disk, folder
 from lowmem.training.saving.format import SavedProcess, SavedRun, SavedSettings
+from lowmem.training.saving.opaque_values import as_plain
 from lowmem.training.saving.optimizer import check_optimizer, load_optimizer, split_optimizer
-from lowmem.training.saving.packing import as_plain
 from lowmem.training.saving.tensor_files import TensorWriter, opened, write_state
 from lowmem.training.saving.weights import copy_into, prepare_loading, writer_for
 from lowmem.training.signals import StopRequest

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import lowmem
-from lowmem.training.saving.packing import pack
+from lowmem.training.saving.opaque_values import pack
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(quantiz|TypedStorage|MatMul8bitLt)")
 INPUTS = torch.linspace(-1, 1, 4 * 512).reshape(4, 512)

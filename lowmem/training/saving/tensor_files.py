@@ -19,7 +19,7 @@ from lowmem.base.gradients import row_slices
 from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.base.tensors import is_plain, size_in_bytes
 from lowmem.errors import ConfigError, DamagedFile
-from lowmem.training.saving.packing import pack, unpack
+from lowmem.training.saving.opaque_values import pack, unpack
 
 _NESTED_UNDER = ("state_dict", "model_state_dict", "model")
 _DTYPES = {

@@ -22,7 +22,7 @@ from lowmem.errors import ConfigError
 from lowmem.storage.optimizer_state import own_rows
 from lowmem.training.saving import disk, folder
 from lowmem.training.saving.locking import locked
-from lowmem.training.saving.packing import as_plain, trusting_classes_of
+from lowmem.training.saving.opaque_values import as_plain, trusting_classes_of
 from lowmem.training.saving.tensor_files import Contents, TensorWriter, is_storable, opened
 
 _FOUR_BIT_SETTINGS = ".quant_state.bitsandbytes__"  # Such an entry holds JSON, so its length varies.

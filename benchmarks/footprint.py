@@ -27,9 +27,12 @@ def cases(workload: str, device: torch.device) -> dict[str, Case]:
             "CheckpointTiles": [tiles],
             "Tiles + Autocast": [tiles, autocast],
             "CompressActivations": [lowmem.CompressActivations()],
+            "CompressActivations, 8 bits": [lowmem.CompressActivations(8)],
+            "OffloadActivations": [lowmem.OffloadActivations()],
         },
         "deep_mlp": {
             "CompressActivations, 8 bits": [lowmem.CompressActivations(8)],
+            "CompressActivations, 4 bits": [lowmem.CompressActivations(4)],
             "OffloadActivations": [lowmem.OffloadActivations()],
         },
         "wide_heads": {

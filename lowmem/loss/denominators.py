@@ -93,6 +93,22 @@ def lead_term(terms: list[Term]) -> Term:
     return max(terms, key=lambda term: (term.counted and term.denominator > 0, term.denominator))
 
 
+def form_of(loss: Tensor) -> frozenset[tuple[str, Any]]:
+    """The kinds of operation after the model's last layers, which depend on no size and read no value."""
+    return frozenset(
+        (graph.kind(node), _variant(node)) for node in graph.upstream(loss.grad_fn, stop=graph.is_layer)
+    )
+
+
+def _variant(node: Node) -> Any:
+    """It tells a mean from a sum, and dividing by a tensor's count from dividing by a number."""
+    if graph.kind(node) != "Div" or output_shape(node):
+        return saved_argument(node, "reduction")
+    divisor = saved_argument(node, "other")
+    with without_dispatch_modes():
+        return not isinstance(divisor, Tensor) or (type(divisor) is Tensor and _is_python_number(divisor))
+
+
 class _TermReader:
     """Walks back from a loss through its graph, and finds each term's denominator."""
 

@@ -1,9 +1,10 @@
 """Finds each micro-batch's share of the loss, and warns where no shares could add up to the batch's loss."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from lowmem.base.findings import Inexact, WarnOnce
 from lowmem.errors import ConfigError
 from lowmem.loss.counts import CountWatch, Guard
 from lowmem.loss.coupling import couples_samples, may_pair_samples
-from lowmem.loss.denominators import Term, find_terms, lead_term
+from lowmem.loss.denominators import Term, find_terms, form_of, lead_term
 from lowmem.loss.probe import Adding
 from lowmem.loss.sample_flow import Doubt
 
@@ -90,6 +91,15 @@ class Share(NamedTuple):
     guard: Guard | None = None
 
 
+@dataclass
+class _Known:
+    """What has been found out about one form of the loss."""
+
+    adding: Adding | None = None
+    checked_coupling: bool = False
+    probes: int = 0
+
+
 class LossShares:
     """Finds the share of each micro-batch in a run, and remembers how its loss was seen to add up."""
 
@@ -98,16 +108,20 @@ class LossShares:
         self._warn = WarnOnce()
         self._first: list[float] = []  # The denominators of the window's first micro-batch.
         self._lead = 0
-        self._checked_coupling = False
-        self._probes = 0
+        self._known = _Known()
+        self._forms: defaultdict[Hashable, _Known] = defaultdict(_Known)
         self._counts = CountWatch()
         self._watches_counts = weight_fn is None and not is_compiled  # Watching would compile once more.
-        self.adding: Adding | None = None
+
+    def turn_to(self, loss: Tensor) -> Hashable:
+        """Return the form of a batch's loss. A run has several if tasks take turns, or a term starts late."""
+        self._known = self._forms[form := form_of(loss)]
+        return form
 
     def learn(self, verdict: Adding | Doubt) -> None:
         """Take in what the operators have shown, which then needs no probe."""
         if isinstance(verdict, Adding):
-            self.adding, self._checked_coupling = verdict, True
+            self._known.adding, self._known.checked_coupling = verdict, True
         elif verdict.is_certain:
             self._warn("loss", replace(_MIXES, cause=f"In this forward, {verdict.reason}. {_MIXES.cause}"))
 
@@ -127,19 +141,20 @@ class LossShares:
     ) -> Share | PendingShare:
         """A denominator that is on a GPU stays there, unless it could be over `most_unread`."""
         if self._weight_fn is not None:
-            if not self._checked_coupling:
+            if not self._known.checked_coupling:
                 self._check_coupling(find_terms(loss, micro_batch, samples), samples)
             return Share(checked_share(self._weight_fn(micro_batch)))
         terms = find_terms(loss, micro_batch, samples)
-        self._watches_counts = not all(term.standard for term in terms)
-        doubtful = self._watches_counts or any(may_pair_samples(term, samples) for term in terms)
-        if doubtful and opens_window and self.adding is None and self._probes < _MOST_PROBES:
-            self._probes += 1
-            self.adding = probe()
-        if self.adding is None and not self._checked_coupling:
+        is_custom = not all(term.standard for term in terms)
+        self._watches_counts = is_custom or len(self._forms) > 1  # The next batch may have another form.
+        doubtful = is_custom or any(may_pair_samples(term, samples) for term in terms)
+        if doubtful and opens_window and self._known.adding is None and self._known.probes < _MOST_PROBES:
+            self._known.probes += 1
+            self._known.adding = probe()
+        if self._known.adding is None and not self._known.checked_coupling:
             self._check_coupling(terms, samples)
         most = max(term.denominator * term.most for term in terms)
-        by_denominator = self.adding not in (Adding.AS_A_SUM, Adding.BY_SAMPLES)
+        by_denominator = self._known.adding not in (Adding.AS_A_SUM, Adding.BY_SAMPLES)
         are_means = all(term.counted and term.understood and term.denominator for term in terms)
         may_wait = most <= most_unread and all(self._counts.is_plain(term.divisor) for term in terms)
         if by_denominator and are_means and may_wait and any(term.unread for term in terms):
@@ -157,7 +172,7 @@ class LossShares:
             and self._counts.may_hide_a_zero(lead.divisor, lead.denominator)
         ):
             self._warn("loss", _HIDDEN_ZERO)
-        return _share_from(lead, samples, self.adding)
+        return _share_from(lead, samples, self._known.adding)
 
     def _count(
         self, terms: list[Term], device: torch.device, most: float, samples: int, opens_window: bool
@@ -189,7 +204,7 @@ class LossShares:
                 self._warn("rounding", Inexact(cause, remedy))
 
     def _check_coupling(self, terms: list[Term], samples: int) -> None:
-        self._checked_coupling = samples > 1
+        self._known.checked_coupling = samples > 1
         if any(
             couples_samples(term, samples) or (samples > 1 and may_pair_samples(term, samples))
             for term in terms
@@ -200,17 +215,19 @@ class LossShares:
         if opens_window:
             self._first = [term.denominator for term in terms]
             self._lead = list(map(id, terms)).index(id(lead_term(terms)))
-        read = self.adding in (None, Adding.BY_DENOMINATOR, Adding.NOT_AT_ALL)
+        read = self._known.adding in (None, Adding.BY_DENOMINATOR, Adding.NOT_AT_ALL)
         penalty_repeats = any(
-            t.beside_penalty and not _share_from(t, samples, self.adding).counted for t in terms
+            t.beside_penalty and not _share_from(t, samples, self._known.adding).counted for t in terms
         )
-        if not all(term.understood for term in terms) and self.adding is not Adding.AS_A_SUM:
+        if not all(term.understood for term in terms) and self._known.adding is not Adding.AS_A_SUM:
             self._warn("loss", _UNREADABLE)
-        elif self.adding is Adding.NOT_AT_ALL:
+        elif self._known.adding is Adding.NOT_AT_ALL:
             self._warn("loss", _DOES_NOT_ADD_UP)
-        elif penalty_repeats or (read and not _in_proportion(terms, self._first, self.adding is not None)):
+        elif penalty_repeats or (
+            read and not _in_proportion(terms, self._first, self._known.adding is not None)
+        ):
             self._warn("loss", _MIXED_TERMS)
-        elif self.adding is None and any(term.is_guess for term in terms):
+        elif self._known.adding is None and any(term.is_guess for term in terms):
             self._warn("loss", _GUESSED)
 
 

@@ -199,6 +199,8 @@ class _Step:
             return self._unknown()
         if self._name in kinds.RESHAPES:
             return self._reshaped(dim)
+        if self._name == "squeeze" and self._is_along_samples():
+            return Doubt("squeeze would drop the samples' dimension from a micro-batch of one")
         if self._name in kinds.REARRANGEMENTS:
             return replace(first, dim=dim)
         keeps_apart = self._indexes_own_rows() if self._name == "index" else is_along or self._is_row_wise()

@@ -48,14 +48,14 @@ class SplitChecks:
             forward,
         )
         self._may_run_apart = not in_lockstep
-        self._has_proved = False
+        self._proved: set[Hashable] = set()
         self._forwards_watched = 0
         self._changing: dict[Hashable, str] = {}
 
-    def prove_once(self, split: SplitBatch) -> Adding | Doubt | None:
-        if self._has_proved or len(split.parts) < 2 or active_fake_mode():
+    def prove_once(self, split: SplitBatch, form_of_loss: Hashable) -> Adding | Doubt | None:
+        if form_of_loss in self._proved or len(split.parts) < 2 or active_fake_mode():
             return None
-        self._has_proved = True
+        self._proved.add(form_of_loss)
         if not (self._may_run_apart and split.is_by_samples) or any(
             map(is_time_first, self._model.modules())
         ):
@@ -78,7 +78,8 @@ class SplitChecks:
         except Exception as error:
             if len(split.parts) > 1 and self._is_caused_by_splitting(error, split.whole, micro_batch):
                 raise ConfigError(
-                    f"The model runs on the whole batch, and fails on a micro-batch ({error!r}). So some "
+                    f"The model runs on the whole batch, and fails on a micro-batch ({error!r}). Either its "
+                    "code needs another number of samples, as squeeze() needs more than one, or some "
                     "tensor does not have one row for each sample, as when samples have different numbers "
                     f"of images. {SPLIT_FN_ADVICE}"
                 ) from error

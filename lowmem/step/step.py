@@ -109,16 +109,17 @@ class Step:
         expected = len(passes) * self.batches_per_update * self.sync.processes.count
         device, shares, checks = device_of(self._setup.model), self.backward.shares, self._split_checks
         split = SplitBatch(batch, [micro_batch for micro_batch, _ in passes])
-        if (verdict := checks.prove_once(split)) is not None:
-            shares.learn(verdict)
         of_batch, loss = RunningLoss(), _NO_LOSS
         try:
-            for micro_batch, counts in passes:
+            for index, (micro_batch, counts) in enumerate(passes):
                 with self.sync.around_pass(counts):
                     micro_batch = to_device(micro_batch, device)
                     counting = shares.watching_counts() if expected > 1 else nullcontext()
                     with checks.around_forward(split, micro_batch), counting:
                         outcome = self.forward.compute_loss(micro_batch)
+                    opens_batch = expected > 1 and not index
+                    if opens_batch and (verdict := checks.prove_once(split, shares.turn_to(outcome.loss))):
+                        shares.learn(verdict)
                     if counts:
                         loss = self.backward(
                             outcome, micro_batch, of_batch, expected, partial(checks.probe, split)

@@ -117,6 +117,13 @@ def test_a_recurrent_layer_is_proved_only_if_the_samples_are_not_its_time(kind):
     assert isinstance(verdict(kind(4, 4), torch.ones(5, 3, 4), forward_fn), Doubt)
 
 
+@pytest.mark.parametrize("dims", [(), (0,)])
+def test_squeezing_the_samples_leaves_a_doubt(dims):
+    """It does nothing at the sizes that are read, and drops the dimension of a micro-batch of one."""
+    assert isinstance(verdict(*job(lambda x: x.squeeze(*dims))), Doubt)
+    assert verdict(*job(lambda x: x[..., None].squeeze(-1))) is Adding.BY_SAMPLES
+
+
 def test_numbers_in_a_list_leave_a_doubt():
     batch = torch.ones(3, 4), [5, 5, 9]
     assert isinstance(verdict(nn.Linear(4, 4), batch, lambda m, b: m(b[0]).mean() * max(b[1])), Doubt)

@@ -385,6 +385,37 @@ def test_images_that_do_not_go_one_to_a_sample_name_split_fn():
     assert_same_state(model, before)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "tasks",
+    [
+        *(("mse", name) for name in ("masked", "summed", "clamped count", "sum over a constant")),
+        ("masked", "summed"),
+        ("sum over len", "clamped count"),
+    ],
+    ids=" and ".join,
+)
+def test_each_task_of_a_run_has_its_own_shares(tasks, order):
+    def forward_fn(model, batch):
+        return LOSSES[batch[2]](model, model(batch[0]), batch[1])
+
+    batches = [(*masked_batch([1, -100, -100, -100, 2, 3]), task) for task in tasks[::order] * 2]
+    strategies = [GradientAccumulation(micro_batch_size=2)]
+    assert_trains_as_plain(mlp().double(), strategies, batches, forward_fn, 1e-9)
+
+
+def test_a_loss_that_begins_to_mix_samples_later_warns():
+    def forward_fn(model, batch):
+        losses = each(model(batch[0]), batch[1])
+        return (losses.topk(2).values if runner.updates else losses).mean()
+
+    model, strategies = mlp(), [GradientAccumulation(micro_batch_size=4)]
+    with lowmem.apply(model, strategies, optimizer=sgd(model), forward_fn=forward_fn) as runner:
+        runner.step(labelled())
+        with pytest.warns(lowmem.LowmemWarning, match="topk combines different samples"):
+            runner.step(labelled())
+
+
 def test_a_fully_masked_batch_makes_no_update():
     model = mlp().double()
     before = copy.deepcopy(model)

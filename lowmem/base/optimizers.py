@@ -168,6 +168,12 @@ def members_of(value: Any) -> Sequence[Any]:
     return value.members if isinstance(value, _Joined) else () if value is None else (value,)
 
 
+def set_optimizer_mode(optimizer: Any, *, training: bool) -> None:
+    """A schedule-free optimizer trains at one point and is evaluated at another, and moves the weights."""
+    if all(callable(getattr(optimizer, name, None)) for name in ("train", "eval")):
+        optimizer.train() if training else optimizer.eval()
+
+
 def as_one_optimizer(given: OptimizerArgument) -> Optimizer | None:
     return _as_one(given, "optimizer", Optimizers)
 

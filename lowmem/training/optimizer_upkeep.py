@@ -8,14 +8,8 @@ from torch import Tensor
 
 from lowmem.base.findings import warn
 from lowmem.base.gradients import parameters_of
-from lowmem.base.optimizers import members_of
+from lowmem.base.optimizers import members_of, set_optimizer_mode
 from lowmem.step.setup import Setup
-
-
-def set_optimizer_mode(optimizer: Any, *, training: bool) -> None:
-    """A schedule-free optimizer trains at one point and is evaluated at another, and moves the weights."""
-    if all(callable(getattr(optimizer, name, None)) for name in ("train", "eval")):
-        optimizer.train() if training else optimizer.eval()
 
 
 @contextmanager

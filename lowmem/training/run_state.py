@@ -12,6 +12,7 @@ import torch
 
 from lowmem.base.findings import warn
 from lowmem.base.nested import map_tensors
+from lowmem.base.optimizers import set_optimizer_mode
 from lowmem.base.randomness import RandomState, global_generators, reseed
 from lowmem.core.strategy import Strategy
 from lowmem.distributed.processes import ALONE, Processes
@@ -28,7 +29,6 @@ from lowmem.training.optimizer_upkeep import (
     add_saved_groups,
     evaluation_weights,
     group_positions,
-    set_optimizer_mode,
 )
 from lowmem.training.plan_cache import PlanCache
 from lowmem.training.resuming import settings

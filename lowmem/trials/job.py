@@ -15,7 +15,7 @@ from lowmem._torch.optimizers import is_hook_table
 from lowmem.base import graph
 from lowmem.base.devices import Device, choose_device
 from lowmem.base.nested import copy_structure, describe, tensors_in, to_device
-from lowmem.base.optimizers import OptimizerArgument, as_one_optimizer, members_of
+from lowmem.base.optimizers import OptimizerArgument, as_one_optimizer, members_of, set_optimizer_mode
 from lowmem.base.samples import count_samples
 from lowmem.chunked_update.update import ChunkedUpdate
 from lowmem.core.claims import as_strategies
@@ -205,6 +205,7 @@ class Stage:
         for reference in shared:  # What has stayed on the host must not write to the user's memory.
             if (tensor := reference()) is not None and tensor.is_cpu:
                 tensor.data = tensor.data.clone()
+        set_optimizer_mode(optimizer, training=True)  # This may write to the weights, so it comes last.
 
     @property
     def batches_per_update(self) -> int:

@@ -85,6 +85,21 @@ def test_a_schedule_free_optimizer_is_evaluated_and_saved_at_its_average(options
     assert trainer.optimizer.param_groups[0]["train_mode"]
 
 
+@pytest.mark.parametrize("report", [lowmem.profile, lowmem.estimate, lowmem.verify])
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_report_takes_a_schedule_free_optimizer_in_eval_mode(report, steps):
+    model, batch = mlp(), labelled()
+    optimizer = AdamWScheduleFree(model.parameters(), lr=0.05)
+    optimizer.train()
+    train_plainly(model, [batch] * steps, optimizer=optimizer)
+    optimizer.eval()
+    before, state = copy.deepcopy((model, optimizer.state_dict()))
+    report(model, batch, [lowmem.StepInBackward()], forward_fn=classify, optimizer=optimizer)
+    assert_same_state(model, before)
+    assert optimizer.state_dict()["param_groups"] == state["param_groups"]
+    torch.testing.assert_close(optimizer.state_dict()["state"], state["state"], rtol=0, atol=0)
+
+
 def test_a_schedule_free_optimizer_resumes_from_the_middle_of_an_epoch(tmp_path):
     unbroken, _ = schedule_free(lowmem.SaveState(tmp_path, every_steps=3, keep=None))
     unbroken.fit(epochs=2)

@@ -13,7 +13,7 @@ CLASSES = [
 PRIVATE = re.compile(r"_[a-zA-Z]\w*")
 OF_NAMEDTUPLE = {"_asdict", "_fields", "_make"}
 ENDINGS = {"_u", "_pool"}  # Of public names: spectral norm's buffers, and pooling functions.
-OF_PYTHON = {"_io", "_thread", "_GLOBAL"}
+OF_PYTHON = {"_abc_impl", "_io", "_thread", "_GLOBAL"}
 
 
 def private_names_from_outside(tree):

@@ -74,7 +74,8 @@ class Setup:
             require_instance("optimizer", member)
             if not isinstance(member, torch.optim.Optimizer):
                 raise ConfigError(
-                    f"optimizer is {member!r}. Pass one such as torch.optim.AdamW(model.parameters())."
+                    f"optimizer is {member!r}, which is not a torch.optim.Optimizer. "
+                    "Pass one such as torch.optim.AdamW(model.parameters())."
                 )
         if len(members_of(self.optimizer)) > 1:
             self._check_list(members_of(self.optimizer))

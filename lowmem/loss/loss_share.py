@@ -56,6 +56,11 @@ _HIDDEN_ZERO = Inexact(
     "That makes the batch's denominator too large.",
     f"Write count.clamp(min=1), which lowmem can follow, or {_GIVE_WEIGHT_FN}",
 )
+_UNWATCHED_ONE = Inexact(
+    "A micro-batch's loss is divided by a 1 that may stand for a count of 0, as after count.clamp(min=1). "
+    "lowmem follows such counts from the next micro-batch on, so only this update may be off.",
+    f"To be sure of it too, {_GIVE_WEIGHT_FN}",
+)
 _MOST_PROBES = 3
 
 
@@ -145,7 +150,7 @@ class LossShares:
                 self._check_coupling(find_terms(loss, micro_batch, samples), samples)
             return Share(checked_share(self._weight_fn(micro_batch)))
         terms = find_terms(loss, micro_batch, samples)
-        is_custom = not all(term.standard for term in terms)
+        was_watched, is_custom = self._watches_counts, not all(term.standard for term in terms)
         self._watches_counts = is_custom or len(self._forms) > 1  # The next batch may have another form.
         doubtful = is_custom or any(may_pair_samples(term, samples) for term in terms)
         if doubtful and opens_window and self._known.adding is None and self._known.probes < _MOST_PROBES:
@@ -166,12 +171,11 @@ class LossShares:
         lead = lead if lead.denominator else lead_term(terms)
         if guard := self._counts.guard_of(lead.divisor, lead.denominator):
             return Share(lead.denominator, guard=guard)
-        if (
-            by_denominator
-            and not lead.standard
-            and self._counts.may_hide_a_zero(lead.divisor, lead.denominator)
-        ):
-            self._warn("loss", _HIDDEN_ZERO)
+        if by_denominator and not lead.standard:
+            if self._counts.may_hide_a_zero(lead.divisor, lead.denominator):
+                self._warn("loss", _HIDDEN_ZERO)
+            elif not was_watched and isinstance(lead.divisor, Tensor) and lead.denominator == 1:
+                self._warn("unwatched count", _UNWATCHED_ONE)
         return _share_from(lead, samples, self._known.adding)
 
     def _count(

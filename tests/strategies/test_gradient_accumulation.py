@@ -399,9 +399,21 @@ def test_each_task_of_a_run_has_its_own_shares(tasks, order):
     def forward_fn(model, batch):
         return LOSSES[batch[2]](model, model(batch[0]), batch[1])
 
-    batches = [(*masked_batch([1, -100, -100, -100, 2, 3]), task) for task in tasks[::order] * 2]
+    batches = [(*masked_batch([1, 2, -100, -100, -100, 3]), task) for task in tasks[::order] * 2]
     strategies = [GradientAccumulation(micro_batch_size=2)]
     assert_trains_as_plain(mlp().double(), strategies, batches, forward_fn, 1e-9)
+
+
+def test_a_count_that_was_not_watched_and_may_have_been_zero_warns():
+    def forward_fn(model, batch):
+        return LOSSES[batch[2]](model, model(batch[0]), batch[1])
+
+    model, strategies = mlp().double(), [GradientAccumulation(micro_batch_size=2)]
+    batch = masked_batch([-100, -100, -100, 1, 2, 3])
+    with lowmem.apply(model, strategies, optimizer=sgd(model), forward_fn=forward_fn) as runner:
+        runner.step((*batch, "mse"))
+        with pytest.warns(lowmem.LowmemWarning, match="may stand for a count of 0"):
+            runner.step((*batch, "clamped count"))
 
 
 def test_a_loss_that_begins_to_mix_samples_later_warns():

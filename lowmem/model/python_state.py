@@ -22,10 +22,11 @@ class PythonState:
 
     `by_value` compares the values of small tensors. It also leaves out what a forward rarely reads
     again, or may rightly advance: logs that grow, tensors with a graph, and random generators.
+    `is_sharded` leaves out the parameters, which each forward then swaps for gathered ones.
     """
 
-    def __init__(self, roots: Iterable[Any], by_value: bool) -> None:
-        self._by_value = by_value
+    def __init__(self, roots: Iterable[Any], by_value: bool, is_sharded: bool = False) -> None:
+        self._by_value, self._is_sharded = by_value, is_sharded
         self._entries: dict[Hashable, tuple[str, Any]] = {}
         self._met: list[tuple[Any, str, int]] = [(root, "its state", 0) for root in roots]
         for generator in global_generators():
@@ -75,7 +76,7 @@ class PythonState:
             self._entries[id(generator)] = "a random generator", pickle.dumps(plain)
 
     def _digest(self, tensor: Tensor) -> Any:
-        if nn.parameter.is_lazy(tensor):
+        if nn.parameter.is_lazy(tensor) or (self._is_sharded and isinstance(tensor, nn.Parameter)):
             return None
         is_constant = is_plain(tensor) and has_values(tensor) and not tensor.requires_grad
         if not (self._by_value and is_constant and tensor.nbytes <= _LARGEST_COMPARED):

@@ -88,7 +88,8 @@ class SplitChecks:
             self._note_changes(self._state().changes_since(before))
 
     def _state(self) -> PythonState:
-        return PythonState(self._objective.user_code(self._model), by_value=True)
+        roots = self._objective.user_code(self._model)
+        return PythonState(roots, by_value=True, is_sharded=not self._may_run_apart)
 
     def _note_changes(self, changes: dict[Hashable, str]) -> None:
         """A cache changes in the first forward alone, and running state in the second too."""

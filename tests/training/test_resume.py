@@ -275,7 +275,10 @@ def test_a_run_that_does_not_fit_is_refused(tmp_path):
     assert_same_state(wider, before)
     with pytest.raises(lowmem.ConfigError, match="saved with AdamW, and this run has SGD"):
         build(optimizer=torch.optim.SGD).load(tmp_path)
-    with pytest.warns(lowmem.LowmemWarning, match="scheduler StepLR, and this run has None"):
+    with (
+        pytest.warns(lowmem.LowmemWarning, match="goes on with its own, which has reached 0.01"),
+        pytest.warns(lowmem.LowmemWarning, match="scheduler StepLR, and this run has None"),
+    ):
         lowmem.Trainer(network(), device="cpu").load(tmp_path)
 
 

@@ -330,7 +330,7 @@ def step_in_backward_sums_rows_and_weights_that_one_process_skips(folder):
     assert_same_weights(model, reference)
     with pytest.raises(lowmem.ConflictError, match="drift apart"):
         lowmem.apply(nn.parallel.DistributedDataParallel(mlp()), [StepInBackward()])
-    with pytest.raises(lowmem.ConflictError, match="Adafactor needs whole tensors"):
+    with pytest.raises(lowmem.ConflictError, match="Adafactor may need whole tensors"):
         trainer_for(model, [Shard()], optimizer=torch.optim.Adafactor(model.parameters()))
     for other in (StepInBackward(), OffloadOptimizer(), lowmem.QuantizeOptimizer(), CheckpointSequential()):
         with pytest.raises(lowmem.ConflictError, match="Shard"):

@@ -67,6 +67,8 @@ def probe(
                 return Adding.NOT_AT_ALL
     if not (whole.pools or whole.counted or all(part.denominator for part in parts)):
         return None  # With one part empty, a sum and a mean give the same value.
+    if not (whole.pools or all(term.value or term.counted for term in whole.terms)):
+        return None  # A sum that is 0 on these samples fits any shares.
     # A mixture of experts' balancing loss starts out nearly constant, so its value would agree.
     return Adding.NOT_AT_ALL if whole.pools else _adding(whole, parts, tolerance)
 

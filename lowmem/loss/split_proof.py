@@ -49,7 +49,7 @@ def prove_split(model: nn.Module, objective: Objective, batch: Any) -> Adding | 
             remove_patches(model)
             start_training(model)
             large, small = _at_two_sizes(batch, device)
-            _Recording(model, objective, large)  # A first call may fill caches.
+            first = _Recording(model, objective, large)  # A first call may fill caches.
             before = PythonState(roots, by_value=False)
             recording = _Recording(model, objective, large)
             changed = PythonState(roots, by_value=False).changes_since(before)
@@ -58,6 +58,8 @@ def prove_split(model: nn.Module, objective: Objective, batch: Any) -> Adding | 
         return Doubt(f"it cannot run without values ({type(error).__name__})")
     if changed and isinstance(verdict, Adding):
         return Doubt(f"its forward changes {min(changed.values())}")
+    if isinstance(verdict, Adding) and first.operators_on_samples() != recording.operators_on_samples():
+        return Doubt("its first forward treats the samples differently from later ones")
     return verdict
 
 
@@ -106,6 +108,14 @@ class _Recording(TorchDispatchMode):
         self.calls.append(OperatorCall(func, arguments, outputs, shapes, [each.shape for each in outputs]))
         return output
 
+    def operators_on_samples(self) -> list[Any]:
+        from_samples, operators = set(map(storage_of, self.inputs)), []
+        for call in self.calls:
+            if not from_samples.isdisjoint(map(storage_of, tensors_in(call.arguments))):
+                from_samples.update(map(storage_of, call.outputs))
+                operators.append(call.operator)
+        return operators
+
 
 class _WithoutSmoothing(TorchFunctionMode):
     """Label smoothing adds a term with the same count of labels, which torch computes in another way."""
@@ -131,7 +141,9 @@ def _read(large: _Recording, small: _Recording) -> Adding | Doubt:
             doubt = Doubt("its forward writes to a buffer or a weight")
         if call.operator is READ_SCALAR and flow.kind_of(call.arguments["self"]):
             doubt = Doubt("it branches on a value")
-        own.update(set(map(storage_of, call.outputs)) - set(map(storage_of, tensors_in(call.arguments))))
+        # A view of a real tensor is fake, and so seems to have a storage of its own.
+        if not call.operator.is_view or call.operator is torch.ops.aten.lift_fresh.default:
+            own.update(set(map(storage_of, call.outputs)) - set(map(storage_of, tensors_in(call.arguments))))
         flow.follow(call, smaller)
     kind = flow.kind_of(large.loss)
     if not (kind == Total() or isinstance(kind, Mean)):

@@ -124,6 +124,25 @@ def test_squeezing_the_samples_leaves_a_doubt(dims):
     assert verdict(*job(lambda x: x[..., None].squeeze(-1))) is Adding.BY_SAMPLES
 
 
+@pytest.mark.parametrize("view", [lambda x: x.data, lambda x: x.detach(), lambda x: x[:]])
+def test_writing_to_a_view_of_a_buffer_leaves_a_doubt(view):
+    model, batch, forward_fn = job(lambda x: (view(model.seen).add_(1), x * model.seen.clone())[1])
+    model.register_buffer("seen", torch.zeros(4))
+    assert verdict(model, batch, forward_fn) == Doubt("its forward writes to a buffer or a weight")
+
+
+def test_a_first_forward_may_fill_a_cache_but_not_treat_the_samples_differently():
+    def cached(x):
+        return x * (made[0] if made else made.setdefault(0, torch.ones(4).cumsum(0)))
+
+    def squashed_later(x):
+        return x.tanh() if made else made.setdefault(0, 1) * x
+
+    made = {}
+    assert verdict(*job(cached)) is Adding.BY_SAMPLES
+    assert isinstance(verdict(*job(squashed_later)), Doubt)
+
+
 def test_numbers_in_a_list_leave_a_doubt():
     batch = torch.ones(3, 4), [5, 5, 9]
     assert isinstance(verdict(nn.Linear(4, 4), batch, lambda m, b: m(b[0]).mean() * max(b[1])), Doubt)

@@ -416,6 +416,37 @@ def test_a_count_that_was_not_watched_and_may_have_been_zero_warns():
             runner.step((*batch, "clamped count"))
 
 
+class ActNorm(nn.Module):
+    """Takes its scale from the first batch that it sees."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(width))
+        self.register_buffer("is_set", torch.tensor(False))
+
+    def forward(self, x):
+        if not self.is_set:
+            self.scale.data.copy_(1 / x.std(0))
+            self.is_set.data.fill_(True)
+        return x * self.scale
+
+
+def test_a_first_forward_that_sets_up_the_model_from_its_data_warns():
+    model = nn.Sequential(mlp(), ActNorm(4))
+    with pytest.warns(lowmem.LowmemWarning, match="first forward changes 'is_set'"):
+        train(model, [GradientAccumulation(micro_batch_size=4)], [labelled()])
+
+
+def test_a_sum_beside_a_mean_warns_though_the_first_samples_have_no_labels():
+    def forward_fn(model, batch):
+        output = model(batch[0])
+        return F.cross_entropy(output, batch[1], reduction="sum") / 16 + output.abs().mean()
+
+    batch = masked_batch([-100, -100, 1, 2, 3, 0])
+    with pytest.warns(lowmem.LowmemWarning, match="different denominators"):
+        train(mlp().double(), [GradientAccumulation(micro_batch_size=2)], [batch], forward_fn)
+
+
 def test_a_loss_that_begins_to_mix_samples_later_warns():
     def forward_fn(model, batch):
         losses = each(model(batch[0]), batch[1])

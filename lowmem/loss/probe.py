@@ -65,7 +65,7 @@ def probe(
         for term, *of_parts in zip(whole.terms, *(part.terms for part in parts), strict=True):
             if term.value and term.denominator and _adding(term, of_parts, tolerance) is Adding.NOT_AT_ALL:
                 return Adding.NOT_AT_ALL
-    if not (whole.pools or whole.counted or all(part.denominator for part in parts)):
+    if not (whole.pools or whole.counted or all(part.denominator and part.value for part in parts)):
         return None  # With one part empty, a sum and a mean give the same value.
     if not (whole.pools or all(term.value or term.counted for term in whole.terms)):
         return None  # A sum that is 0 on these samples fits any shares.

@@ -447,6 +447,15 @@ def test_a_sum_beside_a_mean_warns_though_the_first_samples_have_no_labels():
         train(mlp().double(), [GradientAccumulation(micro_batch_size=2)], [batch], forward_fn)
 
 
+def test_a_count_of_one_in_the_first_samples_is_not_taken_for_a_constant():
+    def forward_fn(model, batch):
+        return each(model(batch[0]), batch[1]).sum() / max(1, int((batch[1] >= 0).sum()))
+
+    batch = masked_batch([-100, 1, 2, 3, 0, 1])
+    strategies = [GradientAccumulation(micro_batch_size=2)]
+    assert_trains_as_plain(mlp().double(), strategies, [batch], forward_fn, 1e-9)
+
+
 def test_a_loss_that_begins_to_mix_samples_later_warns():
     def forward_fn(model, batch):
         losses = each(model(batch[0]), batch[1])

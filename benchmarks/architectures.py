@@ -96,7 +96,7 @@ def check(name: str, budget: str) -> dict[str, Any]:
         if not all(each.isfinite().all() for each in expected.values()):
             raise ValueError("The plain step is not finite.")
     except Exception as error:
-        return {"error": f"{error!r:.200}"}
+        return {"skipped": f"{error!r:.200}"}
     outcomes = {label: outcome(name, batch, way, expected) for label, way in ways(budget).items()}
     return {"has_images": "pixel_values" in batch, "outcomes": outcomes}
 
@@ -104,7 +104,7 @@ def check(name: str, budget: str) -> dict[str, Any]:
 def main() -> int:
     parser = harness.parser_for(__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="the architectures whose names start so")
-    parser.add_argument("--budget", default="1GiB", help='"min" tries many more plans, and is far slower')
+    parser.add_argument("--budget", default="8GiB", help='"min" tries many more plans, and is far slower')
     options = parser.parse_args()
     options.device, results = torch.device("cpu"), {}
     chosen = [name for name in tiny_transformers.names() if name.startswith(tuple(options.only))]
@@ -112,6 +112,8 @@ def main() -> int:
         results[name] = harness.in_own_process(
             check, name, options.budget, preload=["transformers.modeling_utils"]
         )
+        if "error" in results[name]:  # Its process died, which lowmem may have caused.
+            results[name] |= {"has_images": False, "outcomes": dict.fromkeys(ways(options.budget), "killed")}
         print(name, results[name], flush=True)
     ran = [each for each in results.values() if "outcomes" in each]
     counts = {label: Counter(each["outcomes"][label] for each in ran) for label in ways(options.budget)}

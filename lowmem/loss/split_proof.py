@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from lowmem._torch.autograd import custom_function_of
 from lowmem._torch.hooks import has_gradient_hooks
-from lowmem._torch.modes import TorchDispatchMode, faking, without_dispatch_modes
-from lowmem._torch.operators import READ_SCALAR, arguments_by_name, written_arguments
+from lowmem._torch.modes import NEEDS_VALUES, TorchDispatchMode, faking, without_dispatch_modes
+from lowmem._torch.operators import READ_SCALAR, arguments_by_name, name_of, written_arguments
 from lowmem._torch.shape_rules import MISSING_RULES
 from lowmem.base import graph
 from lowmem.base.devices import device_of
@@ -31,9 +31,14 @@ from lowmem.model.modes import start_training
 from lowmem.model.patching import remove_patches
 from lowmem.model.python_state import PythonState
 
+_MOST_GUESSES = 1000  # A loop that waits for a value must end.
 
-def prove_split(model: nn.Module, objective: Objective, batch: Any) -> Adding | Doubt:
-    """The loss must be a sum or one mean over samples that never meet, and forward must change no state."""
+
+def prove_split(model: nn.Module, objective: Objective, batch: Any, guessing: bool = False) -> Adding | Doubt:
+    """The loss must be a sum or one mean over samples that never meet, and forward must change no state.
+
+    `guessing` goes on past a value that the forward reads. That proves nothing, but may find that it mixes.
+    """
     roots = objective.user_code(model)
     device = device_of(model)
     narrow = next((each.dtype for each in model.parameters() if each.dtype in HALF_DTYPES), None)
@@ -49,13 +54,15 @@ def prove_split(model: nn.Module, objective: Objective, batch: Any) -> Adding | 
             remove_patches(model)
             start_training(model)
             large, small = _at_two_sizes(batch, device)
-            first = _Recording(model, objective, large)  # A first call may fill caches.
+            first = _Recording(model, objective, large, guessing)  # A first call may fill caches.
             before = PythonState(roots, by_value=False)
-            recording = _Recording(model, objective, large)
+            recording = _Recording(model, objective, large, guessing)
             changed = PythonState(roots, by_value=False).changes_since(before)
-            verdict = _read(recording, _Recording(model, objective, small))
+            verdict = _read(recording, _Recording(model, objective, small, guessing))
     except Exception as error:
         return Doubt(f"it cannot run without values ({type(error).__name__})")
+    if isinstance(verdict, Adding) and (first.guesses or recording.guesses):
+        return Doubt("it cannot run without values")
     if changed and isinstance(verdict, Adding):
         return Doubt(f"its forward changes {min(changed.values())}")
     if isinstance(verdict, Adding) and first.operators_on_samples() != recording.operators_on_samples():
@@ -90,8 +97,9 @@ def _outline(batch: Any) -> list[Any]:
 class _Recording(TorchDispatchMode):
     """The operators of one forward."""
 
-    def __init__(self, model: nn.Module, objective: Objective, batch: Any) -> None:
+    def __init__(self, model: nn.Module, objective: Objective, batch: Any, guessing: bool) -> None:
         super().__init__()
+        self.guesses, self._most_guesses = 0, _MOST_GUESSES if guessing else 0
         self.calls: list[OperatorCall] = []
         self.inputs, self.samples = list(tensors_in(batch)), count_samples(batch)
         self.input_shapes = [each.shape for each in self.inputs]
@@ -103,10 +111,30 @@ class _Recording(TorchDispatchMode):
             return func(*args)
         arguments = arguments_by_name(func, args, kwargs or {})
         shapes = [each.shape for each in tensors_in(arguments)]
-        output = MISSING_RULES.get(func, func)(*args, **(kwargs or {}))
+        try:
+            output = MISSING_RULES.get(func, func)(*args, **(kwargs or {}))
+        except NEEDS_VALUES:
+            if self.guesses == self._most_guesses or (guess := self._guess(func, args)) is None:
+                raise
+            self.guesses += 1
+            return guess
         outputs = list(tensors_in(output))
         self.calls.append(OperatorCall(func, arguments, outputs, shapes, [each.shape for each in outputs]))
         return output
+
+    def _guess(self, func: Any, args: Any) -> Any:
+        """A check passes, a count is 1, and a mask keeps everything."""
+        if func is READ_SCALAR and args[0].dtype == torch.bool:
+            return not self.calls or name_of(self.calls[-1].operator) != "any"
+        if func is READ_SCALAR:
+            return None if args[0].is_floating_point() else 1
+        if func is torch.ops.aten.index.Tensor and len(args[1]) == 1:
+            whole = self.__torch_dispatch__(
+                torch.ops.aten.clone.default, (), args[:1], {"memory_format": torch.contiguous_format}
+            )
+            shape = [-1, *whole.shape[args[1][0].ndim :]]
+            return self.__torch_dispatch__(torch.ops.aten.view.default, (), (whole, shape))
+        return None
 
     def operators_on_samples(self) -> list[Any]:
         from_samples, operators = set(map(storage_of, self.inputs)), []

@@ -64,7 +64,7 @@ class SplitChecks:
             map(is_time_first, self._model.modules())
         ):
             return None
-        return prove_split(self._model, self._objective, split.whole)
+        return prove_split(self._model, self._objective, split.whole, guessing=True)
 
     def probe(self, split: SplitBatch) -> Adding | None:
         if not (self._may_run_apart and split.is_by_samples):

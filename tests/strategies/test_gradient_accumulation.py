@@ -456,6 +456,22 @@ def test_a_count_of_one_in_the_first_samples_is_not_taken_for_a_constant():
     assert_trains_as_plain(mlp().double(), strategies, [batch], forward_fn, 1e-9)
 
 
+@pytest.mark.parametrize(
+    "hardest",
+    [
+        lambda losses, target: losses.topk(min(4, len(losses))).values if losses.isfinite().all() else losses,
+        lambda losses, target: (kept := losses[target >= 0]).topk(min(4, len(kept))).values,
+    ],
+    ids=["after a branch", "after a mask"],
+)
+def test_mining_warns_though_values_are_read_and_a_few_samples_agree(hardest):
+    def forward_fn(model, batch):
+        return hardest(each(model(batch[0]), batch[1]), batch[1]).mean()
+
+    with pytest.warns(lowmem.LowmemWarning, match="topk combines different samples"):
+        train(mlp(), [GradientAccumulation(micro_batch_size=3)], [labelled()], forward_fn)
+
+
 def test_a_loss_that_begins_to_mix_samples_later_warns():
     def forward_fn(model, batch):
         losses = each(model(batch[0]), batch[1])

@@ -139,7 +139,7 @@ def signal_in_forward(trainer, call, *numbers):
         for number in numbers if len(calls) == call else ():
             signal.raise_signal(number)
 
-    trainer.model.register_forward_hook(hook)
+    return trainer.model.register_forward_hook(hook)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -161,8 +161,7 @@ def test_a_signal_stops_between_updates_and_saves(number, tmp_path, capfd):
 
 def test_a_second_ctrl_c_acts_at_once_and_a_users_handler_is_called():
     trainer = build()
-    signal_in_forward(trainer, 1, signal.SIGINT, signal.SIGINT)
-    with pytest.raises(KeyboardInterrupt):
+    with signal_in_forward(trainer, 1, signal.SIGINT, signal.SIGINT), pytest.raises(KeyboardInterrupt):
         trainer.fit()
     steps = []
     signal_in_forward(trainer, 1, signal.SIGTERM)

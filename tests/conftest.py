@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 
@@ -40,3 +41,16 @@ def seeded():
     torch.manual_seed(0)
     random.seed(0)
     np.random.seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_imports():
+    """Tests collect garbage before they measure. Walking the imported libraries each time would take minutes."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def without_onednn(monkeypatch):
+    """Its 16-bit products take scratch memory that differs by CPU, and that outweighs a tiny model."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)

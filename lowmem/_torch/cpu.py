@@ -10,7 +10,7 @@ _has_avx512 = private("torch.cpu:_is_avx512_supported", "bf16 and budgets on a C
 
 def cpu_emulates_bf16() -> bool:
     """oneDNN does so on a CPU with AVX-512 but without its bf16 instructions."""
-    return _has_avx512() and not cpu_has_bf16()
+    return bool(torch.backends.mkldnn.enabled) and _has_avx512() and not cpu_has_bf16()
 
 
 def cpu_stops_at_avx2() -> bool:

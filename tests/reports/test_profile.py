@@ -276,6 +276,7 @@ def test_estimate_allocates_nothing_for_billions_of_parameters():
 @pytest.mark.parametrize(
     "strategies", [[], [Autocast(torch.float16), GradientAccumulation(steps=2)]], ids=repr
 )
+@pytest.mark.usefixtures("without_onednn")
 def test_estimate_with_other_optimizers_clipping_and_a_scaler(optimizer, strategies):
     model = mlp(3, 64)
     options = {"optimizer": getattr(torch.optim, optimizer)(model.parameters()), "max_grad_norm": 1.0, **CPU}
@@ -320,6 +321,7 @@ def test_rule_of_thumb_and_the_largest_batch():
     assert report.largest_batch("100KiB") == 0
 
 
+@pytest.mark.usefixtures("without_onednn")
 def test_advice_is_ranked_and_its_lines_save_what_they_say():
     model, batch = nn.Sequential(mlp(12, 64), nn.BatchNorm1d(4)), labelled(2000)
     report = lowmem.profile(model, batch, forward_fn=classify, **CPU)

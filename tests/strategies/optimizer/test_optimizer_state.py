@@ -264,6 +264,7 @@ def test_a_users_own_8_bit_optimizer_trains_and_resumes(library, strategies, tmp
 
 @tiny_model
 @pytest.mark.parametrize("strategies", SETS[:5], ids=repr)
+@pytest.mark.usefixtures("without_onednn")
 def test_reports_know_these_strategies(strategies):
     model, batch, job = mlp(3, 700), labelled(), {"loss_fn": F.cross_entropy, "device": "cpu"}
     weights = sum(weight.nbytes for weight in model.parameters())

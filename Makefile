@@ -5,9 +5,11 @@ OLDEST ?= build/oldest-torch
 WORKERS ?= 2
 PYTEST := pytest -q --numprocesses $(WORKERS) --dist loadgroup
 ON_CPU := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1
+# On the GPU, or else on the simulated one.
+ON_GPU := OMP_NUM_THREADS=1 $(BIN)/python tests/simulated_gpu --as-fallback -m
 TORCH_FLOOR := $(shell sed -n 's/^dependencies = .*"torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 
-.PHONY: demo lint quick test test-cuda test-oldest bench gpu
+.PHONY: demo lint quick test test-long test-cuda test-oldest bench gpu
 
 demo: $(READY)
 	$(BIN)/python recipes/quickstart.py
@@ -20,15 +22,19 @@ lint: $(READY)
 
 # For use while working. tests/quick.py says which tests it runs.
 quick: lint
-	$(ON_CPU) $(BIN)/$(PYTEST) -m "not cuda" --quick --durations 3 $(ARGS)
+	$(ON_CPU) $(BIN)/$(PYTEST) -m "not cuda and not long" --quick --durations 3 $(ARGS)
 
 test: lint
-	$(ON_CPU) $(BIN)/$(PYTEST) -m "not cuda"
+	$(ON_CPU) $(BIN)/$(PYTEST) -m "not cuda and not long" $(ARGS)
 	$(MAKE) test-cuda
 
-# On the GPU, or else on the simulated one.
+# The recipes, benchmarks and further cases that `test` leaves out for their time.
+test-long: $(READY)
+	$(ON_CPU) $(BIN)/$(PYTEST) -m "not cuda and long"
+	$(ON_GPU) $(PYTEST) -m "cuda and long" -rs
+
 test-cuda: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python tests/simulated_gpu --as-fallback -m $(PYTEST) -m cuda -rs
+	$(ON_GPU) $(PYTEST) -m "cuda and not long" -rs $(ARGS)
 
 # On the oldest supported torch, in an environment of its own. ARGS go to pytest, as in ARGS=--quick.
 test-oldest: $(OLDEST)/.installed
@@ -43,7 +49,7 @@ gpu:
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
 
 # pip finds the torchvision that goes with this torch. It cannot tell that torchao needs a later one, and

@@ -10,12 +10,9 @@ SLOW = {
     "test_as_a_fallback_the_cuda_tests_are_skipped_with_the_reason",
     "test_batch_norm_is_tiled_only_as_far_as_the_budget_needs",
     "test_examples_run_without_a_warning",
-    "test_footprint_benchmark_writes_its_results",
     "test_light_tiles_are_offloaded_before_more_is_tiled",
     "test_measured_cuts_beat_every_equal_split",
-    "test_mlp_recipe_shows_an_optimum_that_lowmem_finds",
     "test_quickstart_learns_the_same_in_less_memory",
-    "test_resnet_recipe",
     "test_the_example_batch_is_planned_for_and_too_little_fails_before_training",
     "test_transformers_models_need_only_a_config",
 }

@@ -86,6 +86,11 @@ def assert_trains_as_plain(model, strategies, batches, forward_fn=classify, tole
     return reference
 
 
+def long_cases(*values):
+    """Cases of a parametrized test that only `make test-long` runs."""
+    return [pytest.param(value, marks=pytest.mark.long) for value in values]
+
+
 def peak_of(run):
     gc.collect()
     with lowmem.measure("cpu") as memory:

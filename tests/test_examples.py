@@ -52,6 +52,7 @@ def test_quickstart_learns_the_same_in_less_memory():
         assert each.peak < 0.8 * plain.peak
 
 
+@pytest.mark.long
 def test_footprint_benchmark_writes_its_results(tmp_path):
     only = ["--workloads", "wide_heads", "--cases", "StepInBackward +"]
     printed = run("-m", "benchmarks.footprint", "--quick", *only, "--out", tmp_path)
@@ -64,6 +65,7 @@ def test_footprint_benchmark_writes_its_results(tmp_path):
 
 
 @pytest.mark.skipif(cpu_stops_at_avx2(), reason="its bf16 convolutions take minutes without AVX-512")
+@pytest.mark.long
 def test_resnet_recipe(tmp_path):
     printed = run("recipes/resnet_layers.py", "--small", "--out", tmp_path)
     assert "maxpool (MaxPool2d)" in printed
@@ -71,6 +73,7 @@ def test_resnet_recipe(tmp_path):
     assert len(list(tmp_path.glob("*.png"))) == 2
 
 
+@pytest.mark.long
 def test_mlp_recipe_shows_an_optimum_that_lowmem_finds():
     rows = re.findall(r"^(.+?) +([\d.]+) +([\d.]+)$", run("recipes/mlp_segments.py", "--small"), re.MULTILINE)
     peaks = {name: float(fp32) for name, fp32, _ in rows}
@@ -78,10 +81,12 @@ def test_mlp_recipe_shows_an_optimum_that_lowmem_finds():
     assert peaks["chosen by lowmem"] < min(peaks["2 segments"], peaks["16 segments"])
 
 
+@pytest.mark.long
 def test_wide_heads_recipe(tmp_path):
     assert "Checkpointing saves almost nothing" in run("recipes/wide_heads.py", "--small", "--out", tmp_path)
 
 
+@pytest.mark.long
 def test_step_stages_recipe():
     rows = [line.split() for line in run("recipes/step_stages.py", "--small").splitlines()[1:]]
     sgd, rmsprop, adam, inference = (int(row[1]) for row in rows)
@@ -95,6 +100,7 @@ def test_image_recipe_resumes(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("0*")) == ["000001-step-23", "000002-step-46"]
 
 
+@pytest.mark.long
 def test_language_model_recipe_lowers_perplexity(tmp_path):
     from huggingface_hub import hf_hub_download
 
@@ -134,6 +140,7 @@ def test_large_model_recipe():
     assert peak < 1.2 * weights
 
 
+@pytest.mark.long
 def test_architectures_benchmark_finds_no_difference(tmp_path):
     run("-m", "benchmarks.architectures", "--quick", "--out", tmp_path)
     results = json.loads((tmp_path / "architectures.json").read_text())["results"]

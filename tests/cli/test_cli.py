@@ -9,6 +9,7 @@ import lowmem
 from lowmem.cli.commands import parse_named, parse_strategies
 from lowmem.cli.main import main
 from tests import architectures
+from tests.support import long_cases
 
 MODEL_FILE = """
 import torch
@@ -81,7 +82,7 @@ def test_compare_adds_the_plain_loop(cli):
     [
         ["estimate", "torchvision:squeezenet1_1", "--inference"],
         ["estimate", "torchvision:lraspp_mobilenet_v3_large", "--inference"],
-        ["profile", "timm:test_vit", "-b", "2"],
+        *long_cases(["profile", "timm:test_vit", "-b", "2"]),
     ],
 )
 def test_library_models(cli, arguments):
@@ -91,7 +92,11 @@ def test_library_models(cli, arguments):
 
 
 @pytest.mark.parametrize(
-    "build", [architectures.gpt2, architectures.bert, architectures.t5, lambda: architectures.bert().bert]
+    "build",
+    [
+        architectures.gpt2,
+        *long_cases(architectures.bert, architectures.t5, lambda: architectures.bert().bert),
+    ],
 )
 def test_transformers_models_need_only_a_config(cli, tmp_path, build):
     model = build()

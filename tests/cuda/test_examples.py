@@ -7,13 +7,16 @@ import sys
 import pytest
 
 from tests.cuda.support import gpu
+from tests.support import long_cases
 from tests.test_examples import EXAMPLE, ROOT, quickstart_rows, run
 
 pytestmark = pytest.mark.cuda
 LARGEST_WORKSPACES = "h100"
 
 
-@pytest.mark.parametrize("card", ["rtx4090", "h100", "t4"] if gpu is not None else ["its own"])
+@pytest.mark.parametrize(
+    "card", [LARGEST_WORKSPACES, *long_cases("rtx4090", "t4")] if gpu is not None else ["its own"]
+)
 def test_the_demo_trains_on_real_images_within_its_budget(card):
     plain, budgeted = quickstart_rows("--runs", "plain", "a 96 MiB", SIM_GPU_CARD=card)
     assert budgeted.peak <= 96 < plain.peak

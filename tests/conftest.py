@@ -45,7 +45,7 @@ def seeded():
 
 @pytest.fixture(autouse=True, scope="module")
 def frozen_imports():
-    """Tests collect garbage before they measure. Walking the imported libraries each time would take minutes."""
+    """Tests collect garbage before they measure. Walking the imports each time would take minutes."""
     gc.collect()
     gc.freeze()
 

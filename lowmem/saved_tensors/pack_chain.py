@@ -27,15 +27,23 @@ from lowmem._torch.autograd import (
     unwrapped,
 )
 from lowmem._torch.compiling import never_compiled
-from lowmem._torch.modes import DisableTorchFunction, FakeTensor
+from lowmem._torch.modes import DisableTorchFunction, is_fake
 from lowmem._torch.saved_tensors import packed_as, peekable, saved_names
 from lowmem._torch.tensors import base_of, is_weight, storage_id
 from lowmem.base import graph
 from lowmem.base.gradients import HALF_DTYPES
-from lowmem.base.tensors import storage_of
+from lowmem.base.tensors import is_plain, storage_of
 from lowmem.model.compiling import GraphBreaks, stops_compiling
 from lowmem.model.patching import Wrapper
-from lowmem.saved_tensors.packing import NodeFacts, Packer, Restore, SavedSlot, SavedStorage, Use
+from lowmem.saved_tensors.packing import (
+    NodeFacts,
+    Packer,
+    Restore,
+    SavedSlot,
+    SavedStorage,
+    SelectivePacker,
+    Use,
+)
 
 _HAS_NODE_HOOK = hasattr(torch.autograd.graph, "node_creation_hook")
 _SMALLEST_BYTES = 2**12
@@ -46,7 +54,7 @@ class PackChain:
     """The saved-tensor hooks of one model, which pass each released activation through the packers."""
 
     def __init__(self, packers: Sequence[Packer], model: nn.Module, strategy: object) -> None:
-        self._packers, self._model = packers, model
+        self._model = model
         self.graph_breaks = GraphBreaks(
             strategy, model, "To have both, compile each block in place of the model."
         )
@@ -55,27 +63,52 @@ class PackChain:
         self._older: deque[int] = deque()
         self._saves = count()
         self._frozen_shapes: set[tuple[int, ...]] | None = None
+        self._forwards = 0  # How many have entered the hooks, one inside another.
         self._forward_ended = self._in_function = False
+        self._packers: tuple[Packer, ...] = ()
+        self._selective: list[SelectivePacker] = []
+        self.use(packers)
 
-    def around(self, wrappers: Sequence[Wrapper]) -> list[Wrapper]:
-        """Outermost, so that a checkpoint's hooks take over inside it and hand back only its inputs."""
-        return [self._with_hooks, *wrappers, self._then_pack] if self._packers else list(wrappers)
+    def use(self, packers: Sequence[Packer]) -> None:
+        """Pack with these from now on, in their order. What is packed already stays as it is.
+
+        They also get the activations that are held because no packer took them, and in the middle of a
+        forward they get those at once.
+        """
+        self._packers = tuple(packers)
+        self._selective = [packer for packer in packers if isinstance(packer, SelectivePacker)]
+        self._older, self._recent = deque(self._unpacked if packers else ()), deque()
+        if active_pack_hook() == self._save and not self._in_function:
+            self._pack_released()
+
+    def around(self, wrappers: Sequence[Wrapper], *, always: bool = False) -> list[Wrapper]:
+        """Outermost, so that a checkpoint's hooks take over inside it and hand back only its inputs.
+
+        With `always`, the hooks are entered even while there are no packers, ready for a later `use`.
+        """
+        return [self._with_hooks, *wrappers, self._then_pack] if self._packers or always else list(wrappers)
 
     @stops_compiling
     def _with_hooks(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outer = active_pack_hook()
+        if outer == self._save:
+            return self._then_pack(call, *args, **kwargs)
         # Hooks that are already on, such as a checkpoint's around the model, would be cancelled by these.
-        taken = outer is not None and not isinstance(getattr(outer, "__self__", None), PackChain)
-        if taken or saved_tensor_hooks_are_disabled():
+        if (outer is not None and not is_a_chains(outer)) or saved_tensor_hooks_are_disabled():
             return call(*args, **kwargs)
         self._frozen_shapes = None
-        with (
-            torch.autograd.graph.saved_tensors_hooks(self._save, peekable(self._load)),
-            self._watching_nodes(),
-        ):
-            output = self._then_pack(call, *args, **kwargs)
-        self._forward_ended = True
-        return output
+        for packer in () if self._forwards else self._selective:
+            packer.begin_forward()
+        self._forwards += 1
+        try:
+            with (
+                torch.autograd.graph.saved_tensors_hooks(self._save, peekable(self._load)),
+                self._watching_nodes(),
+            ):
+                return self._then_pack(call, *args, **kwargs)
+        finally:
+            self._forwards -= 1
+            self._forward_ended = not self._forwards
 
     def _watching_nodes(self) -> AbstractContextManager[Any]:
         if _HAS_NODE_HOOK:
@@ -100,8 +133,11 @@ class PackChain:
             slot, key = SavedSlot(tensor, use), storage_id(tensor.untyped_storage())
             if (activation := self._unpacked.get(key)) is None:
                 activation = self._unpacked[key] = SavedStorage(tensor)
-                self._recent.append(key)
+                if self._packers:
+                    self._recent.append(key)
             activation.add(slot, tensor.dtype)
+            for packer in self._selective:
+                packer.note_saved(activation.storage)
             return slot
 
     @never_compiled
@@ -116,7 +152,7 @@ class PackChain:
 
     @never_compiled
     def _on_node(self, node: Node) -> None:
-        if active_pack_hook() == self._save:
+        if self._packers and active_pack_hook() == self._save:
             _describe_uses(node)
             self._pack_some()
 
@@ -153,16 +189,21 @@ class PackChain:
                 key = keys.popleft()
                 if (activation := self._unpacked.get(key)) is None:
                     continue
-                if activation.is_released:
+                if not activation.is_released:
+                    keys.append(key)
+                elif packers := self._taking(activation):
                     del self._unpacked[key]
                     with DisableTorchFunction():
-                        activation.pack(partial(_through, self._packers))
-                else:
-                    keys.append(key)
+                        activation.pack(partial(_through, packers))
+
+    def _taking(self, activation: SavedStorage) -> list[Packer]:
+        refusing = [packer for packer in self._selective if not packer.takes(activation.storage)]
+        return [packer for packer in self._packers if packer not in refusing]
 
     def _is_activation(self, tensor: Tensor) -> bool:
-        ordinary = type(tensor) in (Tensor, FakeTensor) and tensor.layout == torch.strided
-        if not ordinary or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+        # A subclass that only adds __torch_function__ is plain too, since torch's backward never calls that.
+        faked = is_fake(tensor) and tensor.layout == torch.strided and not tensor.is_nested
+        if not (is_plain(tensor) or faked) or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
             return False
         storage = storage_of(tensor)
         if storage is None or storage.nbytes() < _SMALLEST_BYTES or tensor.is_meta or is_weight(tensor):
@@ -179,6 +220,11 @@ class PackChain:
             known = [weight for weight in frozen if not nn.parameter.is_lazy(weight)]
             self._frozen_shapes = {tuple(sorted(each.shape)) for each in known if each.dtype != tensor.dtype}
         return tuple(sorted(whole.shape)) in self._frozen_shapes
+
+
+def is_a_chains(pack_hook: object) -> bool:
+    """Whether the hook belongs to a PackChain, of this model or of another."""
+    return isinstance(getattr(pack_hook, "__self__", None), PackChain)
 
 
 class _Around(TorchFunctionMode):

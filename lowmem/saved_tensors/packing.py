@@ -1,6 +1,7 @@
 """What a strategy's `pack` part is handed and gives back, and what autograd holds meanwhile."""
 
 import weakref
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -66,6 +67,22 @@ class Packer(Protocol):
         """
 
 
+class SelectivePacker(Packer, ABC):
+    """A packer that takes only some activations. The others go on to the next packer as they are."""
+
+    @abstractmethod
+    def begin_forward(self) -> None:
+        """The outermost forward begins."""
+
+    @abstractmethod
+    def note_saved(self, storage: torch.UntypedStorage) -> None:
+        """An operation is saving a view of this activation now."""
+
+    @abstractmethod
+    def takes(self, storage: torch.UntypedStorage) -> bool:
+        """Whether it packs this activation. It is asked once the forward has let go of it."""
+
+
 class SavedSlot:
     """One saved tensor. Hooks turn off autograd's in-place check, so it is made here."""
 
@@ -103,7 +120,7 @@ class SavedStorage:
     """A storage that is not packed yet, and the slots that hold views of it."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._storage = tensor.untyped_storage()
+        self.storage = tensor.untyped_storage()
         self._dtype, self._device = tensor.dtype, None if is_fake(tensor) else tensor.device
         self._stream = self._current_stream()
         self._slots: weakref.WeakSet[SavedSlot] = weakref.WeakSet()
@@ -117,14 +134,14 @@ class SavedStorage:
     @property
     def is_released(self) -> bool:
         """Whether only the slots hold it. Then its values are final, and packing it frees memory."""
-        holders = holders_of(self._storage)
+        holders = holders_of(self.storage)
         return holders == len(self._slots) and self._current_stream() == self._stream
 
     def pack(self, packer: Callable[[Tensor, Sequence[Use]], Sequence[Restore]]) -> None:
         uses = {slot: slot.use for slot in self._slots if slot.use and not slot.is_outdated}
         slots = sorted(uses, key=lambda slot: uses[slot].order)
         if slots and (view := slots[0].tensor) is not None:
-            flat = view.as_strided((self._storage.nbytes() // view.element_size(),), (1,), 0)
+            flat = view.as_strided((self.storage.nbytes() // view.element_size(),), (1,), 0)
             restores = packer(flat, [uses[slot] for slot in slots])
             packed = {restore: _Packed(restore, count) for restore, count in Counter(restores).items()}
             for slot, restore in zip(slots, restores, strict=True):

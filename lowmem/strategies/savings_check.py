@@ -130,12 +130,13 @@ class SavingsCheck:
 class PackingCheck(SavingsCheck):
     """The check for a packer, which counts the bytes that it has `seen` and that it has `kept` on the device.
 
-    `advice` says why activations stayed as large as they were, and what to do.
+    `advice` says why activations stayed as large as they were, and what to do. `of_blocks` is for a packer
+    that takes only what some blocks save.
     """
 
-    def __init__(self, strategy: Strategy, context: Context, advice: str) -> None:
+    def __init__(self, strategy: Strategy, context: Context, advice: str, *, of_blocks: bool = False) -> None:
         super().__init__(strategy, context)
-        self._advice = advice
+        self._advice, self._of_blocks = advice, of_blocks
         self.seen = self.kept = 0
         self.around_forward = self.after_first_forward(
             self._complaint, lambda: (self.seen or self.in_training) and not in_backward()
@@ -148,6 +149,12 @@ class PackingCheck(SavingsCheck):
             return (
                 "most activations belong to one compiled graph, which holds them all until its forward ends, "
                 "and takes them all back when its backward begins. Compile each block in place of the model."
+            )
+        if not self.seen and self._of_blocks:
+            return (
+                "no activation reached it in this forward. Its blocks did not run, or lie inside a larger "
+                "checkpoint, or save only tensors that are tiny or that something else holds, such as the "
+                "batch. Name other blocks, or leave `blocks` out."
             )
         if not self.seen:
             return (

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from lowmem.base.tensors import size_in_bytes
-from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy, as_code
 from lowmem.errors import ConfigError, explains_positions
+from lowmem.model.blocks import BlockName
+from lowmem.saved_tensors.block_packer import BlockPacker, checked_names
 from lowmem.saved_tensors.packing import Keep, Restore, Use
 from lowmem.strategies.activations import masks
 from lowmem.strategies.activations.indices import pack_indices
@@ -43,7 +45,7 @@ _NORMS = {"NativeLayerNorm", "NativeGroupNorm", "FusedRmsNorm", *BATCH_NORMS}
 
 
 @explains_positions
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, init=False, repr=False)
 class CompressActivations(Strategy):
     """Keeps only what backward reads of each activation. Exact, unless `bits` is given.
 
@@ -52,17 +54,26 @@ class CompressActivations(Strategy):
 
     Args:
         bits: 8 or 4, to also round the values that backward does read, at random and without bias.
+        blocks: Named as for `CheckpointBlocks`, to compress only what is saved inside them. By default, all.
     """
 
     _nesting = Nesting.ACTIVATIONS
     bits: int | None = None
+    blocks: tuple[BlockName, ...] = ()
 
-    def __post_init__(self) -> None:
-        if self.bits is not None and (type(self.bits) is not int or self.bits not in (4, 8)):
+    def __init__(self, bits: int | None = None, *, blocks: BlockName | Sequence[BlockName] = ()) -> None:
+        if bits is not None and (type(bits) is not int or bits not in (4, 8)):
             raise ConfigError(
-                f"bits is {self.bits!r}, but activations are rounded to 8 or 4 bits. "
+                f"bits is {bits!r}, but activations are rounded to 8 or 4 bits. "
                 "Give one of those, or leave it out to lose nothing."
             )
+        object.__setattr__(self, "bits", bits)
+        object.__setattr__(self, "blocks", checked_names(self, blocks))
+
+    def __repr__(self) -> str:
+        given = [] if self.bits is None else [f"bits={self.bits!r}"]
+        blocks = [f"blocks=[{', '.join(map(as_code, self.blocks))}]"] if self.blocks else []
+        return f"{type(self).__name__}({', '.join([*given, *blocks])})"
 
     @property
     def exact(self) -> bool:
@@ -70,8 +81,14 @@ class CompressActivations(Strategy):
 
     def hooks(self, context: Context) -> Hooks:
         quantizer = None if self.bits is None else Quantizer(self.bits)
-        check = PackingCheck(self, context, _LOSSLESS_ADVICE if self.exact else _ROUNDING_ADVICE)
-        return Hooks(pack=_Compressor(quantizer, check), around_forward=check.around_forward, state=quantizer)
+        advice = _LOSSLESS_ADVICE if self.exact else _ROUNDING_ADVICE
+        check = PackingCheck(self, context, advice, of_blocks=bool(self.blocks))
+        compressor = _Compressor(quantizer, check)
+        hooks = InternalHooks(pack=compressor, around_forward=check.around_forward, state=quantizer)
+        if not self.blocks:
+            return hooks
+        packer = BlockPacker(compressor, self, context.model, self.blocks)
+        return replace(hooks, pack=packer, wrap=packer.wrappers, on_exit=packer.graph_breaks.reset)
 
 
 class _Compressor:

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from lowmem.base.devices import device_of
 from lowmem.base.tensors import size_in_bytes
-from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy, as_code
 from lowmem.errors import explains_positions
+from lowmem.model.blocks import BlockName
+from lowmem.saved_tensors.block_packer import BlockPacker, checked_names
 from lowmem.saved_tensors.packing import Keep, Restore, Use
 from lowmem.storage.files import Directory, check_directory
 from lowmem.storage.store import open_store
@@ -20,7 +22,7 @@ _ADVICE = "The rest is in tensors too small to be worth moving. Use a larger bat
 
 
 @explains_positions
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, init=False, repr=False)
 class OffloadActivations(Strategy):
     """Moves activations off the device until backward needs them. Exact.
 
@@ -28,23 +30,40 @@ class OffloadActivations(Strategy):
 
     Args:
         directory: A folder on the disk to use, also for a CUDA device. By default, a temporary one.
+        blocks: Named as for `CheckpointBlocks`, to move only what is saved inside them. By default, all.
     """
 
     _nesting = Nesting.ACTIVATIONS
     directory: Directory = None
+    blocks: tuple[BlockName, ...] = ()
 
-    def __post_init__(self) -> None:
-        check_directory(self.directory)
-        if self.directory is not None:
-            object.__setattr__(self, "directory", os.fspath(self.directory))  # So that its repr is code.
+    def __init__(self, directory: Directory = None, *, blocks: BlockName | Sequence[BlockName] = ()) -> None:
+        check_directory(directory)
+        path = None if directory is None else os.fspath(directory)  # So that its repr is code.
+        object.__setattr__(self, "directory", path)
+        object.__setattr__(self, "blocks", checked_names(self, blocks))
+
+    def __repr__(self) -> str:
+        given = [] if self.directory is None else [f"directory={self.directory!r}"]
+        blocks = [f"blocks=[{', '.join(map(as_code, self.blocks))}]"] if self.blocks else []
+        return f"{type(self).__name__}({', '.join([*given, *blocks])})"
 
     def hooks(self, context: Context) -> Hooks:
-        check = PackingCheck(self, context, _ADVICE)
+        check = PackingCheck(self, context, _ADVICE, of_blocks=bool(self.blocks))
         offloader = _Offloader(self.directory, context, check)
         # Each store is released with the last activation in it.
-        return InternalHooks(
+        hooks = InternalHooks(
             pack=offloader, around_forward=check.around_forward, on_exit=offloader.stores.clear
         )
+        if not self.blocks:
+            return hooks
+        packer = BlockPacker(offloader, self, context.model, self.blocks)
+
+        def on_exit() -> None:
+            offloader.stores.clear()
+            packer.graph_breaks.reset()
+
+        return replace(hooks, pack=packer, wrap=packer.wrappers, on_exit=on_exit)
 
 
 class _Offloader:

@@ -1,6 +1,7 @@
 """How finely an optimizer's step can be divided. That is known from its source, and is never guessed."""
 
 import enum
+import inspect
 from typing import Any
 
 from torch.optim import Optimizer
@@ -47,7 +48,7 @@ _PER_TENSOR_SETTINGS = ("adanorm", "caution", "cautious", "stable_adamw", "use_g
 _HARMLESS = {
     *("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__abstractmethods__"),
     *("__firstlineno__", "__static_attributes__", "_abc_impl", "__init__", "__repr__", "__str__"),
-    *("add_param_group", "load_state_dict", "state_dict", "zero_grad"),
+    *("add_param_group", "load_state_dict", "state_dict", "zero_grad", "__getstate__"),
 }
 
 
@@ -79,6 +80,27 @@ def known_class(optimizer: Optimizer) -> type | None:
 
 def packs_own_state(optimizer: Optimizer) -> bool:
     return any(_library(kind) in _PACKING_LIBRARIES for kind in type(optimizer).__mro__)
+
+
+def needs_closure(optimizer: Optimizer | None) -> bool:
+    """Whether it evaluates the loss itself, as LBFGS does."""
+    step = getattr(type(optimizer), "step", None)
+    closure = inspect.signature(step).parameters.get("closure") if step else None
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+def wraps_another(optimizer: Optimizer) -> bool:
+    attributes = vars(optimizer)
+    return "state" not in attributes or any(isinstance(each, Optimizer) for each in attributes.values())
+
+
+def beneath_accelerate(optimizer: Any) -> Any:
+    """accelerate's wrapper keeps no state, and only decides whether the optimizer in it steps."""
+    is_wrapper = (_library(type(optimizer)), type(optimizer).__name__) == (
+        "accelerate",
+        "AcceleratedOptimizer",
+    )
+    return beneath_accelerate(optimizer.optimizer) if is_wrapper else optimizer
 
 
 def _is_known(kind: type) -> bool:

@@ -6,21 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lowmem._torch.modes import is_fake
 from lowmem._torch.tensors import holders_of, is_sharded, local
-from lowmem.base.gradients import HALF_DTYPES
+from lowmem.base.gradients import HALF_DTYPES, parameters_of
 from lowmem.base.tensors import is_plain
 from lowmem.chunked_update.known_optimizers import known_class, packs_own_state
+from lowmem.chunked_update.offloaded_share import SMALLEST_PACKED, staying_moments
 from lowmem.chunked_update.optimizer_traits import USUAL_MOMENTS, moments
 from lowmem.storage import eight_bit
 from lowmem.storage.optimizer_state import is_per_element
 from lowmem.storage.rounding import StochasticRounder
 from lowmem.storage.store import Store, drop_pages, is_offloaded
+from lowmem.storage.transfers import DIRECT, Transfers
 
 # Its range holds the squares of small gradients, which fp16 would flush to zero.
 _STATE_DTYPE = torch.bfloat16
-_SMALLEST_PACKED = 4096  # Biases and norms take little, and are the most sensitive to rounding.
 _SETTLED_AT_ONCE = 2**20
 
 Rows = slice | None  # None is all of them.
@@ -58,8 +60,9 @@ class StateCodec:
         half_rounder: StochasticRounder | None,
         quantizer: StochasticRounder | None,
         store: Store | None,
+        offloaded_share: float,
     ) -> None:
-        self._optimizer, self._store = optimizer, store
+        self._optimizer, self._store, self._share = optimizer, store, offloaded_share
         self._half_rounder, self._quantizer = half_rounder, quantizer
         self._is_known = known_class(optimizer) is not None
         self._moments = (moments(optimizer) or {}) if quantizer or store else {}
@@ -67,6 +70,9 @@ class StateCodec:
         # The moments that are stored in 8 bits, and whether each can be negative.
         rounded = (self._moments if self._is_known else USUAL_MOMENTS) if quantizer else {}
         self.signs = {name: moment.signed for name, moment in rounded.items() if moment.roundable}
+        self._staying: dict[Tensor, set[str]] = {}
+        self._divided: list[tuple[int, int]] | None = None
+        self._is_newly_divided = False
 
     def widens(self, param: Tensor) -> bool:
         return self._half_rounder is not None and (param.dtype in HALF_DTYPES or param in self.widened)
@@ -74,24 +80,66 @@ class StateCodec:
     def has_packed_nothing(self) -> bool:
         """Whether some parameter is large enough, and yet no state is offloaded or in 8 bits."""
         states = self._optimizer.state.items()
-        large = [each for key, each in states if isinstance(key, Tensor) and key.numel() >= _SMALLEST_PACKED]
+        large = [each for key, each in states if isinstance(key, Tensor) and key.numel() >= SMALLEST_PACKED]
         entries = (entry for each in large if isinstance(each, dict) for entry in each.items())
         return bool(large) and not any(eight_bit.is_scales(k) or is_offloaded(v) for k, v in entries)
 
-    def offloaded_bytes(self, param: Tensor) -> int:
+    def offloaded_bytes(self) -> int:
+        """What the store will hold once every trained parameter has its state."""
+        self.divide()
+        return sum(
+            size
+            for param in self._trained()
+            for name, size in self._sizes(param).items()
+            if self._offloads(name, param)
+        )
+
+    def divide(self) -> None:
+        """Choose the moments that stay on the device, if the trained parameters have changed since."""
+        if self._share == 1 or self._store is None:
+            return
+        params = self._trained()
+        if (trained := [(id(param), param.numel()) for param in params]) == self._divided:
+            return
+        # Where the moments are unknown, each parameter counts by its own size.
+        sizes = {param: self._sizes(param) or {"": param.nbytes} for param in params}
+        self._divided, self._staying = trained, staying_moments(sizes, self._share)
+        self._is_newly_divided = True
+
+    def _trained(self) -> list[Tensor]:
+        return [each for each in parameters_of(self._optimizer) if each.requires_grad and not is_lazy(each)]
+
+    def _sizes(self, param: Tensor) -> dict[str, int]:
+        """The bytes of each stored moment. Where those are unknown, "" stands for them all."""
         unpacked = param.element_size() if self._half_rounder is None else _STATE_DTYPE.itemsize
-        each = [1 + 4 / eight_bit.BLOCK if name in self.signs else unpacked for name in self._moments]
+        each = {name: 1 + 4 / eight_bit.BLOCK if name in self.signs else unpacked for name in self._moments}
         if not self._moments and packs_own_state(self._optimizer):
-            each = [1, 1]  # These are Adam's two moments in 8 bits.
+            each = {"": 2}  # These are Adam's two moments in 8 bits.
         elif not self._is_known and "betas" in self._optimizer.defaults:
-            each = [1 if self.signs else unpacked] * 2
-        return sum(int(param.numel() * size) for size in each) if param.numel() >= _SMALLEST_PACKED else 0
+            each = {"": 2 if self.signs else 2 * unpacked}
+        return {name: int(param.numel() * size) for name, size in each.items()}
+
+    def _offloads(self, name: str, param: Tensor) -> bool:
+        stays = not self._staying.get(param, set()).isdisjoint((name, ""))
+        return self._store is not None and param.numel() >= SMALLEST_PACKED and not stays
 
     def settle(self, param: Tensor) -> None:
         """Bring the parameter's moments into the stored form, from whatever form they are in."""
+        if self._divided is None:
+            self.divide()
+        if self._is_newly_divided:
+            self._is_newly_divided = False
+            # All that leaves the device goes before any comes back, or it would hold more than either form.
+            for each in parameters_of(self._optimizer):
+                self._settle(each, only_outward=True)
+        self._settle(param, only_outward=False)
+
+    def _settle(self, param: Tensor, only_outward: bool) -> None:
         state = self._optimizer.state.get(param, {})
         for key in _moment_keys(state, param):
             name, offloaded = eight_bit.plain_name(key), is_offloaded(state[key])
+            if only_outward and not self._offloads(name, param):
+                continue
             signed = eight_bit.signedness(state, name)
             dtype = state[key].dtype if signed is None else torch.promote_types(param.dtype, torch.float32)
             has_form = (state[key].dtype, signed, offloaded) == self._form(name, param, dtype)
@@ -100,8 +148,13 @@ class StateCodec:
             if not (self._is_known or offloaded or signed is not None or _is_sole_holder(state, key)):
                 continue
             entries = self._allocate(name, param, dtype)
-            for rows in cut_rows(param, _SETTLED_AT_ONCE, aligned=True):
-                self._encode(entries, name, param, rows, self._decode(state, name, param, rows), exactly=True)
+            if key in entries and entries[key].dtype == state[key].dtype and not is_sharded(param):
+                for each in entries:
+                    _move(state[each], entries[each])
+            else:
+                for rows in cut_rows(param, _SETTLED_AT_ONCE, aligned=True):
+                    value = self._decode(state, name, param, rows)
+                    self._encode(entries, name, param, rows, value, exactly=True)
             for each in eight_bit.keys_of(state, name):
                 del state[each]
             state.update(entries)
@@ -141,7 +194,16 @@ class StateCodec:
             state.update(entries)
         return is_done
 
-    def read(self, param: Tensor, rows: Rows) -> _State:
+    def prefetch(self, param: Tensor, rows: Rows, transfers: Transfers) -> None:
+        """Begin to bring what `read` will need of these rows to the device."""
+        state = self._optimizer.state.get(param, {})
+        for key in _moment_keys(state, param):
+            stored, *scales = (state[each] for each in eight_bit.keys_of(state, eight_bit.plain_name(key)))
+            transfers.prefetch(stored, rows, param.device)
+            for each in scales:
+                transfers.prefetch(each, _blocks_of(param, rows), param.device)
+
+    def read(self, param: Tensor, rows: Rows, transfers: Transfers) -> _State:
         """The state of these rows, for the optimizer. Each moment is (rows, *param.shape[1:])."""
         state, found = self._optimizer.state[param], {}
         if not self._converts(param, rows):
@@ -149,13 +211,13 @@ class StateCodec:
         for key, value in state.items():
             name = eight_bit.plain_name(key)
             if _is_moment(key, value, param):
-                found[name] = self._decode(state, name, param, rows)
+                found[name] = self._decode(state, name, param, rows, transfers)
             elif not eight_bit.is_scales(name):
                 # This is a copy, since each row chunk advances counters such as `step` for itself.
                 found[name] = value.clone() if isinstance(value, Tensor) and rows is not None else value
         return found
 
-    def write(self, param: Tensor, rows: Rows, stepped: _State, new: _State) -> None:
+    def write(self, param: Tensor, rows: Rows, stepped: _State, new: _State, transfers: Transfers) -> None:
         """Store the `stepped` state of these rows in `new`, which becomes the state after the last rows."""
         state = self._optimizer.state[param]
         if self._converts(param, rows):
@@ -167,7 +229,7 @@ class StateCodec:
                     keys = eight_bit.keys_of(state, name)
                     old = {key: state[key] for key in keys if isinstance(state.get(key), Tensor)}
                     new.update(old or self._allocate(name, param, value.dtype))
-                self._encode(new, name, param, rows, value)
+                self._encode(new, name, param, rows, value, transfers)
             if rows is None or rows.stop == len(local(param)):
                 state.clear()
                 state.update(new)
@@ -179,19 +241,19 @@ class StateCodec:
 
     def _converts(self, param: Tensor, rows: Rows) -> bool:
         """False if the optimizer can work on the stored state itself."""
-        packed = bool(self.signs or self._store) and param.numel() >= _SMALLEST_PACKED
+        packed = bool(self.signs or self._store) and param.numel() >= SMALLEST_PACKED
         half = self._half_rounder is not None and (param.dtype in HALF_DTYPES or is_sharded(param))
         return rows is not None or packed or half
 
     def _form(self, name: str, param: Tensor, dtype: torch.dtype) -> tuple[torch.dtype, bool | None, bool]:
         """The stored dtype, the signedness if it is 8-bit, and whether it is offloaded."""
-        is_large = param.numel() >= _SMALLEST_PACKED
+        is_large = param.numel() >= SMALLEST_PACKED
         signed = self.signs.get(name) if is_large and dtype.is_floating_point else None
         if signed is not None:
             dtype = torch.int8 if signed else torch.uint8
         elif self.widens(param) and dtype.is_floating_point and (self._is_known or name in USUAL_MOMENTS):
             dtype = _STATE_DTYPE
-        return dtype, signed, is_large and self._store is not None
+        return dtype, signed, self._offloads(name, param)
 
     def _allocate(self, name: str, param: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
         """The empty entries of one moment. In 8 bits, those are its codes and its (blocks,) scales."""
@@ -205,34 +267,50 @@ class StateCodec:
             return {key: self._store.empty(layout, param) for key, layout in layouts}
         return {key: torch.empty_like(layout, device=param.device) for key, layout in layouts}
 
-    def _decode(self, state: _State, name: str, param: Tensor, rows: Rows) -> Tensor:
+    def _decode(
+        self, state: _State, name: str, param: Tensor, rows: Rows, transfers: Transfers = DIRECT
+    ) -> Tensor:
         """A moment's rows on the device. Where nothing needs converting, a view of the stored tensor."""
         stored, *scales = (state[key] for key in eight_bit.keys_of(state, name))
-        value = rows_of(stored, rows).to(param.device, non_blocking=param.is_cuda, copy=is_offloaded(stored))
+        value = transfers.fetch(stored, rows, param.device)
         if (signed := eight_bit.signedness(state, name)) is None:
             return value.float() if self.widens(param) and value.dtype in HALF_DTYPES else value
-        block_scales = scales[0][_blocks_of(param, rows)].to(param.device, non_blocking=param.is_cuda)
+        block_scales = transfers.fetch(scales[0], _blocks_of(param, rows), param.device)
         value = eight_bit.decode(value, block_scales, signed)
         dtype, like = torch.float32 if self.widens(param) else param.dtype, rows_of(param.detach(), rows)
         return value.to(dtype) if like.is_contiguous() else torch.empty_like(like, dtype=dtype).copy_(value)
 
     def _encode(
-        self, state: _State, name: str, param: Tensor, rows: Rows, value: Tensor, exactly: bool = False
+        self,
+        state: _State,
+        name: str,
+        param: Tensor,
+        rows: Rows,
+        value: Tensor,
+        transfers: Transfers = DIRECT,
+        exactly: bool = False,
     ) -> None:
         """With `exactly`, no random numbers are used up, which would shift a resumed run's."""
         stored, *scales = (state[key] for key in eight_bit.keys_of(state, name))
-        target = rows_of(stored, rows)
         if (signed := eight_bit.signedness(state, name)) is not None:
             noise = 0.5 if exactly or self._quantizer is None else self._quantizer.noise_for(value)
             value, block_scales = eight_bit.encode(value, signed, noise)
-            value = value.to(target.dtype)
-            scales[0][_blocks_of(param, rows)].copy_(block_scales, non_blocking=param.is_cuda)
-        elif self._half_rounder is not None and value.dtype == torch.float32 != target.dtype and not exactly:
-            value = self._half_rounder.rounded(value, target.dtype)
-        if value.untyped_storage() is not target.untyped_storage():
-            target.copy_(value, non_blocking=param.is_cuda)
+            value = value.to(stored.dtype)
+            transfers.send(block_scales, scales[0], _blocks_of(param, rows))
+        elif self._half_rounder is not None and value.dtype == torch.float32 != stored.dtype and not exactly:
+            value = self._half_rounder.rounded(value, stored.dtype)
+        if value.untyped_storage() is not local(stored).untyped_storage():
+            transfers.send(value, stored, rows)
         for each in (stored, *scales):
             drop_pages(each)
+
+
+def _move(source: Tensor, target: Tensor) -> None:
+    """Copy without a temporary, and in parts, so that few pages of a file are in this process at once."""
+    for rows in cut_rows(source, _SETTLED_AT_ONCE, aligned=False) if source.is_contiguous() else [None]:
+        rows_of(target, rows).copy_(rows_of(source.detach(), rows))
+        drop_pages(source)
+        drop_pages(target)
 
 
 def _is_moment(key: str, value: Any, param: Tensor) -> bool:
@@ -254,8 +332,8 @@ def _is_sole_holder(state: _State, key: str) -> bool:
     return holders_of(state[key].untyped_storage()) == 1
 
 
-def _blocks_of(param: Tensor, rows: Rows) -> slice:
+def _blocks_of(param: Tensor, rows: Rows) -> Rows:
     if rows is None:
-        return slice(None)
+        return None
     length = param.numel() // len(param)
     return slice(rows.start * length // eight_bit.BLOCK, -(-rows.stop * length // eight_bit.BLOCK))

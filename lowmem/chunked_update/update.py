@@ -7,7 +7,8 @@ optimizer that is not known to allow this takes one whole step instead.
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
@@ -21,20 +22,21 @@ from lowmem._torch.hooks import has_users_step_hooks
 from lowmem._torch.modes import has_values, is_fake
 from lowmem._torch.optimizers import bare_step, has_replaced_step, run_as_step
 from lowmem._torch.tensors import local
-from lowmem.base.devices import synchronize
 from lowmem.base.findings import WarnOnce
 from lowmem.base.gradients import multiply, parameters_of
 from lowmem.base.nested import tensors_in
-from lowmem.base.optimizers import members_of
-from lowmem.chunked_update.known_optimizers import Granularity, granularity
+from lowmem.base.optimizers import as_one_optimizer, members_of
+from lowmem.chunked_update.known_optimizers import Granularity, beneath_accelerate, granularity, wraps_another
 from lowmem.chunked_update.state_codec import Rows, StateCodec, cut_rows, rows_of
 from lowmem.chunked_update.whole_step import PagedState, in_fp32
 from lowmem.distributed.processes import Processes
 from lowmem.errors import HALF_UPDATED, ConflictError, LowmemError
+from lowmem.storage.optimizer_state import await_state, awaiting_before_saves, loading_unchanged
 from lowmem.storage.rounding import StochasticRounder
 from lowmem.storage.store import Store, is_offloaded
+from lowmem.storage.transfers import DIRECT, OverlappedTransfers
 
-_SHARES = ("half_rounder", "quantizer", "store", "in_backward")
+_ROLES = ("half_rounder", "quantizer", "store", "in_backward")
 _CHUNKS_PER_UPDATE = 64
 _SMALLEST_CHUNK = 2**15
 
@@ -60,6 +62,7 @@ class ChunkedUpdate:
         half_rounder: Rounds 16-bit parameters, which are updated in fp32.
         quantizer: Rounds state to 8 bits.
         store: Holds state away from the device.
+        offloaded_share: The least share of each optimizer's state that goes into the store.
         in_backward: Makes the backward pass of a loss, which updates as it goes.
         observer: Is shown each row chunk's true gradient, as that is about to be used.
     """
@@ -69,27 +72,45 @@ class ChunkedUpdate:
     half_rounder: StochasticRounder | None = None
     quantizer: StochasticRounder | None = None
     store: Store | None = None
+    offloaded_share: float = 1.0
     in_backward: Callable[["ChunkedUpdate", Tensor | None, Processes], PendingBackward] | None = None
     observer: GradientUser | None = None
     warn: WarnOnce = field(default_factory=WarnOnce)
+    is_attached: bool = field(default=False, init=False)
 
     def joined(self, other: object) -> "ChunkedUpdate | None":
         """One that does the work of both, or None if they exclude each other."""
         if not isinstance(other, ChunkedUpdate):
             return None
-        theirs = {name: getattr(other, name) for name in _SHARES if getattr(other, name) is not None}
-        return None if any(getattr(self, name) for name in theirs) else dataclasses.replace(self, **theirs)
+        theirs = {name: getattr(other, name) for name in _ROLES if getattr(other, name) is not None}
+        if any(getattr(self, name) for name in theirs):
+            return None
+        share = min(self.offloaded_share, other.offloaded_share)
+        return dataclasses.replace(self, offloaded_share=share, **theirs)
+
+    @property
+    def needs_runner(self) -> bool:
+        """False if it only stores the state differently, which it can do in place of any loop's step."""
+        return self.half_rounder is not None or self.in_backward is not None
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Inside, loaded state goes straight into its stored form, and only a save waits for the copies."""
+        with ExitStack() as undo:
+            for member in () if self.is_attached else members_of(self.optimizer):
+                undo.enter_context(loading_unchanged(member, self.settle))
+                if self.store is not None and self.store.side is not None:
+                    undo.enter_context(awaiting_before_saves(member))
+            undo.callback(setattr, self, "is_attached", self.is_attached)
+            self.is_attached = True
+            yield
 
     def check(self) -> None:
         """Raise if the store has no room for the state, before anything has changed."""
         params = parameters_of(self.optimizer)
         if self.store is not None and all(map(has_values, params)):
-            self.store.arena.expected_bytes = total = sum(
-                codec.offloaded_bytes(param)
-                for optimizer, codec in self.codecs.items()
-                for param in parameters_of(optimizer)
-                if param.requires_grad and not is_lazy(param)
-            )
+            total = sum(codec.offloaded_bytes() for codec in self.codecs.values())
+            self.store.arena.expected_bytes = total
             held = filter(is_offloaded, tensors_in(list(self.optimizer.state.values())))
             self.store.arena.require_room(total - sum(each.nbytes for each in held))
 
@@ -107,22 +128,24 @@ class ChunkedUpdate:
 
     @cached_property
     def codecs(self) -> dict[Optimizer, StateCodec]:
-        shares = self.half_rounder, self.quantizer, self.store
-        return {each: StateCodec(each, *shares) for each in members_of(self.optimizer)}
+        forms = self.half_rounder, self.quantizer, self.store, self.offloaded_share
+        return {each: StateCodec(each, *forms) for each in members_of(self.optimizer)}
 
     def settle(self, param: Tensor) -> None:
         for codec in self.codecs.values():  # Only one has state for it.
             codec.settle(param)
 
 
-def update_part(strategy: object, optimizer: Any, device: torch.device, **share: Any) -> ChunkedUpdate:
-    """A strategy's share of the update. It refuses an optimizer whose step or state is out of its reach.
+def update_part(strategy: object, optimizer: Any, device: torch.device, **role: Any) -> ChunkedUpdate:
+    """A strategy's part of the update. It refuses an optimizer whose step or state is out of its reach.
 
-    Without an optimizer nothing calls the part, but it still tells a loop that it needs Runner.step.
+    Without an optimizer nothing calls the part, but it still tells whether a loop needs Runner.step.
     """
-    for member in members_of(optimizer):
-        attributes = vars(member)
-        if "state" not in attributes or any(isinstance(each, Optimizer) for each in attributes.values()):
+    inner = [beneath_accelerate(member) for member in members_of(optimizer)]
+    if inner != list(members_of(optimizer)):
+        optimizer = as_one_optimizer(inner)
+    for member in inner:
+        if wraps_another(member):
             raise ConflictError(
                 f"{strategy!r} cannot update through {type(member).__name__}, which wraps another optimizer "
                 "and hides its weights. Pass the inner optimizer, or remove the strategy."
@@ -133,7 +156,7 @@ def update_part(strategy: object, optimizer: Any, device: torch.device, **share:
                 "on this instance. Move that code into optimizer.register_step_post_hook, or remove the "
                 "strategy."
             )
-    return ChunkedUpdate(optimizer, device, **share)
+    return ChunkedUpdate(optimizer, device, **role)
 
 
 def stepped_whole(optimizer: Optimizer | None) -> list[Optimizer]:
@@ -155,7 +178,11 @@ class _RowChunk(NamedTuple):
 
 
 class ChunkedOptimizerStep:
-    """One update, which is fed one row chunk at a time. Small ones share a step, as each has a fixed cost."""
+    """One update, which is fed one row chunk at a time. Small ones share a step, as each has a fixed cost.
+
+    With state in pinned memory, each step is held back until the next one's state is on its way. So one
+    step's state arrives while the one before computes, and that of a third goes back.
+    """
 
     def __init__(self, update: ChunkedUpdate, factor: float | Tensor, keeps_gradients: bool = False) -> None:
         self._update, self._factor, self._keeps_gradients = update, factor, keeps_gradients
@@ -169,17 +196,40 @@ class ChunkedOptimizerStep:
         self._new_state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
         self._waiting: list[_RowChunk] = []
         self._waiting_size = 0
+        self._held_back: list[_RowChunk] = []
         self._has_begun = False
+        store = update.store
+        self._transfers = DIRECT if store is None or store.side is None else OverlappedTransfers(store)
 
     def run(self, backward: Callable[[], None] = lambda: None) -> None:
         """Call `backward`, which may `add` row chunks, and then step whatever still has a gradient."""
-        try:
+        with self._running():
             backward()
             for optimizer, found in self._granularity.items():
                 if found is Granularity.WHOLE:
-                    self._step_whole(optimizer)
+                    self._finish_steps()
+                    with self._whole(optimizer):
+                        optimizer.step()
                 else:
                     run_as_step(optimizer, partial(self._step_the_rest, optimizer))
+
+    def run_in_place_of(self, optimizer: Optimizer) -> None:
+        """Step one optimizer that allows row chunks, from inside its `step`, which runs the hooks."""
+        with self._running():
+            self._step_the_rest(optimizer)
+
+    @contextmanager
+    def around(self, optimizer: Optimizer) -> Iterator[None]:
+        """Inside, the caller lets this optimizer take one whole step."""
+        with self._running(), self._whole(optimizer):
+            yield
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            for codec in self._update.codecs.values():
+                codec.divide()
+            yield
         except BaseException as error:
             # Once a parameter has changed, an error must not look like one that a retry could cure.
             if self._has_begun and isinstance(error, Exception):
@@ -187,6 +237,8 @@ class ChunkedOptimizerStep:
             if self._has_begun:
                 error.add_note(HALF_UPDATED)
             raise
+        finally:
+            self._transfers.finish()
         for rounder in self._update.rounders:
             rounder.finish_round()
 
@@ -194,14 +246,18 @@ class ChunkedOptimizerStep:
         if self._granularity[self._owners[param]] is not Granularity.ROWS:
             return [None]
         cuts = cut_rows(param, self._limit, aligned=bool(self._codec(param).signs))
-        # In a dry run, those between only repeat the second.
-        return [*cuts[:2], cuts[-1]] if len(cuts) > 3 and is_fake(param) else cuts
+        # In a dry run, those between only repeat what is held by then.
+        telling = 2 if self._transfers is DIRECT else 4
+        return [*cuts[:telling], cuts[-1]] if len(cuts) > telling + 1 and is_fake(param) else cuts
 
     def add(self, param: Tensor, rows: Rows, gradient: Tensor) -> None:
         if rows is None or not rows.start:
             self._codec(param).settle(param)
         if self._waiting_size + gradient.numel() > self._limit:
             self._flush()
+        is_last = rows is not None and rows.stop == len(local(param))
+        if is_last and self._transfers is not DIRECT and not self._keeps_gradients:
+            gradient = gradient.clone()  # A view would keep the whole gradient while it is held back.
         self._waiting.append(_RowChunk(param, rows, gradient))
         self._waiting_size += gradient.numel()
         if 2 * self._waiting_size > self._limit:
@@ -211,20 +267,26 @@ class ChunkedOptimizerStep:
         return self._update.codecs[self._owners[param]]
 
     def _step_the_rest(self, optimizer: Optimizer) -> None:
-        for param in parameters_of(optimizer):
-            if (gradient := param.grad) is not None:
-                param.grad = None
-                for rows in [None] if gradient.is_sparse else self.cut(param):
-                    self.add(param, rows, rows_of(gradient, rows))
-                if self._keeps_gradients:
-                    self._flush()
-                    param.grad = gradient
-        self._flush()
+        with ExitStack() as put_back:
+            for param in parameters_of(optimizer):
+                if (gradient := param.grad) is not None:
+                    param.grad = None
+                    if self._keeps_gradients:
+                        put_back.callback(setattr, param, "grad", gradient)
+                    for rows in [None] if gradient.is_sparse else self.cut(param):
+                        self.add(param, rows, rows_of(gradient, rows))
+            self._finish_steps()
         if optimizer not in self._settings:  # It counts a step in which it has no gradient, too.
             self._step(optimizer, {}, defaultdict(dict))
-        self._await_state()
+        self._await_state(optimizer)
 
-    def _step_whole(self, optimizer: Optimizer) -> None:
+    def _finish_steps(self) -> None:
+        self._flush()
+        self._step_held_back()
+        self._transfers.finish()
+
+    @contextmanager
+    def _whole(self, optimizer: Optimizer) -> Iterator[None]:
         update, params, name = self._update, parameters_of(optimizer), type(optimizer).__name__
         codec = update.codecs[optimizer]
         if update.half_rounder is not None:
@@ -241,11 +303,12 @@ class ChunkedOptimizerStep:
                 if param.grad is not None:
                     update.observer(param, None, param.grad)  # type: ignore[misc]
             self._has_begun = True
-            optimizer.step()
-        for param in params:
+            yield
+        for param in () if self._keeps_gradients else params:
             param.grad = None
         state.pack()
-        self._await_state()
+        if update.store is not None:
+            await_state(optimizer)  # Its code is unknown, and may read the state on the host.
         if update.store is None and update.quantizer is None:
             return
         sizes = [param.numel() for param in params if param in optimizer.state]
@@ -262,29 +325,46 @@ class ChunkedOptimizerStep:
                 "only between updates. Build it with foreach=False, if it has that option.",
             )
 
-    def _await_state(self) -> None:
-        if self._update.store is not None:
-            synchronize(self._update.device)  # The caller may read the state, whose copies were not awaited.
+    def _await_state(self, optimizer: Optimizer) -> None:
+        """The user's hooks may read the state, and so may anyone where nothing guards a save."""
+        update = self._update
+        if update.store is not None and (not update.is_attached or has_users_step_hooks(optimizer)):
+            await_state(optimizer)
+
+    def _flush(self) -> None:
+        if not self._waiting:
+            return
+        # Three sets of state are in transit, which is too much where a tensor cannot be cut to size.
+        overlaps = self._transfers is not DIRECT and self._waiting_size <= 2 * self._limit
+        for param, rows in [chunk[:2] for chunk in self._waiting if overlaps]:
+            self._codec(param).prefetch(param, rows, self._transfers)
+        self._step_held_back()
+        self._held_back, self._waiting, self._waiting_size = self._waiting, [], 0
+        if not overlaps:
+            self._transfers.finish()
+            self._step_held_back()
+            self._transfers.finish()
 
     @torch.no_grad()
-    def _flush(self) -> None:
-        chunks = {self._stand_in(*chunk): chunk for chunk in self._waiting}
-        self._waiting, self._waiting_size = [], 0
+    def _step_held_back(self) -> None:
+        chunks = {self._stand_in(*chunk): chunk for chunk in self._held_back}
+        self._held_back = []
         if not chunks:
             return
         state: defaultdict[Tensor, Any] = defaultdict(dict)
         for stand_in, chunk in chunks.items():
-            state[stand_in] = self._codec(chunk.param).read(chunk.param, chunk.rows)
+            state[stand_in] = self._codec(chunk.param).read(chunk.param, chunk.rows, self._transfers)
         multiply(chunks, self._factor)
         for stand_in, chunk in chunks.items() if self._update.observer else ():
             self._update.observer(chunk.param, chunk.rows, stand_in.grad)  # type: ignore[misc, arg-type]
         self._has_begun = True
         for optimizer in dict.fromkeys(self._owners[chunk.param] for chunk in chunks.values()):
             self._step(optimizer, chunks, state)
+        self._transfers.finish_sending()
         for stand_in, chunk in chunks.items():
             stand_in.grad = None
             self._codec(chunk.param).write(
-                chunk.param, chunk.rows, state.pop(stand_in), self._new_state[chunk.param]
+                chunk.param, chunk.rows, state.pop(stand_in), self._new_state[chunk.param], self._transfers
             )
             self._copy_back(stand_in, chunk.param, chunk.rows)
 

@@ -61,7 +61,14 @@ class Claims:
 
     @property
     def needing_step(self) -> Strategy | None:
-        return self.claimant(*_PARTS_OF_A_STEP)
+        """A strategy that only works through Runner.step."""
+        given = (claim for part in _PARTS_OF_A_STEP for claim in self._giving(part))
+        return next((strategy for strategy, value in given if not _only_stores_state(value)), None)
+
+    @property
+    def storing_state(self) -> list[Strategy]:
+        """The strategies that change how optimizer state is stored, which they can do in any loop."""
+        return [strategy for strategy, update in self._giving("update") if _only_stores_state(update)]
 
     @property
     def around_forward(self) -> list[Wrapper]:
@@ -151,6 +158,10 @@ class Claims:
                         "Keep one of them, or point them at different parts of the model."
                     )
                 owners[target] = strategy
+
+
+def _only_stores_state(part: object) -> bool:
+    return isinstance(part, ChunkedUpdate) and not part.needs_runner
 
 
 def _method(target: Target) -> tuple[nn.Module, str]:

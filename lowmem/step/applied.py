@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lowmem.base.devices import device_of
-from lowmem.base.optimizers import OptimizerArgument, as_one_optimizer, as_one_scheduler, members_of
+from lowmem.base.optimizers import OptimizerArgument, as_one_optimizer, as_one_scheduler
 from lowmem.base.tensors import has_shards
 from lowmem.core.claims import Claims, as_strategies
 from lowmem.core.strategy import Context, Strategy
@@ -19,9 +19,10 @@ from lowmem.errors import ConfigError
 from lowmem.loss.objective import Objective
 from lowmem.model.patching import patched
 from lowmem.step.foreign_loops import UpdateWatch, check_before_casting, entry_points
+from lowmem.step.optimizer_takeover import StateTakeover
 from lowmem.step.setup import Setup
 from lowmem.step.step import Step
-from lowmem.storage.optimizer_state import beside, loading_unchanged
+from lowmem.storage.optimizer_state import beside
 
 _STEP_DOES_BACKWARD = (
     "runner.step(batch) has already run backward and, when it was due, the update, so the loss that it "
@@ -142,8 +143,10 @@ class AppliedStrategies:
             if step.forward.wraps_model:
                 watch = UpdateWatch(model, optimizer, self.claims, lambda: step.forward.has_made_a_graph)
                 undo.enter_context(watch.watching())
-            for member in members_of(optimizer) if step.policy.chunked is not None else ():
-                undo.enter_context(loading_unchanged(member, step.policy.settle))
+            if step.policy.chunked is not None:
+                undo.enter_context(step.policy.chunked.attached())
+            if self.claims.storing_state and self.claims.needing_step is None:
+                undo.enter_context(StateTakeover(model, self.claims).watching())
             yield Runner(step)
             step.flush()
 

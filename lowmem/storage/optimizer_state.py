@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.modes import has_values
 from lowmem._torch.tensors import is_sharded, local
+from lowmem.base.devices import synchronize
+from lowmem.base.gradients import parameters_of
 from lowmem.base.nested import map_tensors
 from lowmem.storage import eight_bit
 from lowmem.storage.store import is_offloaded
@@ -51,6 +54,12 @@ def beside(value: Tensor, name: str, param: Any, group: dict[str, Any]) -> Tenso
     return value.to(param.device)
 
 
+def is_unfit_for_plain_step(state: Any, param: Tensor) -> bool:
+    """Whether some of this state is in 8 bits, or offloaded from another device than the CPU."""
+    entries = state.items() if isinstance(state, dict) else ()
+    return any(eight_bit.is_scales(key) or (is_offloaded(each) and not param.is_cpu) for key, each in entries)
+
+
 def restore_plain_state(state: dict[str, Any], param: Tensor) -> None:
     """Undo quantizing and offloading, for a run that goes on without them."""
     for key, value in list(state.items()):
@@ -60,6 +69,33 @@ def restore_plain_state(state: dict[str, Any], param: Tensor) -> None:
             state[name] = shaped_like(values.to(param.dtype), param)
         elif is_offloaded(value) and not eight_bit.is_scales(key):
             state[key] = shaped_like(value.clone(), param)
+
+
+def await_state(optimizer: torch.optim.Optimizer) -> None:
+    """Wait until all its offloaded state has reached the host."""
+    for device in {param.device for param in parameters_of(optimizer) if has_values(param)}:
+        synchronize(device)
+
+
+@contextmanager
+def awaiting_before_saves(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Inside, `state_dict`, a copy and a pickle first wait for the state. So does the exit."""
+    attributes, own = vars(optimizer), optimizer.__getstate__
+    shadowed = attributes.get("__getstate__")
+
+    def get_state() -> dict[str, Any]:
+        await_state(optimizer)
+        return {name: value for name, value in own().items() if name != "__getstate__"}
+
+    attributes["__getstate__"] = get_state
+    try:
+        with optimizer.register_state_dict_pre_hook(await_state, prepend=True):
+            yield
+    finally:
+        attributes.pop("__getstate__", None)
+        if shadowed is not None:
+            attributes["__getstate__"] = shadowed
+        await_state(optimizer)
 
 
 @contextmanager

@@ -3,17 +3,17 @@
 Copies to and from pinned memory run on a side stream. Device memory is only ever allocated on the compute
 stream, which may use it again as soon as it is freed. So a copy starts after the compute stream's work so
 far, and the compute stream waits for the copy before that memory is read or freed. `record_stream` would
-instead let memory pile up for as long as the host runs ahead of the device. All copies share one stream,
-so host memory is written before it is read, and read before it is used again.
+instead let memory pile up for as long as the host runs ahead of the device. All copies of what is `put`
+share one stream, so host memory is written before it is read, and read before it is used again.
 """
 
 import mmap
 import weakref
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from lowmem._torch.modes import FakeTensor, has_values, without_dispatch_modes
 from lowmem.base.tensors import size_in_bytes
-from lowmem.storage.arena import Arena, Extent, FileSlab, transfer
+from lowmem.storage.arena import Arena, FileSlab, transfer
 from lowmem.storage.files import Directory, scratch_folder
 
 _Rank = tuple[int, int]  # The tensor of the highest rank is expected to be read first.
@@ -58,6 +58,11 @@ class Store:
     @cached_property
     def side(self) -> Any:
         """The stream for copies. Files have none, since the host itself copies to them."""
+        return torch.get_device_module(self.device).Stream(self.device) if self._is_pinned else None
+
+    @cached_property
+    def second_side(self) -> Any:
+        """A stream for copies that go against those on `side`. A card moves both ways at once."""
         return torch.get_device_module(self.device).Stream(self.device) if self._is_pinned else None
 
     def empty(self, layout: Tensor, like: Tensor) -> Tensor:
@@ -119,13 +124,16 @@ class StoredTensor:
         # A dry run copies nothing, but its tensors stay on the device for as long as real ones do.
         self._extents = store.arena.take(self.size if has_values(tensor) else 0)
         weakref.finalize(self, store.arena.give_back, self._extents)
-        self.copy: _Copy | None = _Copy(tensor.contiguous(), self._extents, store.side, write=True)
+        write = partial(transfer, extents=self._extents, write=True)
+        self.copy: SideCopy | None = SideCopy(tensor.contiguous(), store.side, write)
         self.was_read = False
 
-    def fetch(self) -> "_Copy":
+    def fetch(self) -> "SideCopy":
         if self.copy is None:
             tensor = torch.empty(self._length, dtype=self._dtype, device=self._store.device)
-            self.copy = _Copy(tensor, self._extents, self._store.side, write=False)
+            self.copy = SideCopy(
+                tensor, self._store.side, partial(transfer, extents=self._extents, write=False)
+            )
         return self.copy
 
     def __call__(self) -> Tensor:
@@ -135,19 +143,19 @@ class StoredTensor:
         return tensor
 
 
-class _Copy:
+class SideCopy:
     """A copy to or from a store that may still be running, and the tensor at the device's end of it."""
 
-    def __init__(self, on_device: Tensor, extents: list[Extent], side: Any, write: bool) -> None:
+    def __init__(self, on_device: Tensor, side: Any, copy: Callable[[Tensor], object]) -> None:
         self._on_device, self._done = on_device, None
         if side is None:
-            transfer(on_device, extents, write)
+            copy(on_device)
             return
         self._streams = torch.get_device_module(on_device.device)
         self._compute = self._streams.current_stream(on_device.device)
         side.wait_stream(self._compute)
         with self._streams.stream(side):
-            transfer(on_device, extents, write)
+            copy(on_device)
         self._done = side.record_event()
 
     def result(self) -> Tensor:

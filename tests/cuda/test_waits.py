@@ -45,7 +45,7 @@ def test_a_step_waits_as_a_plain_one_does(strategy, fused):
     model, batch = copy.deepcopy(balanced())
     strategies = [] if strategy is None else [at_this_size(strategy)]
     waits = waits_in_a_step(model, strategies, batch, fused=fused, max_grad_norm=None if fused else 1.0)
-    assert_at_most(waits, streams=isinstance(strategy, lowmem.OffloadOptimizer))
+    assert_at_most(waits)
 
 
 def test_a_budget_adds_no_wait():

@@ -14,7 +14,7 @@ COMPRESS, OFFLOAD, CHUNKED = lowmem.CompressActivations(), lowmem.OffloadActivat
 AUTOCAST, HALF = lowmem.Autocast(torch.bfloat16), lowmem.Half(torch.bfloat16)
 ACCUMULATION = lowmem.GradientAccumulation(micro_batch_size=256)
 FOR_THE_UPDATE = [lowmem.StepInBackward(), lowmem.OffloadOptimizer(), lowmem.QuantizeOptimizer()]
-NEEDING_THE_RUNNER = [ACCUMULATION, *FOR_THE_UPDATE, lowmem.Autocast(torch.float16), HALF]
+NEEDING_THE_RUNNER = [ACCUMULATION, lowmem.StepInBackward(), lowmem.Autocast(torch.float16), HALF]
 
 
 class Block(nn.Module):

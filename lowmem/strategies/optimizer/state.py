@@ -1,6 +1,7 @@
 """OffloadOptimizer and QuantizeOptimizer: keep optimizer state off the device, or in 8 bits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from numbers import Real
 
 from lowmem.base.optimizers import members_of
 from lowmem.chunked_update.known_optimizers import packs_own_state
@@ -23,18 +24,30 @@ class OffloadOptimizer(Strategy):
     Args:
         directory: Keep it in files on this folder's disk. By default it is in pinned host memory for a
             CUDA device, and otherwise in temporary files.
+        share: Offload at least this share of the state's bytes, and little more. The rest stays on the
+            device, which saves the time to copy it.
     """
 
     _nesting = Nesting.OPTIMIZER_STATE
     directory: Directory = None
+    share: float = field(default=1.0, kw_only=True)
 
     def __post_init__(self) -> None:
         check_directory(self.directory)
+        share: object = self.share
+        if isinstance(share, bool) or not (isinstance(share, Real) and 0 < float(share) <= 1):
+            raise ConfigError(
+                f"share is {share!r}. Give the part of the state to offload, above 0 and at most 1, or "
+                "leave it out to offload all."
+            )
+        object.__setattr__(self, "share", float(share))  # NumPy's numbers have a repr that cannot be pasted.
 
     def hooks(self, context: Context) -> Hooks:
         store = open_store(context.device, self.directory, "OffloadOptimizer")
         return InternalHooks(
-            update=update_part(self, context.optimizer, context.device, store=store),
+            update=update_part(
+                self, context.optimizer, context.device, store=store, offloaded_share=self.share
+            ),
             around_forward=SavingsCheck(self, context).of_optimizer_state(),
             on_exit=store.arena.close,
             excludes={"shard": "sharded state cannot leave its device"},
@@ -66,7 +79,7 @@ class QuantizeOptimizer(Strategy):
     def hooks(self, context: Context) -> Hooks:
         optimizer, rounder = context.optimizer, StochasticRounder(stream=1)
         update = update_part(self, optimizer, context.device, quantizer=rounder)
-        for member in filter(packs_own_state, members_of(optimizer)):
+        for member in filter(packs_own_state, members_of(update.optimizer)):
             raise ConflictError(
                 f"{self!r} cannot read the state of {type(member).__name__}, which may pack it already. "
                 "Use a plain optimizer such as torch.optim.AdamW, or remove the strategy."

@@ -164,7 +164,7 @@ def test_a_list_that_cannot_work_is_refused():
 def test_a_loop_that_steps_a_member_itself_is_noticed():
     model, optimizers, _, _ = job()
     with (
-        lowmem.apply(model, [OffloadOptimizer()], optimizer=optimizers),
+        lowmem.apply(model, [StepInBackward()], optimizer=optimizers),
         pytest.raises(lowmem.ConfigError, match=r"runner\.step"),
     ):
         optimizers[1].step()

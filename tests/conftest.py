@@ -1,6 +1,7 @@
 import gc
 import os
 import random
+import tempfile
 
 import numpy as np
 import pytest
@@ -22,6 +23,14 @@ settings.load_profile("repeatable")
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="Run only the tests that tests/quick.py chooses.")
+
+
+def pytest_configure(config):
+    """Workers and child processes inherit the folder, so the card is timed once for all of them."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="lowmem-cache-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["LOWMEM_CACHE"] = folder.name
 
 
 def pytest_collection_modifyitems(config, items):

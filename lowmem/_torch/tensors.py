@@ -45,6 +45,17 @@ def stored_values(tensor: Tensor) -> Tensor:
     return tensor._values() if tensor.is_sparse else local(tensor)
 
 
+def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    """The indices and values of a sparse tensor, coalesced or not. Any other tensor has none."""
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
+    return []
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 

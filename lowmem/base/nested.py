@@ -5,14 +5,18 @@ import dataclasses
 import enum
 import types
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader, Dataset
 
 _DEEPEST_OBJECT = 4
 _NOT_DATA = (Tensor, enum.Enum, types.ModuleType)
+_NOT_HOLDERS = (*_NOT_DATA, type, types.FunctionType, types.MethodType, nn.Module, Dataset, DataLoader)
 
 
 def children(node: Any) -> list[Any] | None:
@@ -127,6 +131,63 @@ def leaves_of(node: Any) -> list[Any]:
     found: list[Any] = []
     copy_structure(node, lambda leaf, _: found.append(leaf) or leaf)  # type: ignore[func-returns-value]
     return found
+
+
+def held_tensors(holder: Any) -> list[Tensor]:
+    """Like `tensors_in`, but it also looks into objects of any class, such as a graph. Each comes once."""
+    return [leaf for leaf in _held_leaves(holder) if isinstance(leaf, Tensor)]
+
+
+def copy_batch(batch: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of every container and object that holds the batch's tensors, with those converted."""
+
+    def copy_leaf(value: Any, _: bool) -> Any:
+        if isinstance(value, Tensor):
+            return convert(value)
+        leaves = _held_leaves(value)
+        if not any(isinstance(leaf, Tensor) for leaf in leaves):
+            return value
+        # Such an object knows best how to copy itself, and takes what it holds from the memo.
+        memo = {id(leaf): convert(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves}
+        try:
+            return copy.deepcopy(value, memo)
+        except (TypeError, RuntimeError, copy.Error):
+            return value
+
+    return copy_structure(batch, copy_leaf)
+
+
+def _held_leaves(holder: Any) -> list[Any]:
+    leaves, seen, met = [], set(), [(holder, 0)]
+    for value, depth in met:  # It grows meanwhile, and keeps the ids in use.
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        items = children(value)
+        attributes = _attributes_of(value) if depth < _DEEPEST_OBJECT else []
+        met += [(item, depth) for item in items or ()]
+        met += [(attribute, depth + 1) for attribute in attributes]
+        if items is None and not attributes:
+            leaves.append(value)
+    return leaves
+
+
+def _attributes_of(value: Any) -> list[Any]:
+    """They are read past the object's own `__getattr__`, which may compute or load something."""
+    found: list[Any] = []
+    if not isinstance(value, _NOT_HOLDERS):
+        with suppress(AttributeError):
+            found += object.__getattribute__(value, "__dict__").values()
+        for name in slot_names(type(value)):  # type: ignore[arg-type]
+            with suppress(AttributeError):
+                found.append(object.__getattribute__(value, name))
+    return found
+
+
+@lru_cache(maxsize=4096)
+def slot_names(kind: type) -> list[str]:
+    owners = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return [name for own in owners for name, each in own.items() if type(each) is types.MemberDescriptorType]
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

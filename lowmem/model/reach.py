@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import nn, optim
 
+from lowmem.base.nested import slot_names
 from lowmem.model.patching import beneath
 
 CACHED_FUNCTION: Any = type(cache(len))
@@ -240,11 +241,5 @@ def _class_attributes(kind: type) -> Place:
 
 
 def _slots(value: Any) -> Iterator[Place]:
-    if names := _slot_names(type(value)):  # type: ignore[arg-type]
+    if names := slot_names(type(value)):  # type: ignore[arg-type]
         yield _attributes(value, names)
-
-
-@functools.lru_cache(maxsize=4096)
-def _slot_names(kind: type) -> list[str]:
-    owners = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
-    return [name for own in owners for name, each in own.items() if type(each) is types.MemberDescriptorType]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowmem._torch.modes import DisableTorchFunction
+from lowmem._torch.modes import DisableTorchFunction, is_fake
 from lowmem._torch.modules import FORWARD_HOOKS, FORWARD_PRE_HOOKS, child_slots
 from lowmem._torch.tensors import sparse_parts, storage_id
 from lowmem.base.nested import held_tensors
@@ -128,7 +128,8 @@ def tensors_of(*holders: Any) -> list[Tensor]:
 def _inner_tensors(tensor: Tensor) -> list[Tensor]:
     if hasattr(tensor, "__tensor_flatten__"):
         return held_tensors([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
-    return sparse_parts(tensor) or (held_tensors(vars(tensor)) if vars(tensor) else [])
+    attributes = {} if is_fake(tensor) else vars(tensor)  # A fake tensor refers to all others of its mode.
+    return sparse_parts(tensor) or (held_tensors(attributes) if attributes else [])
 
 
 def _is_on(tensor: Tensor, device: torch.device) -> bool:

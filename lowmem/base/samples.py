@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from lowmem._torch.tensors import is_weight
-from lowmem.base.nested import children, rebuild, tensors_in
+from lowmem.base.nested import children, held_tensors, rebuild, tensors_in
 from lowmem.errors import ConfigError
 
 SPLIT_FN_ADVICE = (
@@ -142,7 +142,7 @@ def _take(node: Any, total: int, rows: slice, outermost: bool = False) -> Any:
 
 
 def _hides_tensors(leaf: Any) -> bool:
-    if _length(leaf) is not None or callable(leaf):
+    # A callable is code, unless it can be moved to a device as torch_geometric's graphs can.
+    if _length(leaf) is not None or (callable(leaf) and not hasattr(leaf, "to")):
         return False
-    held = getattr(leaf, "__dict__", {}).values()
-    return getattr(leaf, "is_nested", False) or any(tensor.ndim for tensor in tensors_in(list(held)))
+    return getattr(leaf, "is_nested", False) or any(tensor.ndim for tensor in held_tensors(leaf))

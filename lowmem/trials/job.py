@@ -1,7 +1,7 @@
 """What `profile`, `estimate`, `compare` and `verify` are asked about, and a stage to run it on."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +14,14 @@ from lowmem._torch.modes import active_fake_mode
 from lowmem._torch.optimizers import is_hook_table
 from lowmem.base import graph
 from lowmem.base.devices import Device, choose_device
-from lowmem.base.nested import copy_structure, describe, tensors_in, to_device
+from lowmem.base.nested import copy_batch, describe, held_tensors, tensors_in, to_device
 from lowmem.base.optimizers import OptimizerArgument, as_one_optimizer, members_of, set_optimizer_mode
 from lowmem.base.samples import count_samples
 from lowmem.chunked_update.update import ChunkedUpdate
 from lowmem.core.claims import as_strategies
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.errors import ConfigError
+from lowmem.loss.lightning_steps import tell_device
 from lowmem.loss.objective import Objective, Outcome, call_model
 from lowmem.measuring.allocation_log import AllocationLog
 from lowmem.model.isolation import Isolation, isolated
@@ -101,7 +102,7 @@ class Job:
         return next((each for each in self.strategies if isinstance(each, GradientAccumulation)), None)
 
     def require_values(self) -> None:
-        if any(tensor.is_meta for tensor in (*self.setup.model.parameters(), *tensors_in(self.batch))):
+        if any(tensor.is_meta for tensor in (*self.setup.model.parameters(), *held_tensors(self.batch))):
             raise ConfigError(
                 "The model or batch is on the meta device, so it has no values to run a real step with. "
                 "Use lowmem.estimate, or build them on a real device."
@@ -170,7 +171,7 @@ class Stage:
         self._job, self._watcher, self._undo = job, watcher, undo
         moves = make is real_copy and job.device.type != "cpu"
         if moves:
-            make, make_batch = shared_if_on_host, undo.enter_context(lending(list(tensors_in(job.batch))))
+            make, make_batch = shared_if_on_host, undo.enter_context(lending(held_tensors(job.batch)))
         setup, stand_in = job.setup, StandIns(make)
         # forward_fn holds these itself, so they stay the same objects and only their values are lent.
         outside = [] if job.inference else setup.outside_parameters
@@ -184,17 +185,21 @@ class Stage:
         for member in members_of(optimizer):
             _prepare_optimizer(member, job.optimizer_settings)
         undo.enter_context(isolation.standing_in(stand_in))
-        batch_stand_in = StandIns(make_batch or make)
-        self.batch = copy_structure(job.batch, lambda leaf, _: batch_stand_in(leaf))
+        self.batch = copy_batch(job.batch, StandIns(make_batch or make))
         shared = stand_in.sharing_memory() if moves else []
         stand_in.forget()
         self._leaves: set[int] = {id(weight) for module in setup.modules for weight in module.parameters()}
         self._leaves.update(map(id, outside))
         for module in setup.modules:
             module.eval() if job.inference else start_training(module)
+        tell_device(setup.model, job.device)
         objective = setup.objective
         self._objective = _WatchedObjective(
-            objective.loss_fn, objective.forward_fn, watcher, note_loss=self._shield_others
+            objective.loss_fn,
+            objective.forward_fn,
+            objective.lightning,
+            watcher,
+            note_loss=self._shield_others,
         )
         self._applied = AppliedStrategies(
             dataclasses.replace(setup, objective=self._objective, optimizer=optimizer),
@@ -266,8 +271,12 @@ def staged(
     make: Make = real_copy,
     make_batch: Make | None = None,
     log: AllocationLog | None = None,
+    also_replaced: Sequence[Tensor] = (),
 ) -> Iterator[Stage]:
-    """A stage that leaves no trace. `log` sees its stand-ins being made, and none of the shielding."""
+    """A stage that leaves no trace. `log` sees its stand-ins being made, and none of the shielding.
+
+    `also_replaced` are tensors beside the job's own that get stand-ins.
+    """
     setup = job.setup
     optimizer = None if job.inference else setup.optimizer
     roots = [*setup.objective.user_code(setup.model), *members_of(optimizer)]
@@ -275,7 +284,9 @@ def staged(
         if not (log and log.is_dry):
             job.require_values()
             undo.enter_context(parked(setup.modules, setup.optimizer))
-        isolation = undo.enter_context(isolated(roots, [job.device], lent=_own_tensors(job)))
+        isolation = undo.enter_context(
+            isolated(roots, [job.device], lent=[*own_tensors(job), *also_replaced])
+        )
         if log is not None:
             undo.enter_context(log.recording())
         stage = Stage(job, watcher or Watcher(), isolation, undo, make, make_batch)
@@ -285,7 +296,7 @@ def staged(
             vars(stage).clear()  # It is in a cycle, and would hold the batch until a garbage collection.
 
 
-def _own_tensors(job: Job) -> list[Tensor]:
+def own_tensors(job: Job) -> list[Tensor]:
     """Those that count toward the job's memory, and so get stand-ins."""
     own = [
         tensor for root in job.setup.modules for module in root.modules() for tensor in tensors_near(module)

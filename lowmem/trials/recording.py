@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from lowmem._torch.autograd import in_backward, next_sequence_number, sequence_number
 from lowmem._torch.compiling import COMPILED_CALL, is_compiled_in_place
 from lowmem._torch.hooks import observer
-from lowmem._torch.modes import NEEDS_VALUES
+from lowmem._torch.modes import NEEDS_VALUES, active_fake_mode, without_dispatch_modes
 from lowmem._torch.tensors import stored_values
 from lowmem.base import graph
 from lowmem.base.devices import CPU, is_out_of_memory
 from lowmem.base.gradients import gradients_of, parameters_of
-from lowmem.base.nested import tensors_in
+from lowmem.base.nested import held_tensors, tensors_in
+from lowmem.base.tensors import is_plain
 from lowmem.core.strategy import Hooks
 from lowmem.errors import ConfigError, LowmemError
 from lowmem.measuring.allocation_log import Allocation, AllocationLog, CpuLog, inside_users_profiler
@@ -27,11 +28,15 @@ from lowmem.measuring.cuda_log import CudaLog, HistoryTooShort
 from lowmem.measuring.meter import cuda_figures, reset_allocator_peak
 from lowmem.measuring.storage_log import DryLog, StorageLog, fake_like
 from lowmem.model.compiling import all_eager, inside_compiled_code
+from lowmem.model.footprint import memory_of
 from lowmem.model.patching import patched
 from lowmem.storage.store import counting_offloaded
-from lowmem.trials.job import Altered, Job, Stage, Watcher, staged
+from lowmem.trials.job import Altered, Job, Stage, Watcher, own_tensors, staged
+from lowmem.trials.other_modules import OtherModules
 from lowmem.trials.stand_ins import Borrowed, Make, is_lent, real_copy
 from lowmem.trials.step_memory import Enter, Label, Leave, NodeRuns, Phase, StepMemory, Totals
+
+_OTHER_MODULES = -2  # The address that stands for all their memory, which is older than the log.
 
 
 class Untraceable(ConfigError):
@@ -75,17 +80,40 @@ def record_real(
 def _record(
     log: AllocationLog, job: Job, first: FirstUpdate | None, make: Make, make_batch: Make | None = None
 ) -> list[Any]:
-    marker = _Marker(job, log, first)
+    others, own = OtherModules(job.setup), own_tensors(job)
+    marker, unlogged = _Marker(job, log, first, others), []
+    if log.is_dry:
+        # A view of a real tensor, such as a transposed weight, would look like an allocation.
+        unlogged = [each for each in set(others.tensors()) - set(own) if _is_easily_faked(each)]
+        make = partial(_fake_unlogged, set(unlogged), make, job.device)
     with (
         counting_offloaded() as offloaded,
-        staged(job, marker, make, make_batch, log) as stage,
+        staged(job, marker, make, make_batch, log, unlogged) as stage,
+        others.watching(),
     ):
         lent: Counter[int | None] = Counter()  # A batch that is on the GPU already is not copied.
-        for tensor in {each for each in tensors_in(stage.batch) if not log.is_dry and is_lent(each)}:
+        for tensor in {each for each in held_tensors(stage.batch) if not log.is_dry and is_lent(each)}:
             lent[log.address(tensor)] += min(tensor.nbytes, tensor.untyped_storage().nbytes())
         cuda = marker.run(stage)
-    resident = [Allocation(address or 0, size) for address, size in lent.items()]
+    resident: list[Any] = [Allocation(address or 0, size) for address, size in lent.items()]
+    if log.is_dry:  # It copies none of the weights that only the optimizer holds.
+        own = list(set(own) - set(job.setup.outside_parameters))
+    if size := others.bytes_beyond(own, job.device, with_meta=log.is_dry):
+        resident += [Allocation(_OTHER_MODULES, size), Label("weights", [_OTHER_MODULES])]
     return [*resident, *log.events, Totals(offloaded.peak, cuda)]
+
+
+def _is_easily_faked(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and is_plain(tensor)
+
+
+def _fake_unlogged(unlogged: set[Tensor], make: Make, device: torch.device, tensor: Tensor) -> Tensor:
+    """These count only if the step calls their module, so the log must not see their stand-ins."""
+    if tensor not in unlogged:
+        return make(tensor)
+    fake_mode = active_fake_mode()
+    with without_dispatch_modes(), fake_mode:
+        return fake_like(tensor, device if tensor.is_meta else tensor.device)
 
 
 def _log_for(device: torch.device) -> AllocationLog:
@@ -144,8 +172,8 @@ def shortened(job: Job) -> Job:
 class _Marker(Watcher):
     """The hooks that mark phases, modules and the categories of tensors in a log."""
 
-    def __init__(self, job: Job, log: AllocationLog, first: FirstUpdate | None) -> None:
-        self._job, self._log, self._first = job, log, first
+    def __init__(self, job: Job, log: AllocationLog, first: FirstUpdate | None, others: OtherModules) -> None:
+        self._job, self._log, self._first, self._others = job, log, first, others
 
     def run(self, stage: Stage) -> dict[str, int] | None:
         """Record an update. For a steady one on a GPU, return its `cuda_figures`."""
@@ -172,7 +200,7 @@ class _Marker(Watcher):
         return cuda_figures(self._job.device) if self._first is None and is_on_cuda else None
 
     def before_forward(self, batch: Any) -> None:
-        self._label("batch", tensors_in(batch))
+        self._label("batch", memory_of(batch))
         self._log.mark(Phase("forward"))
         self._log.in_model, self._log.between_nodes = True, False
 
@@ -206,10 +234,9 @@ class _Marker(Watcher):
         setup = self._job.setup
         weights: list[Tensor] = [weight for module in setup.modules for weight in module.parameters()]
         weights += [] if self._job.inference else setup.outside_parameters
-        self._label("batch", tensors_in(stage.batch))
-        self._label(
-            "weights", [*weights, *(buffer for module in setup.modules for buffer in module.buffers())]
-        )
+        buffers = [buffer for module in setup.modules for buffer in module.buffers()]
+        self._label("batch", memory_of(stage.batch))
+        self._label("weights", memory_of(weights, buffers, *self._others.called))
         self._label("gradients", gradients_of(weights))
         if setup.optimizer is not None and not self._job.inference:
             self._label("optimizer", tensors_in(list(setup.optimizer.state.values())))

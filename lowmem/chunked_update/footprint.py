@@ -225,7 +225,7 @@ def _temporaries(optimizer: Optimizer, group: dict[str, Any]) -> _Temporaries:
         kind is optim.AdamW or group.get("decoupled_weight_decay")
     )
     if kind in (optim.Adam, optim.AdamW):  # The root of the second moment, and that over its correction.
-        return _Temporaries(1 + (negates or decays), 2 + (negates or decays), 1)
+        return _Temporaries(1, 2 + (negates or decays), 1)
     if kind is optim.SGD:  # Each of these makes a gradient from the one before.
         copies = negates + decays + bool(group.get("nesterov"))
         return _Temporaries(negates or decays, min(copies, 2), negates)

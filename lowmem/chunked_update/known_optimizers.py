@@ -48,7 +48,7 @@ _PER_TENSOR_SETTINGS = ("adanorm", "caution", "cautious", "stable_adamw", "use_g
 _HARMLESS = {
     *("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__abstractmethods__"),
     *("__firstlineno__", "__static_attributes__", "_abc_impl", "__init__", "__repr__", "__str__"),
-    *("add_param_group", "load_state_dict", "state_dict", "zero_grad", "__getstate__"),
+    *("add_param_group", "load_state_dict", "state_dict", "zero_grad"),
 }
 
 
@@ -73,7 +73,7 @@ def known_class(optimizer: Optimizer) -> type | None:
     if known is None or unhooked(type(optimizer).step) is not unhooked(known.step):
         return None
     added = {name for kind in kinds if kind not in known.__mro__ for name in vars(kind)} - _HARMLESS
-    added |= {name for name, value in vars(optimizer).items() if callable(value)}
+    added |= {name for name, value in vars(optimizer).items() if callable(value)} - {"__getstate__"}
     has_a_say = (hasattr(known, name) or name in ("state", "param_groups") for name in added - {"step"})
     return None if any(has_a_say) else known
 

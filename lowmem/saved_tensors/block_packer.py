@@ -53,7 +53,9 @@ class BlockPacker(SelectivePacker):
         return self._packer.moves
 
     def pack(self, tensor: Tensor, uses: Sequence[Use], keep: Keep, /) -> Sequence[Restore]:
-        return self._packer.pack(tensor, uses, keep)
+        restores = self._packer.pack(tensor, uses, keep)
+        shared = {restore: partial(_restore_as_taken, restore, self._taken) for restore in restores}
+        return [shared[restore] for restore in restores]
 
     def note_saved(self, storage: UntypedStorage) -> None:
         if self._calls or self._awaited:
@@ -102,6 +104,13 @@ class BlockPacker(SelectivePacker):
         if not self._awaited[block]:
             del self._awaited[block]
         return True
+
+
+def _restore_as_taken(restore: Restore, taken: "weakref.WeakSet[UntypedStorage]") -> Tensor:
+    """A backward with create_graph=True saves what it reads, and would keep a copy for each such backward."""
+    tensor = restore()
+    taken.add(tensor.untyped_storage())
+    return tensor
 
 
 def _storages_behind(args: Any, kwargs: Any) -> Iterator[UntypedStorage]:

@@ -4,6 +4,7 @@ An activation is packed when the forward lets go of it, and not when it is saved
 are known and its values are final, and what someone else still holds is never copied for nothing.
 """
 
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -62,6 +63,7 @@ class PackChain:
         self._recent: deque[int] = deque()
         self._older: deque[int] = deque()
         self._saves = count()
+        self._packing = threading.Lock()
         self._frozen_shapes: set[tuple[int, ...]] | None = None
         self._forwards = 0  # How many have entered the hooks, one inside another.
         self._forward_ended = self._in_function = False
@@ -177,13 +179,20 @@ class PackChain:
 
     def _pack_some(self) -> None:
         """Pack what has been released, in bounded time however many activations the model holds on to."""
-        if self._in_function:  # What that has saved so far is not described yet.
-            return
-        while len(self._recent) > _CHECKED:
-            self._older.append(self._recent.popleft())
-        self._pack_released(_CHECKED)
+        if not self._in_function:  # What that has saved so far is not described yet.
+            self._pack_released(_CHECKED)
 
     def _pack_released(self, most: int | None = None) -> None:
+        # A backward with create_graph=True saves tensors on each device's thread. One of them packs for all.
+        if self._packing.acquire(blocking=False):
+            try:
+                self._go_through_queues(most)
+            finally:
+                self._packing.release()
+
+    def _go_through_queues(self, most: int | None) -> None:
+        while len(self._recent) > _CHECKED:
+            self._older.append(self._recent.popleft())
         for keys in (self._older, self._recent):
             for _ in range(len(keys) if most is None else min(len(keys), most)):
                 key = keys.popleft()

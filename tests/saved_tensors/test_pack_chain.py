@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,7 +15,15 @@ from lowmem import CompressActivations, OffloadActivations
 from lowmem.model.patching import chain
 from lowmem.saved_tensors.pack_chain import PackChain
 from lowmem.storage.store import counting_offloaded
-from tests.support import assert_same_state, mlp, peak_of, sgd, tiny_model, train_plainly
+from tests.support import (
+    assert_same_state,
+    assert_trains_as_plain,
+    mlp,
+    peak_of,
+    sgd,
+    tiny_model,
+    train_plainly,
+)
 
 pytestmark = tiny_model
 ROWS, WIDTH = 64, 32
@@ -164,3 +173,35 @@ def test_a_second_graph_is_offloaded_too(device):
     with lowmem.measure(device) as plain:
         train_plainly(reference, [batch], poisson_loss)
     assert ours.peak_bytes < 0.4 * plain.peak_bytes
+
+
+def test_what_a_second_graph_reads_of_a_named_block_goes_back_to_the_store():
+    def peak(strategies):
+        with lowmem.apply(model, strategies, optimizer=sgd(model), forward_fn=poisson_loss) as runner:
+            return peak_of(lambda: runner.step(batch))
+
+    model, batch = mlp(4, WIDTH, inputs=2, outputs=1), torch.rand(512, 2)
+    assert peak([OffloadActivations(blocks="0..8")]) < peak([])
+    assert_trains_as_plain(model, [OffloadActivations(blocks="0..8")], [batch], poisson_loss)
+
+
+def test_two_threads_save_at_once():
+    """A second graph is built on a GPU's thread and on the caller's, if it has tensors on both devices."""
+
+    class Interrupted(Shifting):
+        def pack(self, *args):
+            restores = super().pack(*args)
+            if self.packed == 1:
+                with ThreadPoolExecutor() as pool:
+                    outputs.append(pool.submit(chain(packing.around([]), tanhs), x).result())
+            return restores
+
+    def forward(x):
+        held = [x := x.tanh() for _ in range(3)]
+        return held[-1] + 1
+
+    packing, outputs = PackChain([Interrupted()], nn.Identity(), None), []
+    x = torch.randn(ROWS, WIDTH, requires_grad=True)
+    outputs.append(chain(packing.around([]), forward)(x))
+    for output in outputs:
+        assert_plain_gradient(output, x, 1)

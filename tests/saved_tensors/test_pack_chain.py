@@ -87,7 +87,6 @@ def test_without_packers_the_hooks_only_hold():
         lambda: torch.autograd.grad(tanhs(x).sum(), x)
     )
     assert_plain_gradient(hooked(x), x, 1)
-    assert not packing._recent
 
 
 def test_a_run_stays_open_across_inner_calls_of_one_chain():

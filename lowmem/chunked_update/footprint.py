@@ -64,7 +64,8 @@ def state_bytes(optimizer: Optimizer, share: float = 0.0) -> int:
     """The state that stays on the device in steady training, when `share` of it is offloaded.
 
     Of an optimizer that lowmem does not know, it counts the state that a parameter has. For one without
-    any, it guesses two moments as Adam has, which are in 8 bits if the optimizer packs its own state.
+    any, it guesses two moments as Adam has. Those of an 8-bit optimizer always count as that, in 8 bits.
+    The allocator's rounding is that of the device which the parameters are on now.
     """
     total = 0
     for member in _members(optimizer):
@@ -138,10 +139,11 @@ def _moment_bytes(optimizer: Optimizer) -> dict[Tensor, dict[str, int]]:
     if (names := moments(optimizer)) is not None:
         return {param: dict.fromkeys(names, size_in_bytes(param)) for param in params}
 
+    is_narrow = packs_own_state(optimizer) and type(optimizer).__name__.endswith(("8bit", "4bit", "Fp8"))
+
     def unnamed(param: Tensor) -> int:
-        if packs_own_state(optimizer) and param.numel() >= SMALLEST_PACKED:
-            guess = int(_GUESSED_MOMENTS * param.numel() * (1 + 4 / eight_bit.BLOCK))
-            return guess if "32" not in type(optimizer).__name__ else _GUESSED_MOMENTS * 4 * param.numel()
+        if is_narrow and param.numel() >= SMALLEST_PACKED:
+            return int(_GUESSED_MOMENTS * param.numel() * (1 + 4 / eight_bit.BLOCK))
         if state := optimizer.state.get(param):
             return sum(size_in_bytes(each) for each in tensors_in(state) if is_per_element(each, param))
         return _GUESSED_MOMENTS * size_in_bytes(param)

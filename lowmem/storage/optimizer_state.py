@@ -62,6 +62,8 @@ def is_unfit_for_plain_step(state: Any, param: Tensor) -> bool:
 
 def restore_plain_state(state: dict[str, Any], param: Tensor) -> None:
     """Undo quantizing and offloading, for a run that goes on without them."""
+    if has_values(param) and any(map(is_offloaded, state.values())):
+        synchronize(param.device)  # The host reads the state, which may still be on its way there.
     for key, value in list(state.items()):
         name = eight_bit.plain_name(key)
         if (signed := eight_bit.signedness(state, name)) is not None:

@@ -46,7 +46,8 @@ if __name__ == "__main__":
         try:
             with mock.patch("torch.cuda.Stream.wait_stream"):
                 run()
-        except CUDASanitizerErrors:
+        except (CUDASanitizerErrors, lowmem.LowmemError) as error:
+            assert isinstance(error.__cause__ or error, CUDASanitizerErrors)  # noqa: PT017
             continue
         raise SystemExit("A planted race was not found.")
     print("The planted race was found.")

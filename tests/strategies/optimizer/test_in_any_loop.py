@@ -17,6 +17,7 @@ from lowmem import OffloadOptimizer, QuantizeOptimizer
 from lowmem.core.strategy import Context
 from lowmem.step.optimizer_takeover import OptimizerTakeover
 from lowmem.storage.store import is_offloaded
+from tests.cuda.support import counting_waits
 from tests.support import (
     assert_same_state,
     classify,
@@ -214,11 +215,30 @@ def test_a_plain_step_works_after_the_exit(strategy, device):
             model.to(device)  # As a host does.
             train_plainly(model, batches, optimizer=optimizer)
         stored = moment_of(optimizer, model)
-        assert stored.is_pinned() if device == "cuda" and strategy.exact else True
+        assert device == "cpu" or stored.is_pinned() == strategy.exact
         assert is_offloaded(stored) if strategy.exact else stored.dtype == torch.int8
     train_plainly(model, data, optimizer=optimizer)
     moves = [flat(each.parameters()) - start for each in (model, reference)]
     assert (moves[0] - moves[1]).norm() <= (1e-4 if strategy.exact else 0.1) * moves[1].norm()
+
+
+def test_state_that_a_host_moves_after_a_load_leaves_before_the_closure():
+    model, data = job()
+    with lowmem.apply(model, [OFFLOAD]):
+        train_plainly(model, data[:1], optimizer=(optimizer := optim.Adam(model.parameters())))
+        optimizer.load_state_dict(optimizer.state_dict())
+        for state in optimizer.state.values():  # Lightning does this.
+            state.update({name: value.clone() for name, value in state.items()})
+        assert optimizer.step(lambda: is_offloaded(moment_of(optimizer, model)))
+
+
+def test_a_second_apply_does_not_restore_the_state_first():
+    model = mlp(13, 256)
+    optimizer, weights = optim.Adam(model.parameters()), sum(each.nbytes for each in model.parameters())
+    backward(model, optimizer, labelled())
+    for _ in range(2):
+        with lowmem.apply(model, [QuantizeOptimizer()]):
+            assert peak_of(optimizer.step) < weights
 
 
 def test_an_optimizer_that_the_host_drops_is_freed():
@@ -306,8 +326,6 @@ def test_an_own_step_is_left_bit_for_bit_and_the_runner_alone(kind):
 
 @pytest.mark.cuda
 def test_only_a_save_waits_for_the_state():
-    from tests.cuda.support import counting_waits
-
     model, data = job("cuda")
     optimizer = optim.Adam(model.parameters())
     with lowmem.apply(model, [OFFLOAD]), counting_waits() as waits:

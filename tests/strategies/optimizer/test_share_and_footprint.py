@@ -17,6 +17,7 @@ from lowmem.chunked_update import update as engine
 from lowmem.chunked_update.offloaded_share import staying_moments
 from lowmem.core.strategy import Context
 from lowmem.storage.store import is_offloaded
+from tests.cuda.support import gpu, simulated_only
 from tests.support import assert_same_state, labelled, mlp, train, train_plainly
 
 DEVICES = [torch.device("cpu"), pytest.param(torch.device("cuda", 0), marks=pytest.mark.cuda)]
@@ -109,6 +110,34 @@ def test_a_change_of_share_takes_no_more_than_the_larger_form(device):
 
     assert peak_of(change, device) < 1.1 * model[1].nbytes
     assert [is_offloaded(each["momentum_buffer"]) for each in optimizer.state.values()] == [False, True]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("in_files", [False, True])
+def test_copies_beside_the_kernels_keep_any_layout(in_files, tmp_path):
+    """One weight is transposed, so its rows have gaps, and one is channels-last."""
+    layers = nn.Conv2d(8, 700, 3).to(memory_format=torch.channels_last), nn.Flatten(), nn.Linear(700, 100)
+    layers[2].weight = nn.Parameter(layers[2].weight.detach().T.contiguous().T)
+    model, data = nn.Sequential(*layers).cuda(), [(torch.randn(4, 8, 3, 3).cuda(), labelled(4)[1].cuda())] * 3
+    reference, strategy = copy.deepcopy(model), OffloadOptimizer(tmp_path if in_files else None)
+    train_plainly(reference, data, optimizer=optim.Adam(reference.parameters()))
+    train(model, [strategy], data, optimizer=optim.Adam(model.parameters()))
+    assert_same_state(model, reference, 1e-4)
+
+
+@pytest.mark.cuda
+@simulated_only
+def test_the_state_moves_both_ways_at_once():
+    """By the virtual clock, which repeats exactly."""
+    device = torch.device("cuda", 0)
+    optimizer = optim.Adam(with_gradients([(4096, 4096)], device), fused=True)
+    step, state = stepper(optimizer, device, 1.0), torch.empty(2, 4096, 4096, pin_memory=True)
+    step()
+    seconds = [gpu.seconds()]
+    for run in (step, partial(state.cuda, non_blocking=True)):
+        run()
+        seconds.append(gpu.seconds())
+    assert seconds[1] - seconds[0] < 1.3 * (seconds[2] - seconds[1])
 
 
 OPTIMIZERS = {

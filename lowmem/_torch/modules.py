@@ -14,6 +14,7 @@ Convolution = private("torch.nn.modules.conv:_ConvNd", "recognising convolutions
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+LIGHTNING_DEVICE, LIGHTNING_TRAINER = "_device", "_trainer"  # Only a LightningModule has these.
 EXTRA_STATE = "_extra_state"  # How the key of `get_extra_state` ends in a state dict.
 
 

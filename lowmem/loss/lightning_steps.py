@@ -1,14 +1,16 @@
 """Runs a LightningModule's steps without Lightning's trainer, and collects what they log."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from lowmem._torch.modules import LIGHTNING_DEVICE, LIGHTNING_TRAINER
 from lowmem.errors import ConfigError
 
 _PACKAGES = ("lightning", "pytorch_lightning")
@@ -28,7 +30,7 @@ def _lightning_base(model: nn.Module) -> type | None:
 def tell_device(model: nn.Module, device: torch.device) -> None:
     """Set `self.device`. Only `to` does that, and it cannot be called on a dry run's fake weights."""
     for module in _lightning_modules(model):
-        vars(module)["_device"] = device
+        vars(module)[LIGHTNING_DEVICE] = device
 
 
 def _lightning_modules(model: nn.Module) -> list[nn.Module]:
@@ -36,18 +38,49 @@ def _lightning_modules(model: nn.Module) -> list[nn.Module]:
     return [each for each in model.modules() if isinstance(each, base)] if base else []
 
 
+class RunPosition(NamedTuple):
+    """Where the loop is: its epoch, its updates so far, and the batch's place in the epoch."""
+
+    epoch: int = 0
+    updates: int = 0
+    batch_index: int = 0
+
+
+class _TrainerView:
+    """Stands in for Lightning's trainer, without which `current_epoch` and `global_step` would stay 0."""
+
+    logger, loggers = None, ()
+
+    def __init__(self, position: RunPosition) -> None:
+        self.current_epoch, self.global_step = position.epoch, position.updates
+        is_joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self.global_rank = torch.distributed.get_rank() if is_joined else 0
+        self.world_size = torch.distributed.get_world_size() if is_joined else 1
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"lowmem runs this step without Lightning's trainer, so there is no self.trainer.{name}. "
+            "Train with Lightning inside lowmem.apply, or pass forward_fn(model, batch) for the loss."
+        )
+
+
 class LightningSteps:
     """What a LightningModule's steps need from the loop that runs them, and what they leave for it.
 
     Attributes:
-        batch_index: The loop sets it to the batch's place in its epoch.
+        position: Trainer sets it before each batch. In any other loop, `count_batch` keeps the place.
         forward_gives_loss: Whether the model's forward returns a loss for a batch. None until it is known.
     """
 
     def __init__(self) -> None:
-        self.batch_index = 0
+        self.position: RunPosition | None = None
+        self._counted, self._batches = RunPosition(), 0
         self.forward_gives_loss: bool | None = None
         self._metrics: dict[str, Any] = {}
+
+    def count_batch(self, updates: int) -> None:
+        self._counted, self._batches = RunPosition(0, updates, self._batches), self._batches + 1
 
     def call(
         self, model: nn.Module, name: str, batch: Any, run: Callable[..., Any]
@@ -61,11 +94,13 @@ class LightningSteps:
             )
         step, logged = getattr(model, name), dict[str, Any]()
 
-        def log(name: str, value: Any, *_: Any, **__: Any) -> None:
+        def log(name: str, value: Any, *_: Any, **__: Any) -> None:  # `log_dict` calls it too.
             logged[name] = value
 
-        with _logging_to(log, model):
-            result = run(step, batch, self.batch_index) if _takes_index(step) else run(step, batch)
+        position = self.position or self._counted
+        index = [position.batch_index] if _takes_index(step) else []
+        with _given(model, {"log": log, LIGHTNING_TRAINER: _TrainerView(position)}):
+            result = run(step, batch, *index)
         if name == "validation_step":
             self._metrics |= {key: value for key, value in logged.items() if isinstance(value, nn.Module)}
         numbers = {key: _as_scalar(value) for key, value in logged.items()}
@@ -101,18 +136,21 @@ def _as_scalar(value: Any) -> Tensor | float | None:
 
 
 @contextmanager
-def _logging_to(log: Callable[..., None], model: nn.Module) -> Iterator[None]:
-    """`log_dict` calls `log`. It is a plain attribute, so a recomputed forward finds it too."""
-    shadowed = {each: vars(each).get("log") for each in _lightning_modules(model)}
+def _given(model: nn.Module, attributes: dict[str, Any]) -> Iterator[None]:
+    """Set plain attributes on every LightningModule, which a recomputed forward then finds too."""
+    tables = [vars(module) for module in _lightning_modules(model)]
+    shadowed = [{name: table[name] for name in attributes if name in table} for table in tables]
     try:
-        for module in shadowed:
-            vars(module)["log"] = log
+        for table in tables:
+            table.update(attributes)
         yield
     finally:
-        for module, before in shadowed.items():
-            vars(module).pop("log") if before is None else vars(module).update(log=before)
+        for table, before in zip(tables, shadowed, strict=True):
+            for name in attributes.keys() - before.keys():
+                table.pop(name, None)
+            table.update(before)
 
 
 def logging_nowhere(model: nn.Module) -> AbstractContextManager[None]:
     """A context for a rehearsal, in which Lightning would warn that it has no trainer to log to."""
-    return _logging_to(lambda *_, **__: None, model)
+    return _given(model, {"log": lambda *_, **__: None})

@@ -1,5 +1,6 @@
 """What `profile`, `estimate`, `compare` and `verify` are asked about, and a stage to run it on."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -197,7 +198,7 @@ class Stage:
         self._objective = _WatchedObjective(
             objective.loss_fn,
             objective.forward_fn,
-            objective.lightning,
+            copy.copy(objective.lightning),
             watcher,
             note_loss=self._shield_others,
         )

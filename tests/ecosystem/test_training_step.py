@@ -55,7 +55,7 @@ class OwnLoss(Classifier):
         return classify(self.network, (x, y))
 
     def training_step(self, batch, batch_idx):
-        return self(*batch) / self.trainer.world_size
+        return self(*batch) / self.trainer.num_devices
 
 
 def trainer_for(model, batches, strategies=(), **options):
@@ -147,3 +147,10 @@ def test_manual_optimization_is_refused():
     model.automatic_optimization = False
     with pytest.raises(lowmem.ConfigError, match="makes its own updates"):
         trainer_for(model, [labelled()]).fit()
+
+
+def test_a_step_that_needs_lightnings_trainer_is_told_what_to_do():
+    model = type("Needy", (Classifier,), {"training_step": lambda self, batch: self.trainer.datamodule})()
+    with pytest.raises(AttributeError, match=r"no self\.trainer\.datamodule\. Train with Lightning"):
+        trainer_for(model, [labelled()]).fit()
+    assert model._trainer is None

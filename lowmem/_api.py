@@ -2,12 +2,13 @@
 
 from lowmem.core.strategy import Context, Hooks, Strategy
 from lowmem.errors import BudgetError, ConfigError, ConflictError, LowmemError, LowmemWarning
+from lowmem.hosts.apply import apply
 from lowmem.measuring.meter import measure
 from lowmem.planning.planner import Plan, plan
 from lowmem.reports.comparison import Comparison, compare
 from lowmem.reports.profiling import MemoryReport, estimate, profile
 from lowmem.reports.verification import Verdict, verify
-from lowmem.step.applied import Runner, apply
+from lowmem.step.applied import Runner
 from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.strategies.activations.compress_activations import CompressActivations
 from lowmem.strategies.activations.offload_activations import OffloadActivations

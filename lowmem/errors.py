@@ -28,6 +28,14 @@ class BudgetError(LowmemError):
         self.minimum_bytes = minimum_bytes
 
 
+class BlockRefused(ConfigError):
+    """A strategy cannot be used on `block`, one of the modules that it was given."""
+
+    def __init__(self, message: str, block: object = None) -> None:
+        super().__init__(message)
+        self.block = block
+
+
 class DamagedFile(ConfigError):
     """A file that is cut short, altered or of another kind."""
 

@@ -58,6 +58,14 @@ def output_shape(node: Node) -> tuple[int, ...]:
     return tuple(node._input_metadata[0].shape)
 
 
+def output_specs(node: Node) -> list[tuple[torch.Size, torch.dtype]]:
+    """The shape and dtype of each tensor that the node's operation produced. A nested one counts as empty."""
+    return [
+        (torch.Size([0] if each.is_nested_tensor else each.shape), each.dtype)
+        for each in node._input_metadata
+    ]
+
+
 def saved_argument(node: Node, name: str) -> Any:
     """What the node kept under this name, such as "dim" or "reduction", or None."""
     return getattr(node, f"_saved_{name}", None)

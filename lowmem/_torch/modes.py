@@ -42,15 +42,24 @@ def has_values(tensor: Tensor) -> bool:
     return not (is_fake(tensor) or tensor.is_meta)
 
 
+def fake_mode() -> Any:
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
 @contextmanager
 def faking() -> Iterator[None]:
     """Inside, every new tensor is fake. Real ones can be read, and are never written."""
-    # FakeTensorMode would print a traceback for an operator that fails, beside raising the error.
+    with quiet_fake_tensors(), fake_mode():
+        yield
+
+
+@contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """FakeTensorMode would print a traceback for an operator that fails, beside raising the error."""
     logger = logging.getLogger(_FAKE)
     was_disabled, logger.disabled = logger.disabled, True
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False):
-            yield
+        yield
     finally:
         logger.disabled = was_disabled
 

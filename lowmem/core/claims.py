@@ -45,11 +45,19 @@ def as_strategies(strategies: Any) -> list[Strategy]:
 
 
 class Claims:
-    """The parts of several strategies, merged in the order of `Nesting`."""
+    """The parts of several strategies, merged in the order of `Nesting`.
 
-    def __init__(self, strategies: Iterable[Strategy], context: Context) -> None:
+    Args:
+        known: The parts that some of them have given before, which hold those strategies' state.
+    """
+
+    def __init__(
+        self, strategies: Iterable[Strategy], context: Context, known: Iterable[tuple[Strategy, Hooks]] = ()
+    ) -> None:
         ordered = sorted(strategies, key=lambda strategy: strategy._nesting)
-        self._all = [(strategy, _hooks_of(strategy, context)) for strategy in ordered]
+        self.optimizer = context.optimizer
+        given = {id(strategy): hooks for strategy, hooks in known}
+        self.hooks = [(each, given.get(id(each)) or _hooks_of(each, context)) for each in ordered]
         self._check_exclusions()
         self._check_recomputed(context.model)
         self.parts = Hooks(**{part: self._single(part) for part in _SINGLE_PARTS})
@@ -104,7 +112,7 @@ class Claims:
         return found
 
     def _giving(self, part: str) -> Iterator[tuple[Strategy, Any]]:
-        for strategy, hooks in self._all:
+        for strategy, hooks in self.hooks:
             value = getattr(hooks, part, None)
             if value is not None and value != {}:
                 yield strategy, value
@@ -134,7 +142,7 @@ class Claims:
 
     def _check_exclusions(self) -> None:
         parts = [field.name for field in dataclasses.fields(Hooks)]
-        for strategy, hooks in self._all:
+        for strategy, hooks in self.hooks:
             for part, reason in hooks.excludes.items():
                 if part not in parts:
                     raise ConfigError(

@@ -99,13 +99,17 @@ class Objective:
         if self.loss_fn is None:
             return read_loss(call_model(model, batch, _NAME_THE_LOSS), "The model")
         self.check(batch)
-        *inputs, target = batch
-        keywords = len(inputs) == 1 and isinstance(inputs[0], Mapping)
-        advice = "Pass forward_fn(model, batch) in place of loss_fn, to call the model yourself."
-        output = call_model(model, inputs[0] if keywords else inputs, advice)
+        output, target = self.output_of(model, batch), batch[-1]
         outcome = read_loss(self.loss_fn(output, target), "loss_fn")
         outcome.output, outcome.target = output, target
         return outcome
+
+    def output_of(self, model: nn.Module, batch: Any) -> Any:
+        """What `loss_fn` is given beside the batch's last item."""
+        *inputs, _ = batch
+        keywords = len(inputs) == 1 and isinstance(inputs[0], Mapping)
+        advice = "Pass forward_fn(model, batch) in place of loss_fn, to call the model yourself."
+        return call_model(model, inputs[0] if keywords else inputs, advice)
 
     def _training_step(self, model: nn.Module, batch: Any, run: Callable[..., Any]) -> Outcome:
         result, logged = self.lightning.call(model, "training_step", batch, run)

@@ -34,7 +34,9 @@ from lowmem.model.python_state import PythonState
 _MOST_GUESSES = 1000  # A loop that waits for a value must end.
 
 
-def prove_split(model: nn.Module, objective: Objective, batch: Any, guessing: bool = False) -> Adding | Doubt:
+def prove_split(
+    model: nn.Module, objective: Objective, batch: Any, guessing: bool = False, training: bool = True
+) -> Adding | Doubt:
     """The loss must be a sum or one mean over samples that never meet, and forward must change no state.
 
     `guessing` goes on past a value that the forward reads. That proves nothing, but may find that it mixes.
@@ -52,7 +54,8 @@ def prove_split(model: nn.Module, objective: Objective, batch: Any, guessing: bo
             torch.autocast(device.type, narrow, enabled=narrow is not None, cache_enabled=False),
         ):
             remove_patches(model)
-            start_training(model)
+            if training:
+                start_training(model)
             large, small = _at_two_sizes(batch, device)
             first = _Recording(model, objective, large, guessing)  # A first call may fill caches.
             before = PythonState(roots, by_value=False)

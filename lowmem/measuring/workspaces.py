@@ -64,6 +64,20 @@ def workspace_bytes(func: Any, args: Any, output: Any, device: torch.device) -> 
     return 0
 
 
+def backward_workspace_bytes(func: Any, args: Any, output: Any, device: torch.device) -> int:
+    """The workspace that the backward of this call will take."""
+    if func is aten.convolution.default:
+        wanted = [args[0].requires_grad, args[1].requires_grad, False]
+        backward = output, *args[:2], None, *args[3:9], wanted
+        return workspace_bytes(aten.convolution_backward.default, backward, None, device) * any(wanted)
+    if func is aten.native_batch_norm.default:
+        backward = None, args[0], [args[0].requires_grad]
+        return workspace_bytes(aten.native_batch_norm_backward.default, backward, None, device)
+    if func is aten.mkldnn_rnn_layer.default:
+        return workspace_bytes(aten.mkldnn_rnn_layer_backward.default, (*args[:7], output[0]), None, device)
+    return 0
+
+
 def with_kept_workspace(func: Any, args: Any, output: Any) -> Any:
     """An LSTM hands its gates and states to backward in an output that a dry run leaves empty."""
     if func is not aten.mkldnn_rnn_layer.default or not torch.is_grad_enabled():

@@ -16,6 +16,7 @@ from lowmem.errors import ConfigError
 
 BlockName = nn.Module | type[nn.Module] | str
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_FEW_BLOCKS = 4
 
 
 @dataclass(frozen=True)
@@ -188,6 +189,16 @@ def repeated_blocks(model: nn.Module) -> list[Block]:
     counts = Counter(_kind(module) for _, module in model.named_modules(remove_duplicate=False))
     blocks = [Block((module,)) for module in dict.fromkeys(_search(model, counts))]
     return blocks or [run for module in model.modules() for run in _flat_runs(module)]
+
+
+def outer_modules(model: nn.Module) -> list[nn.Module]:
+    """The modules that lie inside none of the repeated blocks, unless there are only a few of those."""
+    blocks = [block.modules[0] for block in repeated_blocks(model) if len(block.modules) == 1]
+    closed = (
+        blocks if len(blocks) > _FEW_BLOCKS else [child for block in blocks for child in block.children()]
+    )
+    inner = {module for block in closed for module in block.modules() if module is not block}
+    return [module for module in model.modules() if module not in inner]
 
 
 def _kind(module: nn.Module) -> object:

@@ -16,6 +16,7 @@ from lowmem._torch.compiling import (
     untraced,
 )
 from lowmem.base.findings import warn
+from lowmem.model.blocks import repeated_blocks
 
 
 class GraphBreaks:
@@ -69,6 +70,14 @@ def inside_compiled_code(model: nn.Module) -> set[nn.Module]:
     """The modules beneath a compiled one. A hook or wrapper on them would cut its graph."""
     compiled = filter(is_compiled, model.modules())
     return {inner for outer in compiled for inner in outer.modules() if inner is not outer}
+
+
+def is_one_graph(model: nn.Module) -> bool:
+    """Whether the model is compiled as a whole, and not block by block."""
+    if not has_compiled_parts(model):
+        return False
+    inside = inside_compiled_code(model)
+    return is_compiled(model) or any(block.modules[0] in inside for block in repeated_blocks(model))
 
 
 def all_eager() -> AbstractContextManager[Any]:

@@ -1,7 +1,7 @@
 """Wraps a module's method on the instance, so its class, children and names stay as they are."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -100,3 +100,31 @@ def patched(module: nn.Module, name: str, wrappers: Sequence[Wrapper]) -> Iterat
         _put(attributes, name, beneath(attributes.get(name), keep_active=True))
         if not any(isinstance(value, _Patch) for value in attributes.values()):
             attributes.pop("__getstate__", None)
+
+
+class PatchBoard:
+    """Patches that stay installed while the wrappers in them change."""
+
+    def __init__(self, undo: ExitStack) -> None:
+        self._undo = undo
+        self._patches: dict[tuple[nn.Module, str], _Patch] = {}
+        self._in_use: list[_Patch] = []
+
+    def install(self, module: nn.Module, name: str) -> None:
+        if (module, name) not in self._patches:
+            self._undo.enter_context(patched(module, name, []))
+            self._patches[module, name] = vars(module)[name]
+
+    def unpatched(self, module: nn.Module, name: str) -> Callable[..., Any]:
+        patch = self._patches.get((module, name))
+        return getattr(module, name) if patch is None else patch.inner
+
+    def use(self, wrappers: Mapping[tuple[nn.Module, str], Sequence[Wrapper]]) -> None:
+        """Every other patch passes its calls through."""
+        for patch in self._in_use:
+            patch.call = patch.inner
+        for target in wrappers:
+            self.install(*target)
+        self._in_use = [self._patches[target] for target in wrappers]
+        for patch, of_target in zip(self._in_use, wrappers.values(), strict=True):
+            patch.call = chain(of_target, patch.inner)

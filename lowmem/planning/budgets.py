@@ -5,13 +5,8 @@ from typing import Literal
 import torch
 
 from lowmem.base.devices import free_bytes
-from lowmem.base.nested import tensors_in
 from lowmem.base.sizes import parse_size
-from lowmem.base.tensors import storage_of
 from lowmem.errors import ConfigError
-from lowmem.measuring.workspaces import held_by_cublas
-from lowmem.storage.store import is_offloaded
-from lowmem.trials.job import Job
 
 Budget = int | Literal["auto", "min"]
 # What is left for the allocator's gaps, and on a CPU for Python and the kernels' own buffers.
@@ -31,15 +26,8 @@ def parse_budget(budget: object) -> Budget:
         ) from None
 
 
-def available_bytes(job: Job) -> int:
-    """The bytes that the device has free, plus those that this job already holds there."""
-    setup, device = job.setup, job.device
+def usable_bytes(device: torch.device) -> int:
+    """What more a job may take of the device's memory."""
     if device.type == "cpu":
         torch.ones(256, 256).mm(torch.ones(256, 256))  # The kernels' threads take their stacks now.
-    state = list(setup.optimizer.state.values()) if setup.optimizer is not None else []
-    buffers = [buffer for module in setup.modules for buffer in module.buffers()]
-    held = [each for each in tensors_in((setup.weights, buffers, state, job.batch)) if not is_offloaded(each)]
-    storages = {storage_of(each) for each in held if each.device == device}
-    usable = _USABLE_SHARE.get(device.type, _USABLE_ELSEWHERE) * free_bytes(device)
-    workspaces = sum(held_by_cublas(device).values()) if device.type == "cuda" else 0
-    return int(usable) + workspaces + sum(storage.nbytes() for storage in storages if storage is not None)
+    return int(_USABLE_SHARE.get(device.type, _USABLE_ELSEWHERE) * free_bytes(device))

@@ -7,8 +7,8 @@ are known and its values are final, and what someone else still holds is never c
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from typing import Any
@@ -92,12 +92,20 @@ class PackChain:
 
     @stops_compiling
     def _with_hooks(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        outer = active_pack_hook()
-        if outer == self._save:
+        with self.hooked():
             return self._then_pack(call, *args, **kwargs)
-        # Hooks that are already on, such as a checkpoint's around the model, would be cancelled by these.
-        if (outer is not None and not is_a_chains(outer)) or saved_tensor_hooks_are_disabled():
-            return call(*args, **kwargs)
+
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        """Hooks that are already on, such as a checkpoint's around the model, would be cancelled by these."""
+        outer = active_pack_hook()
+        if (
+            outer == self._save
+            or (outer is not None and not is_a_chains(outer))
+            or saved_tensor_hooks_are_disabled()
+        ):
+            yield
+            return
         self._frozen_shapes = None
         for packer in () if self._forwards else self._selective:
             packer.begin_forward()
@@ -107,7 +115,7 @@ class PackChain:
                 torch.autograd.graph.saved_tensors_hooks(self._save, peekable(self._load)),
                 self._watching_nodes(),
             ):
-                return self._then_pack(call, *args, **kwargs)
+                yield
         finally:
             self._forwards -= 1
             self._forward_ended = not self._forwards

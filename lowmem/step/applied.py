@@ -1,44 +1,48 @@
-"""`apply` and `Runner`: puts strategies on a model, and takes them off again."""
+"""`Runner`, and what puts strategies on a model and takes them off again."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import chain
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lowmem.base.devices import device_of
-from lowmem.base.optimizers import OptimizerArgument, as_one_optimizer, as_one_scheduler
 from lowmem.base.tensors import has_shards
 from lowmem.core.claims import Claims, as_strategies
-from lowmem.core.strategy import Context, Strategy
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Strategy
 from lowmem.distributed import launching, replicas
 from lowmem.distributed.processes import ALONE, Processes
 from lowmem.errors import ConfigError
-from lowmem.loss.objective import Objective
-from lowmem.model.patching import patched
-from lowmem.step.foreign_loops import UpdateWatch, check_before_casting, entry_points
+from lowmem.model.patching import PatchBoard
+from lowmem.step.foreign_loops import UpdateWatch, entry_points
 from lowmem.step.optimizer_takeover import StateTakeover
 from lowmem.step.setup import Setup
-from lowmem.step.step import Step
+from lowmem.step.step import Step, StepListener
 from lowmem.storage.optimizer_state import beside
 
-_STEP_DOES_BACKWARD = (
+STEP_DOES_BACKWARD = (
     "runner.step(batch) has already run backward and, when it was due, the update, so the loss that it "
     "returns is detached. Remove your own backward(), optimizer.step() and optimizer.zero_grad()."
 )
 
 
 def _refuse_backward(*args: Any, **kwargs: Any) -> NoReturn:
-    raise ConfigError(_STEP_DOES_BACKWARD)
+    raise ConfigError(STEP_DOES_BACKWARD)
 
 
 class Runner:
     """Runs training steps under a set of strategies. `lowmem.apply` gives you one."""
 
-    def __init__(self, step: Step) -> None:
-        self._step = step
+    def __init__(self, applied: "AppliedStrategies") -> None:
+        self._applied, self._step = applied, applied.step
+
+    @property
+    def added_strategies(self) -> list[Strategy]:
+        """What the budget has added to the strategies for the latest step."""
+        return list(self._applied.added)
 
     @property
     def updates(self) -> int:
@@ -66,18 +70,24 @@ class Runner:
 
 
 class AppliedStrategies:
-    """A set of strategies, resolved for one model. Building it checks everything and changes nothing."""
+    """A set of strategies, resolved for one model. Building it checks everything and changes nothing.
+
+    Attributes:
+        given: The claims of the user's strategies.
+        added: The strategies that a budget has added.
+        claims: Those of both.
+    """
 
     def __init__(
         self, setup: Setup, strategies: Any, move_to: torch.device | None = None, processes: Processes = ALONE
     ) -> None:
-        self._setup, self._move_to = setup, move_to
-        device = move_to or device_of(setup.model)
-        context = Context(
-            model=setup.model, device=device, optimizer=setup.optimizer, forward_fn=setup.objective.forward_fn
-        )
-        self.claims = Claims(as_strategies(strategies), context)
+        self.setup, self._move_to = setup, move_to
+        device = (context := self.context).device
+        self.claims = self.given = Claims(as_strategies(strategies), context)
         self.parts = self.claims.parts
+        self.added: list[Strategy] = []
+        self._ever_added: dict[tuple[Strategy, torch.device], tuple[Strategy, Hooks]] = {}
+        self._undo: ExitStack | None = None  # It is set while the strategies are on the model.
         if self.parts.shard is not None:
             processes = launching.join(device)
         elif has_shards(setup.model):
@@ -88,6 +98,32 @@ class AppliedStrategies:
         self.step = Step(setup, self.claims, processes)
         self.sync = self.step.sync
         self._is_prepared = False
+
+    @property
+    def context(self) -> Context:
+        """The device is looked up each time, since another library's loop may move the model."""
+        setup, device = self.setup, self._move_to or device_of(self.setup.model)
+        return Context(
+            model=setup.model,
+            device=device,
+            optimizer=setup.optimizer,
+            forward_fn=setup.objective.outer_function(setup.model),
+        )
+
+    def add(self, strategies: Sequence[Strategy]) -> None:
+        """Use these beside the user's, in place of those that were added before. No patch is taken off."""
+        context, earlier = self.context, self.claims
+        known = [self._ever_added.get((each, context.device)) for each in strategies]
+        added = [each if pair is None else pair[0] for each, pair in zip(strategies, known, strict=True)]
+        own = [each for each, _ in self.given.hooks]
+        claims = Claims([*own, *added], context, [*self.given.hooks, *filter(None, known)])
+        self._ever_added |= {(pair[0], context.device): pair for pair in claims.hooks if pair[0] in added}
+        self.claims, self.parts, self.added = claims, claims.parts, added
+        if _updating(claims) == _updating(earlier):
+            claims.parts = self.parts = replace(claims.parts, update=earlier.parts.update)
+        self.step.adopt(claims)
+        if self._undo is not None:
+            self._switch(is_new_update=claims.parts.update is not earlier.parts.update)
 
     @property
     def changes_weights_for_good(self) -> bool:
@@ -105,7 +141,7 @@ class AppliedStrategies:
         """Do all that is never undone: cast, shard, move, and give every process the main one's weights."""
         if self._is_prepared:
             return
-        setup, processes = self._setup, self.sync.processes
+        setup, processes = self.setup, self.sync.processes
         if processes.count > 1:
             replicas.check_replicable(setup.modules, setup.weights, processes)
         policy = self.step.policy
@@ -117,8 +153,7 @@ class AppliedStrategies:
         if processes.count > 1:
             replicas.copy_from_main([*setup.weights, *replicas.saved_buffers(setup.modules)], processes)
         if setup.optimizer is not None and (training or self.parts.cast_weights is not None):
-            for parameter in filter(torch.is_tensor, list(setup.optimizer.state)):
-                policy.settle(parameter)
+            self._settle_state()
         if self.parts.shard is not None:
             self.parts.shard(self.claims.recomputed)
         if self._move_to is not None:
@@ -126,29 +161,69 @@ class AppliedStrategies:
         self._is_prepared = True
 
     @contextmanager
-    def applied(self, *, training: bool = True) -> Iterator[Runner]:
+    def applied(
+        self, *, training: bool = True, listener: StepListener | None = None, in_any_loop: bool = False
+    ) -> Iterator[Runner]:
+        """With `in_any_loop`, the listener is also told of the updates that the loop makes by itself."""
         self.prepare(training=training)
-        step, model, optimizer = self.step, self._setup.model, self._setup.optimizer
-        wrappers = self.claims.wrappers()
-        if step.forward.wraps_model:
-            for name in entry_points(model):
-                wrappers.setdefault((model, name), []).insert(0, step.forward)
+        step, model = self.step, self.setup.model
+        step.listener, self._wraps_model = listener, step.forward.wraps_model or listener is not None
         with ExitStack() as undo:
-            for callback in (step.forward.graph_breaks.reset, *self.claims.exit_callbacks):
-                undo.callback(callback)
+            undo.callback(self._on_exit)
             undo.callback(setattr, step, "closed", True)
             undo.callback(step.drop_unfinished_update)
-            for (module, name), of_target in wrappers.items():
-                undo.enter_context(patched(module, name, of_target))
+            self.patches, self._attached = (
+                PatchBoard(undo.enter_context(ExitStack())),
+                undo.enter_context(ExitStack()),
+            )
             if step.forward.wraps_model:
-                watch = UpdateWatch(model, optimizer, self.claims, lambda: step.forward.has_made_a_graph)
+                watch = UpdateWatch(
+                    model, self.setup.optimizer, self.given, lambda: step.forward.has_made_a_graph
+                )
                 undo.enter_context(watch.watching())
+            self._takeover = None
+            if (in_any_loop or self.given.storing_state) and self.given.needing_step is None:
+                before_update = listener.before_update if listener and in_any_loop else None
+                self._takeover = StateTakeover(model, lambda: self.claims, before_update)
+                undo.enter_context(self._takeover.watching())
+            self._undo = undo
+            undo.callback(setattr, self, "_undo", None)
+            self._switch(is_new_update=False)
             if step.policy.chunked is not None:
-                undo.enter_context(step.policy.chunked.attached())
-            if self.claims.storing_state and self.claims.needing_step is None:
-                undo.enter_context(StateTakeover(model, self.claims).watching())
-            yield Runner(step)
+                self._attached.enter_context(step.policy.chunked.attached())
+            yield Runner(self)
             step.flush()
+
+    def _switch(self, is_new_update: bool) -> None:
+        wrappers, policy = self.claims.wrappers(), self.step.policy
+        for name in entry_points(self.setup.model) if self._wraps_model else ():
+            wrappers.setdefault((self.setup.model, name), []).insert(0, self.step.forward)
+        self.patches.use(wrappers)
+        if not is_new_update:
+            return
+        self._attached.close()
+        if self.setup.optimizer is not None:
+            if policy.chunked is not None:
+                policy.chunked.check()
+                self._attached.enter_context(policy.chunked.attached())
+            self._settle_state()
+        if self._takeover is not None:
+            self._takeover.settle_all()
+
+    def _settle_state(self) -> None:
+        for parameter in filter(torch.is_tensor, list(self.step.policy.optimizer.state)):
+            self.step.policy.settle(parameter)
+
+    def _on_exit(self) -> None:
+        with ExitStack() as callbacks:
+            callbacks.callback(self.step.forward.graph_breaks.reset)
+            for _, hooks in (*self.given.hooks, *self._ever_added.values()):
+                if isinstance(hooks, InternalHooks) and hooks.on_exit is not None:
+                    callbacks.callback(hooks.on_exit)
+
+
+def _updating(claims: Claims) -> list[Strategy]:
+    return [strategy for strategy, hooks in claims.hooks if hooks.update is not None]
 
 
 def _move(setup: Setup, device: torch.device) -> None:
@@ -164,52 +239,3 @@ def _move(setup: Setup, device: torch.device) -> None:
             if has_moved and (state := setup.optimizer.state.get(weight)):
                 tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
                 state.update({name: beside(value, name, weight, group) for name, value in tensors.items()})
-
-
-class _Application(ExitStack):
-    """What `apply` returns. It explains itself to a user who leaves out the `with`."""
-
-    def __init__(self, strategies: AppliedStrategies) -> None:
-        super().__init__()
-        self._strategies = strategies
-
-    def __enter__(self) -> Any:
-        return self.enter_context(self._strategies.applied())
-
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> Any:
-        # torch raises this for what was computed from a step's loss, as by `scaler.scale(loss).backward()`.
-        if isinstance(error, RuntimeError) and "does not require grad and does not have" in str(error):
-            error.add_note(f"lowmem: If this tensor comes from runner.step: {_STEP_DOES_BACKWARD}")
-        return super().__exit__(kind, error, trace)
-
-    def step(self, batch: Any) -> NoReturn:
-        raise ConfigError(
-            "lowmem.apply does nothing until it is entered, since it must undo its patches afterwards. "
-            "Write `with lowmem.apply(...) as runner:`, and call runner.step(batch) inside."
-        )
-
-
-def apply(
-    model: nn.Module,
-    strategies: Iterable[Strategy],
-    *,
-    optimizer: OptimizerArgument = None,
-    loss_fn: Callable[..., Any] | None = None,
-    forward_fn: Callable[[Any, Any], Any] | None = None,
-    scheduler: Any = None,
-    max_grad_norm: float | None = None,
-) -> AbstractContextManager[Runner]:
-    """Use strategies in your own loop.
-
-        with lowmem.apply(model, strategies, optimizer=optimizer, loss_fn=loss_fn) as runner:
-            for batch in loader:
-                loss = runner.step(batch)
-
-    Batches are moved to the model's device. The model's device and modes are left alone, and the
-    scheduler steps once per update. A clean exit updates from a part-filled accumulation window.
-    """
-    optimizer, scheduler = as_one_optimizer(optimizer), as_one_scheduler(scheduler)
-    setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, scheduler, max_grad_norm)
-    resolved = AppliedStrategies(setup, strategies)
-    check_before_casting(model, optimizer, resolved.claims)
-    return cast(AbstractContextManager[Runner], _Application(resolved))

@@ -1,11 +1,13 @@
 """The first part of a step: runs the model inside the strategies' wrappers, and computes the loss."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lowmem._torch.autograd import active_pack_hook
 from lowmem._torch.hooks import observer
 from lowmem.base import graph
 from lowmem.base.devices import device_of
@@ -31,36 +33,60 @@ class Forward:
     """Wraps the outermost forward: a call of the whole model, or of a function that is handed the model."""
 
     def __init__(self, setup: Setup, claims: Claims) -> None:
-        packing = PackChain(claims.packers, setup.model, claims.claimant("pack"))
-        self.graph_breaks = packing.graph_breaks
-        self._wrappers = packing.around(claims.around_forward)
+        self._packing = PackChain(
+            claims.packers, setup.model, claims.claimant("pack") or "packing activations"
+        )
+        self.graph_breaks = self._packing.graph_breaks
+        self._wrappers = self._packing.around(claims.around_forward)
         self._dtype = claims.parts.autocast
         self._needing_step = claims.needing_step
         self._model, self._objective, self._claims = setup.model, setup.objective, claims
         self.has_made_a_graph = False
-        self._running = False
+        self._running: tuple[Claims, ExitStack] | None = None  # The claims whose wrappers it is inside.
         self._loss_checked = self._dtype is None
+
+    def adopt(self, claims: Claims) -> None:
+        """Go on with other strategies, also in the middle of a forward. The precision stays."""
+        self._packing.use(claims.packers)
+        self._claims, self._needing_step = claims, claims.needing_step
+        self._wrappers = self._packing.around(claims.around_forward)
 
     @property
     def wraps_model(self) -> bool:
         return bool(self._wrappers or self._dtype or self._needing_step)
 
     def __call__(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._running:
-            return call(*args, **kwargs)
-        self._running = True
+        if self._running is not None:
+            is_current = self._running[0] is self._claims
+            return call(*args, **kwargs) if is_current else self._catch_up(self._running, call, args, kwargs)
         if torch.is_grad_enabled():
             self.has_made_a_graph = True
+        self._running = running = self._claims, ExitStack()
         try:
             wrappers = [*self._wrappers, self._autocast] if self._dtype else self._wrappers
             output = chain(wrappers, call)(*args, **kwargs)
         finally:
-            self._running = False
+            self._running = None
+            running[1].close()
         if self._needing_step is not None and not activity.in_step():
             for tensor in tensors_in(output):
                 if tensor.grad_fn is not None:
                     tensor.register_hook(self._refuse_outside_step)
         return output
+
+    def _catch_up(
+        self, running: tuple[Claims, ExitStack], call: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Make a call inside the wrappers that were adopted since the outermost forward began."""
+        entered, until_its_end = running
+        if self._claims.packers and active_pack_hook() is None:  # The rest of the loss is packed too.
+            until_its_end.enter_context(self._packing.hooked())
+        missing = [each for each in self._claims.around_forward if each not in entered.around_forward]
+        self._running = self._claims, until_its_end
+        try:
+            return chain(self._packing.around(missing), call)(*args, **kwargs)
+        finally:
+            self._running = running
 
     @observer
     def _refuse_outside_step(self, *_: Any) -> None:

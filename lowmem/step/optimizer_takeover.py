@@ -180,15 +180,36 @@ class OptimizerTakeover:
 
 
 class StateTakeover(OptimizerTakeover):
-    """The takeover for the strategies that the user has named, which are known before the first step."""
+    """The takeover for the strategies that store optimizer state.
 
-    def __init__(self, model: nn.Module, claims: Claims) -> None:
-        super().__init__(model, self._update_of)
-        assert isinstance(claims.parts.update, ChunkedUpdate)
-        self._given, self._strategies, self._warn = claims.parts.update, claims.storing_state, WarnOnce()
+    Args:
+        claims: Gives the present ones, which a budget may change.
+        before_update: Is called before each step, and may change them.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        claims: Callable[[], Claims],
+        before_update: Callable[[Optimizer], None] | None,
+    ) -> None:
+        super().__init__(model, self._next_update)
+        self._claims, self._before_update, self._warn = claims, before_update, WarnOnce()
+        self._given_optimizer = claims().optimizer
+        self._made_from: weakref.WeakKeyDictionary[Optimizer, ChunkedUpdate] = weakref.WeakKeyDictionary()
+
+    def settle_all(self) -> None:
+        """Bring the state into the form of the present strategies, since the next forward needs the room."""
+        for optimizer in list(self._seen):
+            self._settle(optimizer, self._attach(optimizer, self._update_of(optimizer)))
+
+    def _next_update(self, optimizer: Optimizer) -> ChunkedUpdate | None:
+        if self._before_update is not None:
+            self._before_update(optimizer)
+        return self._update_of(optimizer)
 
     def _holds_our_parameters(self, optimizer: Optimizer) -> bool:
-        if given := members_of(self._given.optimizer):  # Another may rightly update some weights by itself.
+        if given := members_of(self._given_optimizer):  # Another may rightly update some weights by itself.
             return optimizer in given
         return super()._holds_our_parameters(optimizer)
 
@@ -198,30 +219,35 @@ class StateTakeover(OptimizerTakeover):
         super()._before_load(optimizer)
 
     def _update_of(self, optimizer: Optimizer) -> ChunkedUpdate | None:
+        given, strategies = self._claims().parts.update, self._claims().storing_state
+        if not isinstance(given, ChunkedUpdate):
+            return None
         params, name = parameters_of(optimizer), type(optimizer).__name__
         if needs_closure(optimizer):
             reason = f"{name} works on all its state at once. Remove the strategy, or use AdamW."
-            self._warn(name, NoSaving(self._strategies[0], reason))
+            self._warn(name, NoSaving(strategies[0], reason))
             return None
         # A host may move the model after `apply`, and pinned memory only serves the device it was made for.
         device = next((param.device for param in params if not param.is_cpu), torch.device("cpu"))
         attachment = self._attachment(optimizer)
-        if attachment is not None and attachment.update is not None and attachment.update.device == device:
+        is_current = attachment is not None and self._made_from.get(optimizer) is given
+        if is_current and attachment and attachment.update and attachment.update.device == device:
             return attachment.update
         if any(map(is_sharded, params)):
             raise ConflictError(
-                f"{self._strategies[0]!r} cannot store the state of weights that are divided among "
+                f"{strategies[0]!r} cannot store the state of weights that are divided among "
                 "processes. Remove the strategy, or use FSDP's own offloading."
             )
-        if self._given.optimizer is not None and self._given.device == device:
-            return self._given
-        if self._given.optimizer is None and moments(optimizer) == {}:
+        if given.optimizer is not None and given.device == device:
+            return given
+        if given.optimizer is None and moments(optimizer) == {}:
             reason = f"{name} keeps no state of the weights' size. Remove the strategy."
-            self._warn(name, NoSaving(self._strategies[0], reason))
-        claims = Claims(self._strategies, Context(model=self._model, device=device, optimizer=optimizer))
+            self._warn(name, NoSaving(strategies[0], reason))
+        self._made_from[optimizer] = given
+        claims = Claims(strategies, Context(model=self._model, device=device, optimizer=optimizer))
         update = claims.parts.update
         assert isinstance(update, ChunkedUpdate)
-        update.quantizer = self._given.quantizer  # The runner's state holds this one's.
+        update.quantizer = given.quantizer  # The runner's state holds this one's.
         attachment = self._attach(optimizer, update)
         for callback in claims.exit_callbacks:
             attachment.callback(callback)

@@ -1,6 +1,5 @@
 """The checked arguments that `apply` and `Trainer` share."""
 
-import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from torch import nn
 from lowmem.base.gradients import parameters_of
 from lowmem.base.optimizers import members_of
 from lowmem.base.tensors import is_plain
+from lowmem.chunked_update.known_optimizers import needs_closure
 from lowmem.errors import ConfigError, require_instance
 from lowmem.loss.objective import Objective
 
@@ -65,7 +65,7 @@ class Setup:
     @property
     def needs_closure(self) -> bool:
         """Whether the optimizer evaluates the loss itself, as LBFGS does."""
-        return _needs_closure(self.optimizer)
+        return self.optimizer is not None and needs_closure(self.optimizer)
 
     def _check_optimizer(self) -> None:
         if self.optimizer is None:
@@ -91,7 +91,7 @@ class Setup:
     def _check_list(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         owners: dict[torch.Tensor, int] = {}
         for index, optimizer in enumerate(optimizers):
-            if _needs_closure(optimizer):
+            if needs_closure(optimizer):
                 raise ConfigError(
                     f"{type(optimizer).__name__} evaluates each batch several times within one update, so it "
                     "cannot be in a list. Give it all the weights, or use another optimizer."
@@ -103,12 +103,6 @@ class Setup:
                         f"optimizer[{first}] and optimizer[{index}] both hold {next(names, 'one weight')}, "
                         "which would be updated twice. Give each weight, also a tied one, to one optimizer."
                     )
-
-
-def _needs_closure(optimizer: torch.optim.Optimizer | None) -> bool:
-    step = getattr(type(optimizer), "step", None)
-    closure = inspect.signature(step).parameters.get("closure") if step else None
-    return closure is not None and closure.default is inspect.Parameter.empty
 
 
 def default_optimizer(setup: Setup, device: torch.device) -> torch.optim.Optimizer | None:

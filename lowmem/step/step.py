@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from lowmem.base.devices import device_of
 from lowmem.base.nested import to_device
 from lowmem.core import activity
 from lowmem.core.claims import Claims
+from lowmem.core.strategy import Hooks
 from lowmem.distributed.processes import Processes
 from lowmem.errors import ConfigError, ConflictError
 from lowmem.model.buffers import BufferGuard
@@ -29,7 +30,7 @@ from lowmem.step.window import AccumulationWindow, RunningLoss
 _NO_LOSS = torch.tensor(torch.nan, device="cpu")
 # Shared by all runners, since one's backward may pass through a model that another is accumulating for.
 _with_open_window: "weakref.WeakSet[Step]" = weakref.WeakSet()
-Unfinished = tuple[AccumulationWindow, BufferGuard | None]
+_Unconfirmed = tuple[AccumulationWindow, BufferGuard | None]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,20 @@ class Update:
     loss: Tensor
     samples: int
     scalars: dict[str, Tensor | float]
+
+
+class StepListener(Protocol):
+    """What a budget is told, so that it can change the strategies in time."""
+
+    def begin_batch(self, batch: Any) -> None: ...
+
+    def before_update(self, optimizer: torch.optim.Optimizer | None = None) -> None:
+        """It may raise. `optimizer` is given if another library's loop is about to step it."""
+
+    def finish_batch(self) -> None: ...
+
+    def end_batch(self) -> None:
+        """It follows `begin_batch`, also after an error."""
 
 
 class Step:
@@ -53,9 +68,10 @@ class Step:
         self.batches_per_update = claims.parts.batches_per_update or 1
         self._split_checks = SplitChecks(setup, claims.parts, self.forward, self.sync.in_lockstep)
         self.on_update: Callable[[Update], None] | None = None
+        self.listener: StepListener | None = None
         self.closed = False
         self._buffers: BufferGuard | None = None
-        self._unconfirmed: Unfinished | None = None
+        self._unconfirmed: _Unconfirmed | None = None
         self._needs_closure = setup.needs_closure
         if self.policy.in_backward and self.sync.in_lockstep:
             raise ConflictError(
@@ -69,6 +85,12 @@ class Step:
                 "batch several times within one update. Use another optimizer, or remove the strategy."
             )
 
+    def adopt(self, claims: Claims) -> None:
+        """Go on with what a budget has added. The window, the scaler and the counts stay."""
+        self._parts, self._states = claims.parts, claims.states
+        self.policy.adopt(claims.parts)
+        self.forward.adopt(claims)
+
     @property
     def is_between_updates(self) -> bool:
         return not self.backward.window.batches
@@ -80,6 +102,18 @@ class Step:
                 "Call step inside the block."
             )
         self.confirm()
+        self._setup.objective.lightning.count_batch(self.policy.updates)
+        if self.listener is None:
+            return self._step(batch)
+        try:
+            self.listener.begin_batch(batch)
+            loss = self._step(batch)
+            self.listener.finish_batch()
+        finally:
+            self.listener.end_batch()
+        return loss
+
+    def _step(self, batch: Any) -> Tensor:
         with self._stepping():
             passes = self.sync.passes(self.micro_batches(batch))
             if self._needs_closure:
@@ -91,10 +125,11 @@ class Step:
             _with_open_window.add(self)
         return loss
 
-    def micro_batches(self, batch: Any) -> list[Any]:
+    def micro_batches(self, batch: Any, parts: Hooks | None = None) -> list[Any]:
+        split = (parts or self._parts).split
         if batch is NO_BATCH:
             return []
-        micro_batches = [batch] if self._parts.split is None else list(self._parts.split(batch))
+        micro_batches = [batch] if split is None else list(split(batch))
         if not micro_batches:
             raise ConfigError("The batch was split into no micro-batches. Make split_fn return at least one.")
         for micro_batch in micro_batches:
@@ -138,6 +173,8 @@ class Step:
         """Update from the window, and start a new one. On a GPU, `confirm` may have to finish that."""
         window, policy, buffers, updated = self.backward.window, self.policy, self._buffers, False
         try:
+            if self.listener is not None:
+                self.listener.before_update()
             with self._stepping():
                 if window.running.micro_batches and policy.skips_on_device:
                     self.backward.shares.check_precision(window.running.micro_batches, policy.parameters())
@@ -228,16 +265,6 @@ class Step:
             self._buffers.restore()
         self._discard_window()
 
-    def take_unfinished(self) -> Unfinished:
-        """For `carry_on` under other strategies. The gradients stay on the parameters."""
-        unfinished = self.backward.window.read(), self._buffers
-        self.carry_on((AccumulationWindow(), None))
-        _with_open_window.discard(self)
-        return unfinished
-
-    def carry_on(self, unfinished: Unfinished) -> None:
-        self.backward.window, self._buffers = unfinished
-
     def state_dict(self) -> dict[str, Any]:
         self.confirm()
         parameters = [] if self.is_between_updates else self.policy.parameters()
@@ -259,7 +286,7 @@ class Step:
             same_scaling = bool(scaler) == bool(saved["scaler"])
             runner_state.load_gradients(saved["gradients"], self.policy.parameters(), same_scaling)
             _with_open_window.add(self)
-        self.carry_on((window, None))
+        self.backward.window, self._buffers = window, None
         self.policy.updates = saved["updates"]
         if scaler and saved["scaler"]:
             scaler.load_state_dict(saved["scaler"])

@@ -27,10 +27,8 @@ class UpdatePolicy:
     """Decides whether an update is made or skipped, and makes it in the way that the strategies ask for."""
 
     def __init__(self, setup: Setup, parts: Hooks, processes: Processes) -> None:
-        self._setup, self._replacement = setup, parts.update
-        self.chunked = parts.update if isinstance(parts.update, ChunkedUpdate) else None
-        self._make_backward = None if self.chunked is None else self.chunked.in_backward
-        self.in_backward = self._make_backward is not None
+        self._setup = setup
+        self.adopt(parts)
         self.scaler = LossScaler(parts.loss_scale) if parts.loss_scale else None
         guarded = setup.skips_non_finite and self.scaler is None
         self._guard = FiniteGuard() if guarded else None
@@ -38,6 +36,12 @@ class UpdatePolicy:
         self._unconfirmed: ConditionalStep | None = None
         self.updates = 0
         self._skips = 0
+
+    def adopt(self, parts: Hooks) -> None:
+        self._replacement = parts.update
+        self.chunked = parts.update if isinstance(parts.update, ChunkedUpdate) else None
+        self._make_backward = None if self.chunked is None else self.chunked.in_backward
+        self.in_backward = self._make_backward is not None
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:

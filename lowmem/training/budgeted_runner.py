@@ -8,15 +8,15 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from lowmem.base.devices import is_out_of_memory, release_cache
-from lowmem.base.findings import collecting_findings, warn, warning_only_if
+from lowmem.base.findings import collecting_findings, warn
 from lowmem.base.randomness import RandomState
 from lowmem.base.sizes import format_size
 from lowmem.core.strategy import Strategy
-from lowmem.errors import is_repeatable
+from lowmem.errors import BudgetError, is_repeatable
 from lowmem.model.buffers import BufferGuard
 from lowmem.model.modes import start_training
-from lowmem.planning.planner import describe_breakdown
-from lowmem.training.plan_cache import BatchSize, PlanCache
+from lowmem.planning.chooser import describe_breakdown
+from lowmem.training.run_budget import RunBudget
 from lowmem.training.run_state import RunState
 from lowmem.trials.job import Job
 from lowmem.trials.recording import step_memory
@@ -50,10 +50,10 @@ class BudgetedRunner:
     def train_on(self, batch: Any) -> None:
         self.step.confirm()
         self._batch = batch
-        if self._run.plans is None:
+        if self._run.budget is None:
             self.step(batch)
         else:
-            self._step_in_budget(self._run.plans, batch)
+            self._step_in_budget(self._run.budget, batch)
         self._batch = None
 
     def flush(self) -> None:
@@ -65,57 +65,61 @@ class BudgetedRunner:
         self._undo.close()
         self._open()
 
-    def _step_in_budget(self, plans: PlanCache, batch: Any) -> None:
-        if not plans.is_ready_for(batch, self._given):
-            unfinished = self.step.take_unfinished()
-            self._undo.close()
-            plans.choose(batch)
-            self._open()
-            self.step.carry_on(unfinished)
+    def _step_in_budget(self, budget: RunBudget, batch: Any) -> None:
         if self.step.is_between_updates:
             self._window, self._buffers = [], BufferGuard(self._run.setup.modules)
         self._window.append((batch, self._run.random_state()))
         # Only a repeat sets the generators, since cuDNN then stalls to seed its RNNs' dropout anew.
         pending: _Batches = [(batch, None)]
-        while (error := self._attempt(plans, pending)) is not None:
-            self._recover(plans, error)
-            pending = self._window
+        failure = None
+        while (error := self._attempt(budget, pending)) is not None:
+            failure, pending = self._recover(budget, error), self._window
+        if failure is not None:
+            warn(f"{failure} It was undone, and repeated with {[*self._given, *budget.added]}.")
         if self.step.is_between_updates:
             self._window, self._buffers = [], None
 
-    def _attempt(self, plans: PlanCache, pending: _Batches) -> Exception | None:
+    def _attempt(self, budget: RunBudget, pending: _Batches) -> Exception | None:
         """Return an error to recover from, since its handler would keep the failed step's tensors alive."""
         try:
-            with warning_only_if(plans.concerns_the_user):
-                for batch, random_state in pending:
-                    if random_state is not None:
-                        random_state.restore()
-                    self.step(batch)
+            for batch, random_state in pending:
+                if random_state is not None:
+                    random_state.restore()
+                budget.before_step(batch)
+                self.step(batch)
+                budget.after_step(self._applied.added)
         except Exception as error:
+            is_curable = is_out_of_memory(error) or (
+                isinstance(error, BudgetError) and budget.governor.may_retry
+            )
             # Several processes stop together instead.
-            if not (is_out_of_memory(error) and is_repeatable(error) and self._run.processes.count == 1):
+            if not (is_curable and is_repeatable(error) and self._run.processes.count == 1):
                 raise
             traceback.clear_frames(error.__traceback__)
             return error
         return None
 
-    def _recover(self, plans: PlanCache, error: Exception) -> None:
-        self._undo.close()
+    def _recover(self, budget: RunBudget, error: Exception) -> str:
+        """Undo the update so far, and return the words for what went wrong."""
+        self.step.drop_unfinished_update()
+        self.step.policy.clear_gradients()
         if self._buffers is not None:
             self._buffers.restore()
         gc.collect()
         release_cache(self._run.device)
-        if not plans.tighten(max((batch for batch, _ in self._window), key=BatchSize.of)):
+        if isinstance(error, BudgetError):
+            return (
+                f"Update {self._run.step + 1} fits the budget only in micro-batches, which showed when its "
+                "forward had begun. Pass example_batch=... to find that out before."
+            )
+        if not budget.tighten():
             raise error
-        warn(
-            f"Update {self._run.step + 1} ran out of memory, so the device has less than the budget. "
-            f"It was undone, and is repeated with {[*self._given, *plans.added]}."
-        )
-        self._open()
+        return f"Update {self._run.step + 1} ran out of memory, so the device has less than the budget."
 
     def _open(self) -> None:
-        run, applied = self._run, self._run.resolve(self._given)
-        self._undo.enter_context(applied.applied())
+        run = self._run
+        self._applied = applied = run.resolve(self._given)
+        self._undo.enter_context(run.applying(applied))
         self._undo.callback(self._keep_state)
         self.step = applied.step
         self.step.on_update = run.count_update
@@ -130,11 +134,11 @@ class BudgetedRunner:
 
     def _explain(self, batch: Any) -> str:
         run, needs = self._run, ""
-        strategies = (*self._given, *(run.plans.added if run.plans else ()))
+        strategies = (*self._given, *(run.budget.added if run.budget else ()))
         with suppress(Exception), collecting_findings():  # Some steps cannot be traced.
             setup = dataclasses.replace(run.setup, scheduler=None, skips_non_finite=False)
             peak = step_memory(Job(setup, batch, strategies, run.device), real=False).peak
             needs = f"This step needs about {format_size(peak.bytes)}: {describe_breakdown(peak.breakdown)}. "
-        if run.plans is None:
+        if run.budget is None:
             return f'lowmem: {needs}To train the same in less memory, write Trainer(..., budget="auto").'
         return f"lowmem: {needs}The device has less than the budget. Lower it, or free the device's memory."

@@ -19,8 +19,10 @@ from lowmem.base.samples import count_samples
 from lowmem.core import deferred
 from lowmem.errors import ConfigError, require_function
 from lowmem.loss.denominators import lead_term, read_terms
+from lowmem.loss.lightning_steps import RunPosition
 from lowmem.loss.loss_share import checked_share
 from lowmem.loss.objective import Objective, find_loss, read_loss, scalars_in
+from lowmem.planning.rehearsal import scene_of_batch
 from lowmem.step.applied import AppliedStrategies
 from lowmem.step.gradient_sync import NO_BATCH
 from lowmem.step.window import RunningLoss
@@ -54,7 +56,9 @@ class Evaluator:
                 metric.to(self._run.device)
             metric.reset()
         own: defaultdict[str, RunningLoss] = defaultdict(RunningLoss)
+        lightning = self._run.setup.objective.lightning
         while feed.peek() is not END:
+            lightning.position = RunPosition(self._run.epoch, self._run.step, feed.position)
             self._add_batch(own, applied, feed.peek())
             feed.advance()
         # FSDP's weights were left whole for losses that come after forward.
@@ -71,12 +75,12 @@ class Evaluator:
             else:
                 results[name] = _number(name, value)
             metric.reset()
-        return results
+        return results | {name: _number(name, each) for name, each in lightning.finish_validation().items()}
 
     def _add_batch(self, totals: dict[str, RunningLoss], applied: AppliedStrategies, batch: Any) -> None:
         run, micro_batches = self._run, [] if batch is NO_BATCH else list(applied.split(batch))
-        if run.plans is not None:
-            micro_batches = list(chain(*map(run.plans.split_to_fit, micro_batches)))
+        if run.budget is not None:
+            micro_batches = list(chain(*map(self._split_to_fit, micro_batches)))
         of_batch: defaultdict[str, RunningLoss] = defaultdict(RunningLoss)
         outputs: list[Any] = []
         for micro_batch, counts in applied.sync.passes(micro_batches):
@@ -95,6 +99,11 @@ class Evaluator:
             for output, target in chain(*run.processes.exchange(outputs)):
                 for metric in metrics:
                     metric.update(*to_device((output, target), run.device))
+
+    def _split_to_fit(self, batch: Any) -> list[Any]:
+        assert self._run.budget is not None
+        scene = scene_of_batch(self._run.setup, batch) if self._eval_fn is None else None
+        return self._run.budget.governor.split_for_inference(batch, scene)
 
     def _needs_all_outputs(self, metric: Any) -> bool:
         """A metric object must see every process's outputs, unless it joins them as torchmetrics does."""

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lowmem.base.findings import warn
 from lowmem.core.claims import as_strategies
 from lowmem.errors import ConfigError
+from lowmem.loss.lightning_steps import RunPosition
 from lowmem.training.budgeted_runner import BudgetedRunner
 from lowmem.training.callbacks import Event, SaveState, check_monitors, listen_for_updates
 from lowmem.training.data.data_sharding import END
@@ -80,7 +81,7 @@ class Loop:
                 self._check_repeatable(feed)
         if not any(each.resume for each in savers):
             self._plan_first_batch(feed)
-        (applied if run.plans is None else run.resolve(given)).prepare()
+        (applied if run.budget is None else run.resolve(given)).prepare()
         if self.val_data is None:
             check_monitors(run.callbacks)
         self._notify("on_fit_start")
@@ -137,6 +138,7 @@ class Loop:
             bar.start_epoch(run.epoch, feed.position, feed.length)
         while feed.peek() is not END:
             step_before = run.step
+            run.setup.objective.lightning.position = RunPosition(run.epoch, run.step, feed.position)
             runner.train_on(feed.peek())
             feed.advance()
             if runner.step.is_between_updates:
@@ -204,8 +206,7 @@ class Loop:
             )
 
     def _plan_first_batch(self, feed: Feed) -> None:
-        plans, given = self.run.plans, as_strategies(self.trainer.strategies)
-        if plans is None or self.run.to_resume is not None or feed.peek() is END:
-            return
-        if not plans.is_ready_for(feed.peek(), given):
-            plans.choose(feed.peek())
+        run = self.run
+        if run.budget is not None and run.to_resume is None and feed.peek() is not END:
+            applied = run.resolve(as_strategies(self.trainer.strategies))
+            run.budget.check(feed.peek(), applied.changes_weights_for_good and not run.step)

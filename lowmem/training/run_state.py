@@ -1,8 +1,8 @@
 """The state that a Trainer keeps from one call to the next, and how it is saved and loaded."""
 
 import uuid
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -30,9 +30,9 @@ from lowmem.training.optimizer_upkeep import (
     evaluation_weights,
     group_positions,
 )
-from lowmem.training.plan_cache import PlanCache
 from lowmem.training.resuming import settings
 from lowmem.training.resuming.script import CallLog, SavedScript
+from lowmem.training.run_budget import RunBudget
 from lowmem.training.saving import disk, folder
 from lowmem.training.saving.format import SavedProcess, SavedRun, SavedSettings
 from lowmem.training.saving.opaque_values import as_plain
@@ -53,7 +53,7 @@ class RunState:
     callbacks: list[Callback]
     device: torch.device
     processes: Processes
-    plans: PlanCache | None  # It is None without a budget.
+    budget: RunBudget | None  # It is None without a budget.
     parameters: ParameterWatch
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     log: RunLog = field(default_factory=RunLog)
@@ -72,8 +72,21 @@ class RunState:
 
     def resolve(self, given: list[Strategy], *, alone: bool = False) -> AppliedStrategies:
         """Check the user's strategies together with those that the budget adds. This changes nothing."""
-        strategies = [*given, *(self.plans.added_to(given) if self.plans else ())]
-        return AppliedStrategies(self.setup, strategies, self.device, ALONE if alone else self.processes)
+        applied = AppliedStrategies(self.setup, given, self.device, ALONE if alone else self.processes)
+        if self.budget is not None:
+            self.budget.follow(given)
+            applied.add(self.budget.added)
+        return applied
+
+    @contextmanager
+    def applying(self, applied: AppliedStrategies, *, training: bool = True) -> Iterator[None]:
+        """Put the strategies on the model, under the budget if there is one."""
+        governor = self.budget and self.budget.governor
+        with (
+            applied.applied(training=training, listener=governor),
+            governor.governing(applied, is_own_loop=True) if governor else nullcontext(),
+        ):
+            yield
 
     def confirm(self) -> None:
         """Count the latest update, if the device has yet to say whether it made it."""
@@ -86,8 +99,8 @@ class RunState:
 
     def follow_model(self) -> bool:
         """Catch up with parameters that the script has replaced or added. Return whether there are any."""
-        if (has_changed := self.parameters.follow_model()) and self.plans is not None:
-            self.plans.forget()
+        if (has_changed := self.parameters.follow_model()) and self.budget is not None:
+            self.budget.forget()
         return has_changed
 
     def switch_optimizer(self, *, training: bool) -> None:
@@ -155,7 +168,7 @@ class RunState:
             history=self.log.state_dict(),
             runner=as_plain(runner, "a strategy"),
             processes=self.processes.exchange(own),
-            plans=self.plans.state_dict() if self.plans else None,
+            plans=self.budget.state_dict() if self.budget else None,
             optimizer=as_plain(optimizer, "the optimizer"),
             groups=group_positions(setup),
         )
@@ -198,8 +211,8 @@ class RunState:
             script = SavedScript.of(source, state, self.processes.rank)
             self._take_settings(script, state, now, call)
             regrouped.pop_all()
-            if self.plans is not None and (plans := state.get("plans")):
-                self.plans.load_state_dict(plans, given)
+            if self.budget is not None and (plans := state.get("plans")):
+                self.budget.load_state_dict(plans, given)
             applied = self.resolve(given)
             for name, callback in by_saved_name(self.callbacks).items():
                 if name in state["callbacks"]:

@@ -11,13 +11,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lowmem.base.devices import Device, choose_device, without_autotuning
 from lowmem.base.findings import Finding, warning_only_if
-from lowmem.base.nested import map_tensors, to_device
 from lowmem.base.optimizers import OptimizerArgument, as_one_optimizer, as_one_scheduler
 from lowmem.core.claims import as_strategies
 from lowmem.core.strategy import Strategy
 from lowmem.distributed import launching
 from lowmem.errors import ConfigError, require_count, require_function
-from lowmem.loss.objective import Objective, call_model
+from lowmem.loss.objective import Objective
 from lowmem.model.modes import evaluating
 from lowmem.step.applied import AppliedStrategies
 from lowmem.step.setup import Setup, check_scheduler, default_optimizer
@@ -27,7 +26,8 @@ from lowmem.training.evaluation import Evaluator
 from lowmem.training.history import History
 from lowmem.training.loop import Loop
 from lowmem.training.optimizer_upkeep import ParameterWatch
-from lowmem.training.plan_cache import PlanCache
+from lowmem.training.prediction import Predictor
+from lowmem.training.run_budget import RunBudget
 from lowmem.training.run_state import RunState
 from lowmem.training.saving import disk
 from lowmem.training.saving.locking import locked
@@ -55,7 +55,7 @@ class Trainer:
         max_grad_norm: Clips the gradients' total norm, once for each update.
         budget: Such as "8GiB", "auto" or "min". Exact strategies are added until a step fits in it, and a
             step that still runs out of memory is undone and repeated with more.
-        example_batch: The batch to plan for first. By default, the first of the data.
+        example_batch: Your largest batch, which is tried before training, to see if the budget is enough.
         callbacks: EarlyStopping, SaveBest, SaveState, LogTo or your own.
         device: By default, the best one available.
         progress: Whether to show a progress bar. By default, only on a terminal or in a notebook.
@@ -97,9 +97,9 @@ class Trainer:
             skips_non_finite=True,
         )
         callbacks, processes = callbacks_in_order(callbacks), launching.join(device)
-        plans = None if budget is None else PlanCache(budget, example_batch, setup, device, processes)
+        run_budget = None if budget is None else RunBudget(budget, example_batch, setup, device, processes)
         parameters = ParameterWatch(setup, is_default=optimizer is None)
-        self._run = RunState(setup, scheduler, callbacks, device, processes, plans, parameters)
+        self._run = RunState(setup, scheduler, callbacks, device, processes, run_budget, parameters)
         self._evaluator, self._history = Evaluator(self._run, eval_fn, metrics), History(self._run.log)
         self._train_data, self._val_data, self._progress = train_data, val_data, progress
         self._warnings: set[str] = set()
@@ -134,7 +134,7 @@ class Trainer:
     @property
     def added_strategies(self) -> list[Strategy]:
         """What the budget has added to `strategies` for the latest batch."""
-        return self._run.plans.added_to(as_strategies(self.strategies)) if self._run.plans else []
+        return self._run.budget.added_to(as_strategies(self.strategies)) if self._run.budget else []
 
     @property
     def is_main(self) -> bool:
@@ -219,17 +219,12 @@ class Trainer:
         check_data("The data to predict on", data)
         require_function("forward_fn", forward_fn)
         resolved = self._run.resolve(as_strategies(self.strategies), alone=True)
-        advice = "A batch for predict is all input: drop the targets, or pass forward_fn(model, batch)."
+        predictor = Predictor(self._run, forward_fn)
 
         def predict_one(batch: Any) -> Any:
             # This is entered for each batch, so that the caller's code between batches runs as usual.
             with self._inference(resolved) as applied:
-                batch = to_device(batch, self._run.device)
-                if forward_fn is None:
-                    output = call_model(self.model, batch, advice)
-                else:
-                    output = applied.run(forward_fn, self.model, batch)
-                return map_tensors(lambda tensor: tensor.detach().cpu(), output)
+                return predictor(applied, batch)
 
         return (predict_one(batch) for batch in data)
 
@@ -241,7 +236,7 @@ class Trainer:
                 undo.enter_context(warning_only_if(self._is_news))
                 self._is_filtering = True
                 undo.callback(setattr, self, "_is_filtering", False)
-            if self._run.plans is not None:
+            if self._run.budget is not None:
                 undo.enter_context(without_autotuning())
             with self._run.processes.together():
                 yield
@@ -254,7 +249,7 @@ class Trainer:
                 yield self._run.applied
             else:
                 resolved = resolved or self._run.resolve(as_strategies(self.strategies))
-                with resolved.applied(training=False):
+                with self._run.applying(resolved, training=False):
                     yield resolved
 
     def _is_news(self, finding: Finding) -> bool:

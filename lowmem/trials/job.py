@@ -102,6 +102,10 @@ class Job:
     def accumulation(self) -> GradientAccumulation | None:
         return next((each for each in self.strategies if isinstance(each, GradientAccumulation)), None)
 
+    @property
+    def casts_weights(self) -> bool:
+        return AppliedStrategies(self.setup, self.strategies, self.device).changes_weights_for_good
+
     def require_values(self) -> None:
         if any(tensor.is_meta for tensor in (*self.setup.model.parameters(), *held_tensors(self.batch))):
             raise ConfigError(
@@ -202,12 +206,12 @@ class Stage:
             watcher,
             note_loss=self._shield_others,
         )
-        self._applied = AppliedStrategies(
+        self.applied = AppliedStrategies(
             dataclasses.replace(setup, objective=self._objective, optimizer=optimizer),
             job.strategies,
             job.device,
         )
-        self.runner: Runner = undo.enter_context(self._applied.applied())
+        self.runner: Runner = undo.enter_context(self.applied.applied())
         for reference in shared:  # What has stayed on the host must not write to the user's memory.
             if (tensor := reference()) is not None and tensor.is_cpu:
                 tensor.data = tensor.data.clone()
@@ -215,11 +219,11 @@ class Stage:
 
     @property
     def batches_per_update(self) -> int:
-        return self._applied.step.batches_per_update
+        return self.applied.step.batches_per_update
 
     @property
     def chunked(self) -> ChunkedUpdate | None:
-        return self._applied.step.policy.chunked
+        return self.applied.step.policy.chunked
 
     def update(
         self, batches: list[Any] | None = None, before_attempt: Callable[[], None] = lambda: None
@@ -239,14 +243,14 @@ class Stage:
     @torch.no_grad()
     def _infer(self) -> None:
         model, objective = self._job.setup.model, self._objective
-        for micro_batch in self._applied.split(self.batch):
+        for micro_batch in self.applied.split(self.batch):
             micro_batch = to_device(micro_batch, self._job.device)
             if objective.loss_fn is not None:
-                objective(model, micro_batch, self._applied.run)
+                objective(model, micro_batch, self.applied.run)
                 continue
             self._watcher.before_forward(micro_batch)
             if objective.forward_fn is not None:
-                self._applied.run(objective.forward_fn, model, micro_batch)
+                self.applied.run(objective.forward_fn, model, micro_batch)
             else:
                 call_model(
                     model,

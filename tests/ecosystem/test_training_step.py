@@ -6,7 +6,9 @@ import lightning
 import pytest
 import torch
 import torch.nn.functional as F
+import torchmetrics
 from torch import nn
+from torch.utils.data import DataLoader
 
 import lowmem
 from lowmem.loss.objective import Objective
@@ -154,3 +156,38 @@ def test_a_step_that_needs_lightnings_trainer_is_told_what_to_do():
     with pytest.raises(AttributeError, match=r"no self\.trainer\.datamodule\. Train with Lightning"):
         trainer_for(model, [labelled()]).fit()
     assert model._trainer is None
+
+
+class Scheduled(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.f1 = torchmetrics.F1Score("multiclass", num_classes=4, average="macro")
+
+    def training_step(self, batch, batch_idx):
+        return classify(self, batch) / (1 + batch_idx + 2 * self.current_epoch + 3 * self.global_step)
+
+    def validation_step(self, batch, batch_idx):
+        self.f1.update(self(batch[0]), batch[1])
+        self.log_dict({"val_f1": self.f1, "val_index": float(batch_idx), "val_loss": classify(self, batch)})
+
+    def configure_optimizers(self):
+        return sgd(self)
+
+
+def test_indices_and_metric_objects_are_as_in_lightnings_own_loop():
+    model, batches = Scheduled(), DataLoader([labelled() for _ in range(3)], batch_size=None)
+    reference = copy.deepcopy(model)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    host = lightning.Trainer(accelerator="cpu", max_epochs=2, enable_model_summary=False, **quiet)
+    host.fit(reference, batches, batches)
+    epoch = trainer_for(model, batches, val_data=batches).fit(epochs=2).epochs[-1]
+    assert_same_state(model, reference)
+    for name in ("val_f1", "val_index", "val_loss"):
+        assert epoch[name] == pytest.approx(host.callback_metrics[name].item())
+
+
+def test_a_runner_counts_its_batches_as_one_epoch():
+    model, batch = Scheduled(), labelled()
+    with lowmem.apply(model, [], optimizer=sgd(model, lr=0)) as runner:
+        first, second = (runner.step(batch).item() for _ in range(2))
+    assert first == pytest.approx(5 * second)

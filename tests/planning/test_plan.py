@@ -15,8 +15,6 @@ from torchvision.models import detection, resnet
 import lowmem
 from lowmem import GradientAccumulation
 from lowmem.base.devices import under_container_limits
-from lowmem.planning.predictor import PLAIN
-from lowmem.planning.search import Search
 from lowmem.trials.job import Job
 from tests import architectures
 from tests.support import (

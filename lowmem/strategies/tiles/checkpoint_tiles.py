@@ -13,7 +13,7 @@ from lowmem._torch.modules import NormWithStatistics
 from lowmem.base.findings import NoSaving, warn
 from lowmem.base.samples import count_rows
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy, as_code
-from lowmem.errors import ConfigError, require_count
+from lowmem.errors import BlockRefused, ConfigError, require_count
 from lowmem.model.blocks import (
     Block,
     BlockName,
@@ -204,10 +204,11 @@ class _NamedBlocks:
         try:
             return tiler.call(module, forward, args, kwargs, last=not self._awaited)
         except Untileable as reason:
-            raise ConfigError(
+            raise BlockRefused(
                 f"{self._strategy!r} cannot tile {self._name_of(member)}: {reason}. Tiles would not compute "
                 "what the whole batch does. Name the blocks inside or around it that treat each sample "
-                "alone, use CheckpointBlocks() for this one, or let CheckpointTiles() choose."
+                "alone, use CheckpointBlocks() for this one, or let CheckpointTiles() choose.",
+                module,
             ) from reason.__cause__
 
     def _note_one_tile(self) -> None:

@@ -18,8 +18,8 @@ from lowmem.strategies.tiles.tileability import MOST_TILES, TILE_SHARE
 from lowmem.strategies.tiles.tiler import may_join
 
 # Each BatchNorm adds a pass to forward and one to backward.
-_MOST_NORMS_IN_A_BLOCK, _MOST_NORMS_IN_A_RUN = 4, 3
-_LONGEST_RUN = 12
+MOST_NORMS_IN_A_BLOCK, _MOST_NORMS_IN_A_RUN = 4, 3
+LONGEST_RUN = 12
 _SLACK = 0.15  # How far the choice may exceed the whole step's lowest peak, as a share of that.
 _MOST_SLACK = 0.25  # The limit on that, as a share of what tiles could save beyond checkpoints.
 _ENOUGH = 0.75  # Tiles that stay above this share of checkpointing's peak are put inside checkpoints too.
@@ -82,7 +82,7 @@ class TileChoice:
 
     def _tiled_from(self, start: int) -> Iterator[Span]:
         norms, inputs, made, saved = 0, set[Activation](), set[Activation](), set[Activation]()
-        for index in range(start, min(start + _LONGEST_RUN, len(self.layers))):
+        for index in range(start, min(start + LONGEST_RUN, len(self.layers))):
             layer, norms = self.layers[index], norms + self._norms[index]
             if not self._tileable[index] or (index > start and not self._joins(index, norms)):
                 return
@@ -108,7 +108,7 @@ class TileChoice:
         held = peak = kept = 0
         made: set[Activation] = set()
         passes = []
-        for index in range(start, min(start + _LONGEST_RUN, len(self.layers) - 1)):
+        for index in range(start, min(start + LONGEST_RUN, len(self.layers) - 1)):
             layer, alone = self.layers[index], next(self._tiled_from(index), None)
             if alone is None or not layer.call.children or layer.operations:
                 return
@@ -127,7 +127,7 @@ class TileChoice:
     def _opens(self, call: Call) -> bool | None:
         """Whether to cut inside this call. None leaves that to the rules for checkpoints."""
         norms = _count_norms(call)
-        if has_inner_hooks(call.module) or norms > _MOST_NORMS_IN_A_BLOCK:
+        if has_inner_hooks(call.module) or norms > MOST_NORMS_IN_A_BLOCK:
             return True
         if not norms and self._is_tileable(call):
             return False

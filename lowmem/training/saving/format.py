@@ -81,7 +81,7 @@ class SavedProcess(TypedDict):
 
 
 class SavedChoice(TypedDict):
-    """The strategies that a plan adds. An empty string or False adds none."""
+    """The strategies that a plan adds, in version 1. An empty string or False adds none."""
 
     recompute: str  # It may be "blocks", "sequential" or "tiles".
     pack: str  # It may be "compress", "round" or "offload", and applies to activations.
@@ -96,8 +96,10 @@ class SavedChoice(TypedDict):
 
 # Samples, elements, the largest tensor's elements, the longest side, and every side after the first.
 SavedBatchSize = tuple[int, int, int, int, tuple[int, ...]]
-# The size of each process's batch, the choice that was made for them, its peak in bytes, and its slowdown.
-SavedPlan = tuple[list[SavedBatchSize], SavedChoice, int, float]
+SavedStrategy = tuple[str, dict[str, Any]]  # The name of its class, and its fields.
+# The size of each process's batch, the plan that was made for them, its peak in bytes, and its slowdown.
+# From version 2 on, the plan is its strategies, and whether it also serves smaller batches.
+SavedPlan = tuple[list[SavedBatchSize], SavedChoice | tuple[list[SavedStrategy], bool], int, float]
 
 
 class SavedPlans(TypedDict):
@@ -105,6 +107,10 @@ class SavedPlans(TypedDict):
 
     made_for: list[str]  # The budget, the kind of device, which parameters train, and the user's strategies.
     known: list[SavedPlan]
+    added: NotRequired[list[SavedStrategy]]  # The strategies of the latest step.
+    corrections: NotRequired[
+        dict[str, float] | None
+    ]  # The bytes that real steps took beyond the calculation.
 
 
 class SavedOptimizer(TypedDict):

@@ -1,0 +1,315 @@
+"""What a strategy offers to a budget. The solver knows strategies only through these types.
+
+An `Option` is one way to run some blocks. A `Setting` holds for the whole step. A strategy's folder defines an
+`Offer` that gives either, and registers it with `offered`.
+"""
+
+import enum
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+from torch import nn
+
+from lowmem.core.record import ModuleCall, Record
+from lowmem.core.strategy import Context, Strategy
+
+# Beyond 8, a run's length grows by about a third, which keeps the options of a deep model few.
+_RUN_LENGTHS = frozenset([*range(1, 9), *(factor * 2**power for power in range(2, 6) for factor in (3, 4))])
+_Value = TypeVar("_Value")
+
+
+class Reluctance(enum.IntEnum):
+    """A plan uses a higher level only if none fits with the lower ones."""
+
+    NONE = enum.auto()
+    COARSE = enum.auto()  # It acts on more blocks than it needs to.
+    LAST_RESORT = enum.auto()  # It may not work, stops compiling, or draws other dropout masks.
+
+
+class Span(NamedTuple):
+    """A module's call, or a run of siblings' calls, which one name stands for."""
+
+    name: str
+    calls: tuple[ModuleCall, ...]
+    start: int
+    end: int
+
+
+class Option(NamedTuple):
+    """One way to run the blocks from `start` up to `end`. No figure counts the parameters' gradients.
+
+    Attributes:
+        kept: The bytes that stay from their forward until their backward.
+        forward_peak: The most bytes during their forward, beyond what earlier blocks keep.
+        backward_peak: The same for their backward.
+        seconds: The time that it adds to the step.
+        span: The name for these blocks, if they have one.
+        offers: The strategies that must be given that name.
+        reserve: Bytes that its strategy may hold at any time. Only the largest of a plan counts.
+        offloaded: The bytes that it keeps off the device.
+    """
+
+    start: int
+    end: int
+    kept: float
+    forward_peak: float
+    backward_peak: float
+    seconds: float = 0.0
+    span: Span | None = None
+    offers: tuple["Offer", ...] = ()
+    reserve: float = 0.0
+    offloaded: float = 0.0
+    reluctance: Reluctance = Reluctance.NONE
+
+
+@dataclass(frozen=True)
+class Situation:
+    """The job, as far as an offer may depend on it.
+
+    Attributes:
+        records: The calls that one forward makes.
+        launch_seconds: The host's time for one operator.
+        bandwidth: The bytes that the device's memory moves in a second.
+        link: The bytes that leave or reach the device in a second.
+        weight_bytes: Those of the model.
+        time_in_16_bits: The time of arithmetic in 16 bits, against that in 32.
+        runs_backward: Whether lowmem runs backward and the update, and not another loop.
+        samples: How many samples the batch has, or 0 if it is too late to split it.
+        moved_bytes: Those of the batch that come from the host.
+        can_split: Proves that micro-batches are exact, which takes some seconds.
+        may_try_loss: Whether that proof would run no code of the user's, or the user has asked for trials.
+        has_users_loss: Whether code of the user's, which is not rehearsed, gets the model's output.
+        is_differentiated: Whether the step may differentiate through the model's backward.
+        compiled: The modules inside compiled code, which a wrapper would make run uncompiled.
+        is_one_graph: Whether one compiled graph holds all the activations at once.
+        lasting: The strategies in use whose effect is too costly to undo.
+    """
+
+    context: Context
+    records: Sequence[Record]
+    launch_seconds: float
+    bandwidth: float
+    link: float
+    weight_bytes: int
+    time_in_16_bits: float = 1.0
+    runs_backward: bool = False
+    samples: int = 0
+    moved_bytes: int = 0
+    can_split: Callable[[], bool] = lambda: False
+    may_try_loss: bool = False
+    clips: bool = False
+    has_users_loss: bool = True
+    is_differentiated: bool = False
+    compiled: frozenset[nn.Module] = frozenset()
+    is_one_graph: bool = False
+    lasting: Sequence[Strategy] = ()
+    lossy: bool = False
+    known: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, calculate: Callable[[], _Value]) -> _Value:
+        """For a figure that depends on the model and the optimizer alone, and takes a walk over them."""
+        if key not in self.known:
+            self.known[key] = calculate()
+        return self.known[key]
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """The costs of a step that belong to no block.
+
+    Attributes:
+        held: The bytes that are there throughout, by category.
+        update_bytes: The optimizer's temporaries.
+        passes: How many micro-batches run.
+        backwards: How many times backward runs for each.
+        accumulates: Whether earlier gradients are there during forward.
+        gradient_share: The gradients' size, against that in the records.
+        frees_gradients: Whether each gradient is used and freed during backward.
+        never_whole: The names of the parameters whose gradient then takes no memory of its own.
+        holds_output: Whether the caller keeps the model's output through backward and the update.
+        unseen_outputs: How many tensors like that output it holds throughout, which `held` leaves out.
+    """
+
+    held: Mapping[str, float]
+    update_bytes: float = 0.0
+    update_seconds: float = 0.0
+    passes: int = 1
+    backwards: int = 1
+    accumulates: bool = False
+    gradient_share: float = 1.0
+    frees_gradients: bool = False
+    never_whole: frozenset[str] = frozenset()
+    holds_output: bool = False
+    unseen_outputs: int = 0
+
+    def holding(self, category: str, size: float) -> dict[str, float]:
+        return {**self.held, category: size}
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """A strategy for the whole step, with what it does to the step's costs.
+
+    Attributes:
+        step: Changes the costs that belong to no block.
+        record: Changes the record of each call.
+        option: Changes every option.
+        seconds: Time that it adds beyond those changes.
+        check: Says whether it really works. It is called only for a setting that has been chosen.
+    """
+
+    strategy: Strategy
+    step: Callable[[StepCosts], StepCosts] | None = None
+    record: Callable[[Record], Record] | None = None
+    option: Callable[["Chain", Option], Option] | None = None
+    seconds: float = 0.0
+    check: Callable[[], bool] | None = None
+    reluctance: Reluctance = Reluctance.NONE
+
+
+class Chain:
+    """A record's blocks with their bytes, from which offers calculate their options.
+
+    Attributes:
+        kept: What each block keeps for backward.
+        carried: What the forward's code holds as each block begins.
+        flowing: The gradients and other temporaries that are there as each block's backward begins.
+    """
+
+    def __init__(self, record: Record, situation: Situation, step: StepCosts) -> None:
+        self.record, self.situation, timeline = record, situation, record.timeline
+        self._held_output, self._unseen = (
+            record.output_bytes * each for each in (step.holds_output, step.unseen_outputs)
+        )
+        lean, plain = map(self._curve, timeline.lives)
+        self._lean, self._plain = self._peaks(lean), self._peaks(plain)
+        self.carried = lean[timeline.forward_starts[:-1]].tolist()
+        self.flowing = lean[timeline.backward_starts].tolist()
+        saved = timeline.owners >= 0
+        owners, sizes, largest = timeline.owners[saved], record.sizes[saved], np.zeros(timeline.blocks)
+        np.maximum.at(largest, owners, np.where(np.flatnonzero(saved) == timeline.unseen_loss[1], 0, sizes))
+        self.kept, self._largest = np.bincount(owners, sizes, timeline.blocks).tolist(), largest.tolist()
+        self._kept_before = [*accumulate(self.kept, initial=0.0)]
+        work = record.work
+        self._operators = [*accumulate(work.operators.tolist(), initial=0)]
+        self._busy = [*accumulate((work.growing + work.fixed).tolist(), initial=0.0)]
+        begun = np.zeros(timeline.blocks)
+        for gradient in timeline.gradients:
+            begun[gradient.begun] += gradient.bytes
+        self._gradients = [*accumulate(begun.tolist(), initial=0.0)]
+        self.spans = list(_spans(timeline.calls))
+
+    def plain(self, start: int, end: int, span: Span | None = None) -> Option:
+        """The option that changes nothing."""
+        before, base = self._kept_before, self._kept_before[start]
+        forward, backward = (
+            max(before[index] + peaks[index] for index in range(start, end)) - base for peaks in self._plain
+        )
+        return Option(start, end, before[end] - base, forward, backward, span=span)
+
+    def lean_peaks(self, start: int, end: int) -> tuple[float, float]:
+        """The peaks of forward and backward if each saved tensor is there only while a node reads it."""
+        return max(self._lean[0][start:end]), max(self._lean[1][start:end])
+
+    def largest_saved(self, start: int, end: int) -> float:
+        return max(self._largest[start:end])
+
+    def inputs(self, start: int, end: int) -> list[int]:
+        """The buffers that the blocks take from earlier ones. The batch is none."""
+        return self.record.timeline.edges(start, end)[0]
+
+    def outputs(self, start: int, end: int) -> list[int]:
+        return self.record.timeline.edges(start, end)[1]
+
+    def bytes_of(self, buffers: Iterable[int]) -> float:
+        return float(sum(map(self.record.sizes.__getitem__, buffers)))
+
+    def unsaved_bytes(self, buffers: Iterable[int]) -> float:
+        return self.bytes_of(index for index in buffers if not self.record.timeline.buffers[index].savers)
+
+    def gradient_bytes(self, start: int, end: int) -> float:
+        """Those of the parameters whose gradient these blocks begin."""
+        return self._gradients[end] - self._gradients[start]
+
+    def operators(self, start: int, end: int) -> int:
+        return self._operators[end] - self._operators[start]
+
+    def busy_seconds(self, start: int, end: int) -> float:
+        """The device's time for the blocks' forward."""
+        return self._busy[end] - self._busy[start]
+
+    def seconds(self, start: int, end: int) -> float:
+        """The time of the blocks' forward, with their launches."""
+        return self.busy_seconds(start, end) + self.operators(start, end) * self.situation.launch_seconds
+
+    def _curve(self, lives: np.ndarray) -> np.ndarray:
+        curve = self.record.curve(lives)
+        curve[self.record.timeline.forward_starts[-1] :] += self._held_output
+        return curve + self._unseen
+
+    def _peaks(self, curve: np.ndarray) -> tuple[list[float], list[float]]:
+        timeline = self.record.timeline
+        peaks = np.maximum.reduceat(curve, [*timeline.forward_starts[:-1], *timeline.backward_starts[::-1]])
+        return peaks[: timeline.blocks].tolist(), peaks[timeline.blocks :][::-1].tolist()
+
+
+def _spans(calls: list[ModuleCall]) -> Iterator[Span]:
+    for first in calls:
+        if first.end == first.start:
+            continue
+        yield Span(first.name, (first,), first.start, first.end)
+        run = [first]
+        while not first.is_shared and (last := run[-1].following) and len(run) < max(_RUN_LENGTHS):
+            run.append(last)
+            if len(run) in _RUN_LENGTHS or last.following is None:
+                yield Span(f"{first.name}..{last.name.rpartition('.')[2]}", tuple(run), first.start, last.end)
+
+
+class Offer:
+    """What one class of strategy offers. Every method is optional.
+
+    Attributes:
+        kind: That class.
+        rank: Its place in a plan's list, which is also the order in which settings take effect.
+        needs_trial: Whether a plan that uses it must first be rehearsed, since it may not suit the model.
+        lasts: Whether its effect is too costly to undo for a smaller batch.
+        offloads: Whether it may need a disk.
+    """
+
+    kind: ClassVar[type[Strategy]]
+    rank: ClassVar[int] = 0
+    needs_trial: ClassVar[bool] = False
+    lasts: ClassVar[bool] = False
+    offloads: ClassVar[bool] = False
+
+    def options(self, chain: Chain) -> Iterable[Option]:
+        """Its ways to run blocks. Each has a `span`, and this offer among its `offers`."""
+        return ()
+
+    def variant(self, chain: Chain, option: Option) -> Option | None:
+        """What it would make of the plain option for a span, or of another strategy's."""
+        return None
+
+    def strategy(self, names: Sequence[str]) -> Strategy:
+        """The strategy for the spans that were chosen."""
+        raise NotImplementedError
+
+    def settings(self, situation: Situation) -> Iterable[Setting]:
+        """From the weakest to the strongest. A plan has at most one, and then none of this offer's options."""
+        return ()
+
+    def setting_for(self, strategy: Strategy, situation: Situation) -> Setting | None:
+        """The effect of an instance that the user gave, unless a rehearsal under it shows that."""
+        return None
+
+
+OFFERS: list[Offer] = []
+_Offer = TypeVar("_Offer", bound=type[Offer])
+
+
+def offered(offer: _Offer) -> _Offer:
+    OFFERS.append(offer())
+    return offer

@@ -1,0 +1,302 @@
+"""Chooses a plan that fits and that works: the solver's, with what real steps and trials have taught."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from lowmem.base.devices import is_out_of_memory
+from lowmem.base.findings import NoSaving
+from lowmem.base.sizes import format_size
+from lowmem.core.claims import Claims
+from lowmem.core.options import Offer, Reluctance, Setting, Situation, StepCosts
+from lowmem.core.record import Record
+from lowmem.core.strategy import Strategy
+from lowmem.errors import BlockRefused, BudgetError, LowmemError
+from lowmem.planning.observation import Observed
+from lowmem.planning.rehearsal import Rehearser, Scene
+from lowmem.planning.solver import RuledOut, Solution, Solver
+
+Limit = int | Literal["min"]
+NEAR_THE_MINIMUM = 1.05
+_MARGIN, _MARGIN_ONCE_OBSERVED = 0.08, 0.03
+_CERTAIN_SHARE = 0.8  # A real step takes at least this share of the activations that were calculated.
+# For a step that has not been seen whole: how many such calls to leave room for, and how large a loss.
+_CAUTIONS = ((4.0, 3.0), (2.0, 1.0))
+_SECOND_GRAPH = 16  # Differentiating a model twice saves about this many times what its forward does.
+_SLIGHTLY_LARGER, _MANY_TIMES = 1.25, 3.0
+
+
+class Problem(NamedTuple):
+    """What there is to plan for.
+
+    Attributes:
+        fixed: If it is too late to change more than the forward, the other settings that are in use.
+    """
+
+    situation: Situation
+    step: StepCosts
+    fixed: Mapping[Offer, Setting] | None = None
+
+    @property
+    def size(self) -> float:
+        return max(1.0, sum(record.size * record.repeats for record in self.situation.records))
+
+
+@dataclass(frozen=True)
+class Corrections:
+    """What real steps took beyond the record, in bytes, for a problem of this `size`.
+
+    Attributes:
+        loss_working: What the loss takes for a moment.
+        loss_saved: What it saves for backward.
+        ahead: What the step holds before it calls the model, such as a teacher's output.
+        excess: What is left unexplained.
+    """
+
+    size: float = 1.0
+    loss_working: float = 0.0
+    loss_saved: float = 0.0
+    ahead: float = 0.0
+    excess: float = 0.0
+
+    def at(self, size: float) -> "Corrections":
+        """They grow with a larger batch. Nothing shows that they would shrink with a smaller one."""
+        factor = max(1.0, size / self.size)
+        figures = self.loss_working, self.loss_saved, self.ahead, self.excess
+        return Corrections(max(size, self.size), *(factor * each for each in figures))
+
+
+class Choice(NamedTuple):
+    """A solution, and what was assumed for it.
+
+    Attributes:
+        repeats: How many times the problem's calls it leaves room for.
+        is_cautious: Whether it leaves room for more than has been seen.
+        spent: What earlier calls of the same forward keep.
+    """
+
+    solution: Solution
+    problem: Problem
+    assumed: Corrections
+    repeats: float = 1.0
+    is_cautious: bool = False
+    spent: float = 0.0
+    generation: int = -1
+
+    def kept_by(self, record: Record) -> float:
+        """What one call like this keeps under the plan."""
+        planned = (
+            self.problem.size
+            * self.repeats
+            / (self.solution.step.passes if self.problem.fixed is None else 1)
+        )
+        return self.solution.kept * record.size / planned
+
+
+class Chooser:
+    """Solves one job's problems.
+
+    Attributes:
+        corrections: They are None until a real step has been observed.
+    """
+
+    def __init__(self, given: Sequence[Strategy]) -> None:
+        self.given, self.ruled_out = list(given), RuledOut()
+        self.corrections: Corrections | None = None
+        self._passed: set[Hashable] = set()
+
+    def solver(self, problem: Problem, assumed: Corrections, repeats: float = 1.0) -> Solver:
+        situation, step = problem.situation, problem.step
+        records = [replace(each, repeats=each.repeats * repeats) for each in situation.records]
+        records[-1] = records[-1].with_loss(assumed.loss_working, assumed.loss_saved)
+        step = replace(step, held=step.holding("other", step.held["other"] + assumed.ahead + assumed.excess))
+        margin = _MARGIN if self.corrections is None else _MARGIN_ONCE_OBSERVED
+        return Solver(
+            replace(situation, records=records), step, self.given, self.ruled_out, margin, problem.fixed
+        )
+
+    def known_for(self, problem: Problem) -> Corrections:
+        return (self.corrections or Corrections()).at(problem.size)
+
+    def choose(self, problem: Problem, limit: Limit, *, repeats: float | None = None) -> Choice:
+        """The fastest plan that fits, or else the smallest.
+
+        With `repeats`, the rest of the step is unknown, and may have at least that many such calls.
+        """
+        is_unseen = repeats or (problem.situation.has_users_loss and not self.corrections)
+        if limit == "min" or not is_unseen:
+            return self.nominal(problem, limit)
+        return self._that_combines(lambda: self._cautious(self.nominal(problem, limit), limit, repeats))
+
+    def nominal(self, problem: Problem, limit: Limit) -> Choice:
+        """The same, with no room for what has not been seen."""
+
+        def solve() -> Choice:
+            solver = self.solver(problem, assumed := self._assumed_for(problem))
+            if limit != "min":
+                return Choice(solver.fastest(limit) or solver.smallest(), problem, assumed)
+            smallest = solver.smallest()
+            return Choice(solver.fastest(NEAR_THE_MINIMUM * smallest.peak) or smallest, problem, assumed)
+
+        return self._that_combines(solve)
+
+    def smallest(self, problem: Problem, assumed: Corrections | None = None) -> Choice:
+        known = assumed or self._assumed_for(problem)
+        return self._that_combines(lambda: Choice(self.solver(problem, known).smallest(), problem, known))
+
+    def _assumed_for(self, problem: Problem) -> Corrections:
+        if self.corrections is not None or not problem.situation.is_differentiated:
+            return self.known_for(problem)
+        return Corrections(problem.size, loss_saved=_SECOND_GRAPH * problem.situation.records[-1].saved_bytes)
+
+    def _that_combines(self, solve: Callable[[], Choice]) -> Choice:
+        while not self._combines(choice := solve()):
+            pass
+        return choice
+
+    def _cautious(self, nominal: Choice, limit: int, calls: float | None) -> Choice:
+        """As frugal as it takes to leave room for what may come, in ways that change no bit if it can."""
+        if nominal.solution.peak > limit:
+            return nominal
+        problem, known = nominal.problem._replace(fixed=nominal.solution.of_step), nominal.assumed
+        last = problem.situation.records[-1]
+        working = 0 if self.corrections else _largest_bytes(last) * 3 + last.output_bytes
+        for repeats, loss in _CAUTIONS:
+            assumed = replace(known, loss_working=known.loss_working + loss * working)
+            repeats = max(repeats, calls * repeats / _CAUTIONS[0][0]) if calls else 1.0
+            if found := self.solver(problem, assumed, repeats).fastest(limit, Reluctance.COARSE):
+                return Choice(found, nominal.problem, assumed, repeats, is_cautious=True)
+        solver = self.solver(problem, known)
+        frugal = solver.smallest(Reluctance.COARSE)
+        frugal = frugal if frugal.peak <= limit else solver.smallest()
+        return Choice(frugal, nominal.problem, known, is_cautious=True)
+
+    def _combines(self, choice: Choice) -> bool:
+        """Whether the strategies accept the model and each other. If not, the one at fault is ruled out."""
+        strategies, context = choice.solution.strategies, choice.problem.situation.context
+        for count, (offer, setting) in enumerate(choice.solution.uses, 1):
+            key = tuple(map(type, strategies[:count]))
+            if key in self._passed:
+                continue
+            try:
+                Claims([*self.given, *strategies[:count]], context)
+            except LowmemError as error:
+                self.ruled_out.add(offer, error)
+                return False
+            if setting is not None and setting.check is not None and not setting.check():
+                self.ruled_out.add(offer)
+                return False
+            self._passed.add(key)
+        return True
+
+    def passes_trials(self, solution: Solution, scene: Callable[[], Scene], rehearser: Rehearser) -> bool:
+        """Rehearse what may not suit the model, once. If it fails, it is ruled out."""
+        beside: list[Strategy] = []
+        pairs = [
+            pair for pair in zip(solution.uses, solution.strategies, strict=True) if pair[0][0].needs_trial
+        ]
+        for (offer, setting), strategy in sorted(pairs, key=lambda pair: pair[0][1] is None):
+            spans = [each.span for each in solution.options if each.span and offer in each.offers]
+            keys = {(offer, scene().module, name) for name in [span.name for span in spans] or [""]}
+            if not keys <= self._passed:
+                try:
+                    if setting is None:
+                        rehearser.try_on(scene(), [*beside, strategy])
+                    elif any(
+                        _is_useless(each, strategy) for each in rehearser.record(scene(), [strategy])[1]
+                    ):
+                        self.ruled_out.add(offer)
+                        return False
+                except Exception as error:
+                    if is_out_of_memory(error):
+                        raise
+                    self.blame(offer, solution, error)
+                    return False
+                self._passed |= keys
+            beside.append(strategy)
+        return True
+
+    def blame(self, offer: Offer, solution: Solution, error: Exception) -> None:
+        """Rule out the block that was refused and those of its class, or else the whole offer."""
+        calls = [
+            call
+            for each in solution.options
+            if each.span and offer in each.offers
+            for call in each.span.calls
+        ]
+        if not (isinstance(error, BlockRefused) and any(call.module is error.block for call in calls)):
+            self.ruled_out.add(offer, error)
+            return
+        is_alike = type(error.block).__module__.partition(".")[0] != "torch"
+        for call in calls:
+            if call.module is error.block or (is_alike and type(call.module) is type(error.block)):
+                self.ruled_out.add((offer, call.module))
+
+    def learn(self, choice: Choice, observed: Observed, peak: float, size: float) -> None:
+        """`peak` is the step's whole, and `size` that of all its calls."""
+        solution, assumed, known = (
+            choice.solution,
+            choice.assumed,
+            (self.corrections or Corrections()).at(size),
+        )
+        passes, (offloaded, covers_loss) = solution.step.passes, solution.offloaded
+        # The rise that the record alone explains, and what the loss saved where offloading shows that.
+        explained = (
+            solution.loss_rise - (assumed.loss_working + assumed.loss_saved * (not covers_loss)) / passes
+        )
+        saved = known.loss_saved
+        if covers_loss and choice.problem.situation.is_differentiated:
+            saved = max(saved, passes * (observed.offloaded - offloaded) + assumed.loss_saved)
+        working = max(
+            known.loss_working, passes * (observed.loss_rise - explained) - saved * (not covers_loss)
+        )
+        ahead = max(known.ahead, observed.ahead)
+        found = (working - known.loss_working) / passes + ahead - known.ahead
+        excess = known.excess + max(0.0, peak - solution.pass_peak - found)
+        self.corrections = Corrections(known.size, working, saved, ahead, excess)
+
+    def add_excess(self, problem: Problem, size: float) -> None:
+        known = self.known_for(problem)
+        self.corrections = replace(known, excess=known.excess + size)
+
+    def slower_than_needed(self, choice: Choice) -> str | None:
+        """For the smallest plan, the words for a slightly larger one that is many times faster."""
+        smallest, solver = choice.solution, self.solver(choice.problem, choice.assumed)
+        larger = solver.fastest(_SLIGHTLY_LARGER * smallest.peak)
+        if larger is None or smallest.seconds < _MANY_TIMES * larger.seconds:
+            return None
+        return (
+            f"The smallest plan needs {format_size(smallest.peak)}, and should take "
+            f"{smallest.seconds / larger.seconds:.0f} times as long as one for {format_size(larger.peak)}. "
+            "Give that as the budget, if you have the memory."
+        )
+
+    def too_small(self, solution: Solution, limit: int, minimum: int, more: str = "") -> BudgetError:
+        strategies = [*self.given, *solution.strategies]
+        message = (
+            f"No plan fits in {format_size(limit)}. The smallest needs {format_size(minimum)}: "
+            f"{describe_breakdown(solution.breakdown)}. It has {strategies or 'no strategies'}. "
+            f"{more}Raise the budget, or use smaller batches or a smaller model."
+        )
+        if self.ruled_out.failure:
+            message += f" Other plans might have fitted, but could not run: {self.ruled_out.failure}"
+        return BudgetError(message, minimum)
+
+
+def is_hopeless(solution: Solution, limit: int) -> bool:
+    """Whether the plan exceeds the limit by more than the calculation can be wrong."""
+    held = sum(solution.step.held.values())
+    return max(solution.floor, held + _CERTAIN_SHARE * (solution.pass_peak - held)) > limit
+
+
+def describe_breakdown(breakdown: dict[str, int]) -> str:
+    largest = sorted(breakdown.items(), key=lambda item: -item[1])
+    return ", ".join(f"{name} {format_size(size)}" for name, size in largest if 100 * size >= largest[0][1])
+
+
+def _largest_bytes(record: Record) -> float:
+    return float(record.sizes[record.timeline.grows].max(initial=0.0))
+
+
+def _is_useless(finding: object, strategy: Strategy) -> bool:
+    return isinstance(finding, NoSaving) and finding.strategy == strategy

@@ -1,0 +1,337 @@
+"""Keeps a running loop within its budget, by switching its strategies as each forward needs.
+
+Where lowmem runs the step and knows its one call of the model, it plans before the step. Anywhere else it
+plans for the calls that earlier forwards made, and plans anew at a call that those leave no room for.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lowmem.base.findings import Finding, NoSaving, NotSplit, WarnOnce, warning_only_if
+from lowmem.base.optimizers import as_one_optimizer, members_of
+from lowmem.core.options import OFFERS
+from lowmem.core.record import Record
+from lowmem.core.strategy import Strategy
+from lowmem.planning.budgets import Budget
+from lowmem.planning.calls import Calls, Expectation, GraphWatch, Pass
+from lowmem.planning.chooser import Choice
+from lowmem.planning.gates import Gates
+from lowmem.planning.inference import InferenceBudget
+from lowmem.planning.observation import BACKWARD, ENTER, LEAVE
+from lowmem.planning.problems import StepBatch
+from lowmem.planning.recordings import Extent
+from lowmem.planning.rehearsal import Scene, scene_of_batch
+from lowmem.planning.step_planner import StepPlanner, Surroundings
+from lowmem.planning.step_watch import StepWatch
+from lowmem.step.applied import AppliedStrategies
+from lowmem.step.gradient_sync import NO_BATCH
+from lowmem.step.setup import Setup
+
+_AFTER_RUNNING_OUT = 0.8
+_PROVISIONAL_UPDATES = 2
+
+
+class Governor:
+    """The budget of one job. It outlives the strategies that it governs, so what it has learned stays.
+
+    Attributes:
+        choice: The plan of the latest forward, if it was calculated here.
+        pinned: While it is set, a step runs under these strategies, which are known to need this peak.
+        expectation: The calls that forwards have made so far.
+        may_retry: Whether the step that has just been refused might fit if its batch were split.
+    """
+
+    def __init__(self, setup: Setup, given: Sequence[Strategy], budget: Budget) -> None:
+        self._setup, self._warn = setup, WarnOnce()
+        self.planner = StepPlanner(setup, given, budget)
+        self._watch = StepWatch(self.planner)
+        self.choice: Choice | None = None
+        self.pinned: tuple[Sequence[Strategy], int] | None = None
+        self.expectation: Expectation | None = None
+        self._ever_added: set[Strategy] = set()
+        self._batch: StepBatch | None = None  # It is set while lowmem runs a step.
+        self._expected: Calls | None = Calls()  # It is None if that step's plan cannot change.
+        self._pass: Pass | None = None
+        self._around = Surroundings(0, 0, False)
+        self._latest_size = 0.0
+        self._inference = InferenceBudget(self.planner)
+        self.may_retry = self._is_retry = False
+
+    @contextmanager
+    def governing(self, applied: AppliedStrategies, *, is_own_loop: bool = False) -> Iterator[None]:
+        """Enter it while the strategies are applied."""
+        self._applied, self._is_own_loop = applied, is_own_loop
+        try:
+            with (
+                Gates(self._setup.model, applied, self).installed(),
+                warning_only_if(self._concerns_the_user),
+            ):
+                yield
+        finally:
+            self.end_batch()
+
+    def begin_batch(self, batch: Any) -> None:
+        """Plan the whole step, as far as that is possible before its forward begins."""
+        self.end_batch()
+        self.choice, self._expected = None, None
+        self.may_retry, self._is_retry = False, self.may_retry
+        if self.pinned is not None:
+            self._use(self.pinned[0])
+            return
+        if batch is not NO_BATCH:
+            self._batch = self.step_batch(batch)
+            self.choice = self._choice_before(self._batch)
+        own = self.planner.lasting if self.choice is None else self.choice.solution.strategies
+        # All processes must update in the same way, so the one with the largest batch decides.
+        size = 0 if self._batch is None else sum(Extent.of(self._batch.first).elements)
+        plans = self._applied.sync.processes.exchange((size, own, self.choice is not None))
+        _, strategies, is_planned = max(plans, key=lambda each: each[0])
+        if tuple(strategies) != tuple(own) or not is_planned:
+            self.choice, self._expected = None, None if is_planned else Calls()
+        self._use(strategies)
+        if self._batch is not None and (self.choice is not None or self._expected is not None):
+            self._watch.begin(self.choice)
+
+    def step_batch(self, batch: Any) -> StepBatch:
+        self._follow()
+        applied, step = self._applied, self._applied.step
+        first = step.micro_batches(batch, applied.given.parts)[0]
+        return StepBatch(self._setup, applied.context.device, batch, first, step.batches_per_update)
+
+    def before_update(self, optimizer: torch.optim.Optimizer | None = None) -> None:
+        """`optimizer` is one that another loop is about to step. Its state is made by this very step."""
+        planner = self.planner
+        if optimizer is None and self._applied.step.policy.in_backward:
+            return
+        self._end_pass()
+        if optimizer is not None and self.expectation is None:
+            self._warn("uncalled", _never_called(self._setup.model))
+            return
+        if optimizer is not None and optimizer not in (known := members_of(planner.facts.context.optimizer)):
+            planner.facts.with_optimizer(as_one_optimizer([*known, optimizer]))
+            planner.forget_plans()
+        self._watch.finish(self.choice, self._latest_size)
+        if optimizer is not None and self.expectation is not None and not self._has_planned_update(optimizer):
+            around = planner.surroundings(None, self._around.batch_bytes)
+            around = around._replace(accumulates=self._around.accumulates)
+            self.choice = planner.checked(
+                planner.for_loop(around, list(self.expectation.calls.records.values()))
+            )
+            self._use(self.choice.solution.strategies)
+        planner.updates += 1
+
+    def finish_batch(self) -> None:
+        self._end_pass()
+        self.planner.updates += self._applied.step.policy.in_backward
+        self._watch.finish(self.choice, self._latest_size)
+
+    def end_batch(self) -> None:
+        """Also after an error."""
+        self._watch.abandon()
+        if self._batch is not None:
+            self._batch.release()
+        self._batch, self._pass, self._expected = None, None, Calls()
+
+    def before_call(self, scene: Scene) -> None:
+        if self._pass is not None and self._pass.is_over:
+            self._end_pass()
+            if self._batch is None:
+                self._watch.finish(self.choice, self._latest_size)
+        if self._expected is not None:
+            self._plan_call(scene)
+        elif self._pass is None:
+            self._pass = Pass(Extent(1, ()), Calls(), self._on_backward)
+        self._watch.mark(ENTER)
+
+    def after_call(self) -> Callable[[Any], None] | None:
+        self._watch.mark(LEAVE)
+        if self._pass is None:
+            return None
+        self._pass.watches.add(hook := GraphWatch(self._pass))
+        return hook
+
+    def before_inference(self, scene: Scene) -> None:
+        """A call that is no larger than those of training, or lies inside a step, needs no check."""
+        if self._batch is not None or (self._pass is not None and not self._pass.is_over):
+            return
+        if (
+            not self._is_own_loop
+            and self.expectation
+            and self.expectation.extent.growth_to(Extent.of(scene.inputs))[0] <= 1
+        ):
+            return
+        self._follow()
+        if (limit := self.planner.limit()) != "min":
+            self._inference.check(scene, limit, self._is_own_loop)
+
+    def split_for_inference(self, batch: Any, scene: Scene | None, keeps_outputs: bool = False) -> list[Any]:
+        """Without a scene, a function of the user's is taken to call the model as it did in training."""
+        self._follow()
+        if (limit := self.planner.limit()) == "min" and not (
+            limit := self.choice and self.choice.solution.peak
+        ):
+            return [batch]
+        records: list[Record] = []
+        if scene is not None:
+            records += filter(None, [self._inference.record_of(scene)])
+        elif self.expectation is not None:
+            growth = self.expectation.extent.growth_to(Extent.of(batch))
+            records += [each.scaled(*growth) for each in self.expectation.calls.records.values()]
+        return self._inference.parts_of(batch, records, int(limit), keeps_outputs) if records else [batch]
+
+    def tighten(self) -> bool:
+        """Plan for less after running out of memory. Return False if no plan needs less."""
+        planner, choice = self.planner, self.choice
+        if (failed := self.pinned[1] if self.pinned else choice and choice.solution.peak) is None:
+            return False
+        planner.lowered, was_pinned, self.pinned = int(_AFTER_RUNNING_OUT * failed), self.pinned, None
+        planner.forget_plans()
+        if was_pinned or choice is None:
+            return True
+        problem = choice.problem._replace(fixed=None)
+        return planner.chooser.smallest(problem, choice.assumed).solution.peak < failed
+
+    def _follow(self) -> None:
+        if self.planner.follow(self._applied.context):
+            self.expectation = None
+
+    def _has_planned_update(self, optimizer: torch.optim.Optimizer) -> bool:
+        planned_for = self.choice and self.choice.problem.situation.context.optimizer
+        return self.choice is not None and optimizer in members_of(planned_for) and self.planner.updates > 0
+
+    def _choice_before(self, batch: StepBatch) -> Choice | None:
+        """None if the step's calls of the model will show only as it runs."""
+        planner = self.planner
+        if (scene := scene_of_batch(self._setup, batch.first)) is not None:
+            return planner.for_known_call(batch, scene)
+        self._expected = Calls()
+        if (calls := self._calls_at(Extent.of(batch.first))) is None:
+            return None
+        choice = planner.for_batch(batch, list(calls.records.values()))
+        if planner.is_hopeless(planner.checked(choice) if self._is_retry else choice):
+            return None
+        share = math.ceil(batch.samples / choice.solution.step.passes) / batch.samples
+        self._expected = Calls(
+            {key: planner.recordings.scaled(each, share) for key, each in calls.records.items()}
+        )
+        return choice
+
+    def _calls_at(self, extent: Extent) -> Calls | None:
+        return self.expectation and self.expectation.at(extent, self.planner.recordings)
+
+    def _plan_call(self, scene: Scene) -> None:
+        planner, is_first = self.planner, self._pass is None
+        if is_first and self._batch is None:
+            self._follow()
+        planner.is_differentiated |= self.expectation is None and scene.differentiates_inputs
+        record = planner.recordings.record_of(scene, planner.facts.rehearser)
+        forward = self._pass = self._pass or self._begin_pass(scene)
+        forward.made.add(scene.module, record)
+        while not (
+            self.choice is not None
+            and forward.allowed.covers(forward.made)
+            and planner.passes_trials(self.choice, lambda: scene)
+        ):
+            self._plan_unforeseen(forward, scene, record)
+        self._use(self.choice.solution.strategies)
+        forward.kept += self.choice.kept_by(record)
+        forward.count += 1
+        if is_first and self._batch is None:
+            self._watch.begin(self.choice)
+
+    def _begin_pass(self, scene: Scene) -> Pass:
+        if self._batch is not None:
+            return Pass(Extent.of(self._batch.first), self._expected or Calls(), self._on_backward)
+        extent, self.choice = Extent.of(scene.inputs), None
+        self._around = self.planner.surroundings(scene.inputs)
+        if (calls := self._calls_at(extent)) is not None and scene.module in calls.records:
+            choice = self.planner.for_loop(self._around, list(calls.records.values()))
+            if not self.planner.is_hopeless(choice):
+                self.choice = choice
+                return Pass(extent, calls, self._on_backward)
+        return Pass(extent, Calls(), self._on_backward)
+
+    def _plan_unforeseen(self, forward: Pass, scene: Scene, record: Record) -> None:
+        planner, has_begun = self.planner, forward.count or self._batch is not None
+        fixed = self.choice.solution.of_step if self.choice is not None and has_begun else None
+        for is_exact in (False, True):
+            if is_exact:  # A scaled record is a little too large.
+                record = planner.recordings.record_of(scene, planner.facts.rehearser, exactly=True)
+            if self._batch is None:
+                problem = planner.problem_in_loop(self._around, [record])
+            else:
+                is_alone = self._applied.sync.processes.count == 1
+                problem = planner.problem_in_step(self._batch, [record], samples=0, runs_backward=is_alone)
+            if planner.fits(
+                choice := planner.for_unforeseen(problem, forward.kept, fixed, 1 + forward.count)
+            ):
+                break
+        if (
+            self._batch is not None
+            and not forward.count
+            and not self._is_retry
+            and planner.is_hopeless(choice)
+        ):
+            self.expectation = Expectation(forward.extent, Calls({scene.module: record}))
+            self.may_retry = self._batch.samples > 1
+        self.choice, forward.was_foreseen = planner.checked(choice._replace(spent=forward.kept)), False
+        forward.allowed = Calls(dict(forward.made.records))
+        forward.allowed.add(scene.module, replace(record, repeats=choice.repeats - 1))
+
+    def _end_pass(self) -> None:
+        forward, self._pass = self._pass, None
+        if forward is None:
+            return
+        passes = self.choice.solution.step.passes if self.choice else 1
+        self._latest_size = passes * sum(each.size * each.repeats for each in forward.made.records.values())
+        if forward.was_foreseen:
+            return
+        made = Calls({module: each.scaled(passes) for module, each in forward.made.records.items()})
+        earlier = self._calls_at(forward.extent)
+        self.expectation = Expectation(forward.extent, earlier.with_room_for(made) if earlier else made)
+
+    def _on_backward(self) -> None:
+        if torch.is_grad_enabled():
+            self.planner.is_differentiated = True
+        elif self._pass is not None and not self._pass.has_reached_backward:
+            self._pass.has_reached_backward = True
+            self._watch.mark(BACKWARD)
+
+    def _use(self, strategies: Sequence[Strategy]) -> None:
+        if list(strategies) != self._applied.added:
+            self._applied.add(strategies)
+        self._ever_added.update(strategies)
+        # The first plans are made before a step has been seen, and may offload more than is needed.
+        if self.pinned or self.planner.updates >= _PROVISIONAL_UPDATES:
+            self.note_in_use(strategies)
+
+    def note_in_use(self, strategies: Sequence[Strategy]) -> None:
+        lasting = [each for each in strategies if any(o.lasts and isinstance(each, o.kind) for o in OFFERS)]
+        if lasting and lasting != self.planner.lasting:
+            self.planner.keep(lasting)
+
+    def _concerns_the_user(self, finding: Finding) -> bool:
+        """What a plan adds may well save little by itself. A setting that saves nothing is not used again."""
+        if not (
+            isinstance(finding, NoSaving | NotSplit)
+            and any(finding.strategy == each for each in self._ever_added)
+        ):
+            return True
+        for offer, setting in self.choice.solution.uses if self.choice else ():
+            if offer.needs_trial and setting is not None and setting.strategy == finding.strategy:
+                self.planner.chooser.ruled_out.add(offer)
+                self.planner.forget_plans()
+        return False
+
+
+def _never_called(model: object) -> str:
+    return (
+        f"The budget did nothing in this step: it acts on calls of the {type(model).__name__} given to "
+        "lowmem.apply, or of its parts, and the loop trained it without any. Give lowmem.apply the module "
+        "that the loop calls."
+    )

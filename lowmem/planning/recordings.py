@@ -1,0 +1,70 @@
+"""The records of a model's calls. An input of a new shape gets a scaled record, and not a new rehearsal."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from lowmem.base.nested import held_tensors
+from lowmem.base.samples import count_rows
+from lowmem.core.record import Record
+from lowmem.planning.rehearsal import Rehearser, Scene
+
+MOST_GROWTH = 2.5  # Scaling further would be too rough.
+_STEP = 1.03  # Sizes are rounded up by this factor, so that similar shapes share a plan.
+_MOST_COMPARED = 12  # More tensors than this are a list of samples, which need not line up with another.
+
+
+class Extent(NamedTuple):
+    """How large an input is: its first dimension, and the elements of each of its tensors."""
+
+    rows: int
+    elements: tuple[int, ...]
+
+    @classmethod
+    def of(cls, value: Any) -> "Extent":
+        tensors = held_tensors(value)
+        return cls(count_rows(tensors), tuple(each.numel() for each in tensors if each.numel() != 1))
+
+    def growth_to(self, other: "Extent") -> tuple[float, float]:
+        """At most how many times as large the other is, and how many times as long each of its samples."""
+        ours, theirs = self.elements, other.elements
+        if len(ours) != len(theirs) or not 0 < len(ours) <= _MOST_COMPARED:
+            ours, theirs = (sum(ours),), (sum(theirs),)
+        growth = max(max(1, after) / max(1, before) for before, after in zip(ours, theirs, strict=True))
+        return _rounded(growth), _rounded(growth * self.rows / other.rows)
+
+
+def _rounded(factor: float) -> float:
+    return _STEP ** math.ceil(math.log(factor, _STEP) - 1e-9)
+
+
+class Recordings:
+    """For each module that the step calls from outside, the records of its calls.
+
+    Attributes:
+        scaled: Gives the same object for the same record and factors, so that it can key a plan.
+    """
+
+    def __init__(self) -> None:
+        self._known: defaultdict[Hashable, list[tuple[Extent, Record]]] = defaultdict(list)
+        self.scaled = lru_cache(maxsize=256)(Record.scaled)
+
+    def record_of(self, scene: Scene, rehearser: Rehearser, *, exactly: bool = False) -> Record:
+        """With `exactly`, a record that is scaled from another size will not do."""
+        device, extent = rehearser.context.device, Extent.of(scene.inputs)
+        modes = scene.module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
+        known = self._known[scene.module, scene.forward is None, modes]
+        factors = ((record, recorded.growth_to(extent)) for recorded, record in known)
+        usable = [
+            self.scaled(record, *growth)
+            for record, growth in factors
+            if (growth == (1, 1) if exactly else growth[0] <= MOST_GROWTH)
+        ]
+        if not usable:
+            known.append((extent, rehearser.record(scene)[0]))
+            usable = [self.scaled(known[-1][1], 1.0, 1.0)]
+        return min(usable, key=lambda record: record.size)

@@ -1,0 +1,123 @@
+"""Decides which real steps to observe, and corrects the planner from them."""
+
+from typing import NamedTuple
+
+import torch
+
+from lowmem.base.findings import WarnOnce
+from lowmem.base.sizes import format_size
+from lowmem.core.strategy import Strategy
+from lowmem.planning.chooser import Choice
+from lowmem.planning.observation import Observation, can_observe
+from lowmem.planning.step_planner import StepPlanner
+
+_WORTH_OBSERVING = 0.5  # A step that is calculated to need less of the limit than this is safe.
+_LARGER = 1.3
+_MOST_OBSERVATIONS = 8  # Each costs about as much host time as a step.
+
+
+class _Start(NamedTuple):
+    """What the job held as an observed step began."""
+
+    gradient_bytes: int
+    state_bytes: int
+
+
+class StepWatch:
+    """Observes the first step of each plan. On CUDA, the allocator's peak is read around all others."""
+
+    def __init__(self, planner: StepPlanner) -> None:
+        self._planner, self._warn = planner, WarnOnce()
+        self._observed: dict[tuple[Strategy, ...], float] = {}
+        self._count = 0
+        self._observation: Observation | None = None
+        self._counters: tuple[int, int] | None = None
+        self._start = _Start(0, 0)
+
+    def begin(self, choice: Choice | None) -> None:
+        """`choice` is None if the step will be planned as it runs."""
+        self.abandon()
+        facts = self._planner.facts
+        if self._is_due(choice) and can_observe(facts.context.device):
+            self._start = _Start(facts.gradient_bytes_now, facts.state_bytes_now)
+            self._observation, self._count = Observation(facts.context.device), self._count + 1
+        elif facts.context.device.type == "cuda" and self._planner.updates:
+            self._counters = _counters(facts.context.device)
+
+    def mark(self, note: str) -> None:
+        if self._observation is not None:
+            self._observation.mark(note)
+
+    def abandon(self) -> None:
+        observation, self._observation, self._counters = self._observation, None, None
+        if observation is not None:
+            observation.abandon()
+
+    def finish(self, choice: Choice | None, size: float) -> None:
+        """Raise if the step has shown that no plan fits, as long as no update has been made.
+
+        `size` is that of the calls that it made, which may be more than the plan was for.
+        """
+        observation, counters, self._observation, self._counters = (
+            self._observation,
+            self._counters,
+            None,
+            None,
+        )
+        planner, observed = self._planner, observation and observation.finish()
+        if choice is None or not (observed or counters):
+            return
+        solution, problem, size = choice.solution, choice.problem, max(size, choice.problem.size)
+        held = sum(solution.step.held.values()) - choice.assumed.ahead - choice.assumed.excess - choice.spent
+        # The plan counts the batch as held, though it is moved within the step.
+        moved = problem.situation.moved_bytes + solution.step.held["batch"] - problem.step.held["batch"]
+        if observed:
+            made = max(0, planner.facts.state_bytes_now - self._start.state_bytes)
+            peak = held - moved + self._start.gradient_bytes + observed.peak - made
+            planner.chooser.learn(
+                choice, observed._replace(ahead=max(0, observed.ahead - int(moved))), peak, size
+            )
+            self._observed[solution.strategies] = size
+        else:
+            assert counters is not None
+            highest = _counters(planner.facts.context.device)[1]
+            peak = held - moved + highest - counters[0]
+            if highest == counters[1] or peak <= solution.peak:
+                return
+            planner.chooser.add_excess(problem, peak - solution.peak)
+        planner.forget_plans()
+        if (limit := planner.limit(problem)) != "min" and peak > limit and not planner.never_refuses:
+            self._report(choice, int(peak), limit)
+
+    def _report(self, choice: Choice, peak: int, limit: int) -> None:
+        planner = self._planner
+        smallest = planner.chooser.smallest(choice.problem._replace(fixed=None))
+        if smallest.solution.peak <= limit:
+            return
+        if not planner.updates:
+            is_same = smallest.solution.strategies == choice.solution.strategies
+            raise planner.too_small(smallest, peak if is_same else smallest.solution.peak)
+        self._warn(
+            "over",
+            f"A step took {format_size(peak)}, which is over the budget of {format_size(limit)}, and no plan "
+            "needs less than the budget. Raise it, or use smaller batches.",
+        )
+
+    def _is_due(self, choice: Choice | None) -> bool:
+        if self._count >= _MOST_OBSERVATIONS:
+            return False
+        if choice is None or (
+            choice.problem.situation.has_users_loss and not self._planner.chooser.corrections
+        ):
+            return True
+        limit = self._planner.limit(choice.problem)
+        is_tight = limit == "min" or choice.solution.peak > _WORTH_OBSERVING * limit
+        return is_tight and choice.problem.size > _LARGER * self._observed.get(
+            choice.solution.strategies, 0.0
+        )
+
+
+def _counters(device: torch.device) -> tuple[int, int]:
+    """What is allocated now, and the most so far. The user's peak is never reset."""
+    allocated = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
+    return allocated["current"], allocated["peak"]

@@ -1,0 +1,239 @@
+"""Plans for a batch that the user has handed over for trials: each plan is confirmed by one real step."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowmem._torch.compiling import is_refusal_to_compile
+from lowmem.base.devices import is_out_of_memory, without_autotuning
+from lowmem.base.findings import NoSaving, collecting_findings
+from lowmem.base.sizes import format_size
+from lowmem.core.strategy import Strategy
+from lowmem.errors import BlockRefused, BudgetError, ConfigError, DiskError
+from lowmem.planning.budgets import Budget, usable_bytes
+from lowmem.planning.chooser import NEAR_THE_MINIMUM, Chooser, Corrections, Problem, is_hopeless
+from lowmem.planning.governor import Governor
+from lowmem.planning.problems import StepBatch, spare_bytes
+from lowmem.planning.recordings import Extent
+from lowmem.planning.rehearsal import scene_of_batch
+from lowmem.planning.solver import Solution, Solver
+from lowmem.trials.job import Job, staged
+from lowmem.trials.recording import FirstUpdate, record_real, shortened
+from lowmem.trials.stand_ins import borrowing, real_copy
+from lowmem.trials.step_memory import CATEGORIES, BlockChange, Phase, overhead_in, with_blocks
+
+_MOST_TRIALS = 8
+_TOO_CAUTIOUS = (
+    0.9  # A real step that takes less than this share of its figure leaves room for a faster plan.
+)
+_AFTER_RUNNING_OUT = 0.8
+
+
+class Confirmed(NamedTuple):
+    """A plan, with the bytes at its peak. They are measured, unless the device has too little for that."""
+
+    solution: Solution
+    breakdown: dict[str, int]
+    peak: int
+
+
+class TrialSearch:
+    """The solver's plans for one job, with the real steps that have been made of them.
+
+    Attributes:
+        available: The bytes that the device has for the job.
+    """
+
+    def __init__(self, job: Job, budget: Budget, lossy: bool) -> None:
+        job.require_values()
+        if job.setup.optimizer is None:
+            raise ConfigError(
+                "The model has no parameters, so there is no training to plan. Pass one that has."
+            )
+        self.job, self._lossy, self._refused_by_compiler = job, lossy, False
+        self._confirmed: dict[tuple[Strategy, ...], Confirmed | None] = {}
+        with collecting_findings(), without_autotuning():
+            self.chooser, self.problem, self.available = self._study(budget)
+        self.chooser.corrections = self.chooser.corrections or Corrections(self.problem.size)
+
+    @property
+    def solver(self) -> Solver:
+        return self.chooser.solver(self.problem, self.chooser.known_for(self.problem))
+
+    def within(self, limit: int) -> Confirmed:
+        """The fastest plan that fits. Raises BudgetError if there is none."""
+        plain, aim = self.solver.plain(), limit
+        # A rehearsal runs uncompiled, and compiling may save memory.
+        may_fit = plain.floor <= limit if self.problem.situation.compiled else not is_hopeless(plain, limit)
+        if may_fit and (found := self._confirm(plain)) and found.peak <= limit:
+            return found
+        for _ in range(_MOST_TRIALS):
+            if (solution := self.chooser.nominal(self.problem, aim).solution).peak > aim:
+                break
+            if (found := self._confirm(solution)) is None:
+                aim = aim if self._was_blamed else int(_AFTER_RUNNING_OUT * solution.peak)
+            elif found.peak <= limit:
+                return self._faster(found, limit)
+            else:
+                aim = min(aim, solution.peak - (found.peak - limit))
+        if (smallest := self.smallest()).peak > limit:
+            raise self._too_small(smallest, limit)
+        return self._faster(smallest, limit)
+
+    def near_the_smallest(self) -> tuple[Confirmed, int]:
+        """The fastest plan near the smallest peak, and the limit that this stands for."""
+        smallest = self.smallest()
+        limit = int(NEAR_THE_MINIMUM * smallest.peak)
+        near = self._confirm(self.chooser.nominal(self.problem, "min").solution)
+        return (near if near is not None and near.peak <= limit else smallest), limit
+
+    def smallest(self) -> Confirmed:
+        for _ in range(_MOST_TRIALS):
+            solution = self.chooser.smallest(self.problem).solution
+            if (found := self._confirm(solution)) is not None:
+                return found
+            if not self._was_blamed:
+                break
+        failure = self.chooser.ruled_out.failure
+        cause = "ran out of memory. Free the device's memory, or use smaller batches."
+        raise BudgetError(
+            f"No plan could be made to run. The smallest should need {format_size(solution.peak)}, but its real "
+            f"step {f'failed, and not for lack of memory: {failure}' if self._was_blamed else cause}",
+            solution.peak,
+        )
+
+    def _faster(self, found: Confirmed, limit: int) -> Confirmed:
+        if found.peak > _TOO_CAUTIOUS * found.solution.peak:
+            return found
+        other = self.chooser.nominal(self.problem, limit + found.solution.peak - found.peak).solution
+        better = self._confirm(other) if other.seconds < found.solution.seconds else None
+        return better if better is not None and better.peak <= limit else found
+
+    def _study(self, budget: Budget) -> tuple[Chooser, Problem, int]:
+        """Record the job. Only a real step shows which calls of the model a function of the user's makes."""
+        job = self.job
+        with self._lender(job) as (make, _), staged(job, make=make) as stage:
+            setup, applied = stage.applied.setup, stage.applied
+            governor = Governor(setup, job.strategies, budget)
+            planner = governor.planner
+            planner.never_refuses = True
+            with governor.governing(applied):
+                batch = governor.step_batch(stage.batch)
+                if (scene := scene_of_batch(setup, batch.first)) is None:
+                    applied.step.listener = governor
+                    stage.update()
+                    scene = scene_of_batch(setup, batch.first)
+                if scene is not None:
+                    records = [planner.recordings.record_of(scene, planner.facts.rehearser)]
+                elif calls := governor.expectation and governor.expectation.at(
+                    Extent.of(batch.first), planner.recordings
+                ):
+                    records = list(calls.records.values())
+                else:
+                    records = [planner.facts.rehearser.record_of_nothing()]
+            planner.lasting = []
+            users = StepBatch(
+                job.setup,
+                job.device,
+                job.batch,
+                applied.step.micro_batches(job.batch, applied.given.parts)[0],
+                1,
+            )
+            known = {
+                "lossy": self._lossy,
+                "has_users_loss": False,
+                "may_try_loss": True,
+                "can_split": users.can_split,
+            }
+            problem = planner.problem_in_step(batch, records, **known)
+            batch.release()
+        held = problem.step.held
+        on_device = job.setup.weights[0].device == job.device
+        return (
+            planner.chooser,
+            problem,
+            usable_bytes(job.device)
+            + int(held["weights"] * on_device + users.resident_bytes + planner.facts.state_bytes_now),
+        )
+
+    def _lender(self, job: Job) -> AbstractContextManager[Any]:
+        """A cast frees nothing that is borrowed."""
+        return nullcontext((real_copy, {})) if job.casts_weights else borrowing(job.device)
+
+    def _confirm(self, solution: Solution) -> Confirmed | None:
+        """None if its real step fails. `_was_blamed` then tells if a strategy was at fault, and not memory."""
+        if solution.peak > self.available:  # The system might kill a process that tried it.
+            return Confirmed(solution, solution.breakdown, solution.peak)
+        self._was_blamed = False
+        if solution.strategies not in self._confirmed:
+            self._confirmed[solution.strategies] = self._measure(solution)
+        found = self._confirmed[solution.strategies]
+        return found and found._replace(solution=solution)
+
+    def _measure(self, solution: Solution) -> Confirmed | None:
+        job = replace(self.job, strategies=(*self.job.strategies, *solution.strategies))
+        with collecting_findings() as caught:
+            try:
+                with self._lender(job) as (make, borrowed), without_autotuning():
+                    events = record_real(shortened(job), FirstUpdate(False, nullcontext()), make, borrowed)
+            except Exception as error:
+                if not (is_out_of_memory(error) or is_out_of_memory(error.__cause__ or error)):
+                    self._blame(solution, error)
+                return None
+        useless = [each.strategy for each in caught if isinstance(each, NoSaving)]
+        for offer, setting in solution.uses:
+            if offer.needs_trial and setting is not None and setting.strategy in useless:
+                self.chooser.ruled_out.add(offer)
+                self._was_blamed = True
+                return None
+        breakdown = _at_the_peak(events)
+        peak = sum(breakdown.values())
+        return Confirmed(solution, breakdown, peak + spare_bytes(job.device, peak - overhead_in(events)))
+
+    def _blame(self, solution: Solution, error: Exception) -> None:
+        """Any added strategy may just not suit the model. The likeliest is one that has a trial of its own."""
+        if not solution.uses:
+            raise error
+        self._refused_by_compiler |= is_refusal_to_compile(error)
+        uses = [(offer, setting) for offer, setting in solution.uses]
+        if isinstance(error, DiskError):
+            uses = [each for each in uses if each[0].offloads] or uses
+        elif isinstance(error, BlockRefused):
+            uses = [each for each in uses if each[0].needs_trial and each[1] is None] or uses
+        self.chooser.blame(max(uses, key=lambda each: each[0].needs_trial)[0], solution, error)
+        self._was_blamed = True
+
+    def _too_small(self, smallest: Confirmed, limit: int) -> BudgetError:
+        more = ""
+        if not self._lossy:
+            lossy = self.problem._replace(situation=replace(self.problem.situation, lossy=True))
+            peak = min(smallest.peak, self.chooser.smallest(lossy).solution.peak)
+            more = f"lowmem.plan with lossy=True would reach about {format_size(peak)}. "
+        if self._refused_by_compiler:
+            more += "torch.compile refused smaller plans: leave out fullgraph=True, or compile each block on its own. "
+        return self.chooser.too_small(
+            replace(smallest.solution, breakdown=smallest.breakdown), limit, smallest.peak, more
+        )
+
+
+def _at_the_peak(events: list[Any]) -> dict[str, int]:
+    """Read a first update. The state that it leaves counts from the start, as in every later one."""
+    held, rows = dict.fromkeys(CATEGORIES, 0), []
+    has_begun = is_rising = False
+    for event in with_blocks(events):
+        if isinstance(event, BlockChange):
+            if has_begun and is_rising and event.size < 0:
+                rows.append(list(held.values()))
+            held[event.block.category] += event.size
+            is_rising = event.size > 0
+        elif isinstance(event, Phase):
+            rows.append(list(held.values()))
+            if event.name == "end":
+                break
+            has_begun = True
+    table = np.array(rows)
+    table[:, CATEGORIES.index("optimizer")] = held["optimizer"]
+    found = dict(zip(CATEGORIES, map(int, table[table.sum(1).argmax()]), strict=True))
+    return found | {"other": found["other"] + overhead_in(events)}

@@ -1,0 +1,48 @@
+"""What CheckpointBlocks offers to a budget: to recompute any module, or any run of siblings."""
+
+from collections.abc import Iterator, Sequence
+
+from lowmem.core.options import Chain, Offer, Option, Reluctance, Span, offered
+from lowmem.core.strategy import Strategy
+from lowmem.strategies.checkpoint.checkpoint_blocks import CheckpointBlocks
+
+# Python's time for each recomputed call, and for each operator in it.
+_CALL_SECONDS, _OPERATOR_SECONDS = 2e-4, 1e-5
+
+
+@offered
+class Recomputing(Offer):
+    """Keeps a span's inputs, and runs it again in backward."""
+
+    kind, rank = CheckpointBlocks, 20
+
+    def options(self, chain: Chain) -> Iterator[Option]:
+        if chain.situation.is_differentiated:  # The second graph would keep all that is recomputed.
+            return
+        for span in filter(_can_replay, chain.spans):
+            start, end = span.start, span.end
+            plain, inputs = chain.plain(start, end), chain.bytes_of(chain.inputs(start, end))
+            if plain.kept <= inputs:
+                continue
+            # Until the call has ended, a checkpoint holds a spare copy of its input.
+            spare = span.calls[0].input_bytes * chain.record.growth
+            forward = chain.lean_peaks(start, end)[0] + spare + inputs * (len(span.calls) > 1)
+            replay = plain.forward_peak - chain.carried[start] + inputs + chain.flowing[end - 1]
+            backward = max(replay, plain.backward_peak + chain.unsaved_bytes(chain.inputs(start, end)))
+            python = len(span.calls) * _CALL_SECONDS + chain.operators(start, end) * _OPERATOR_SECONDS
+            stops_compiling = span.calls[0].module in chain.situation.compiled
+            yield Option(
+                *(start, end, inputs, forward, backward, chain.seconds(start, end) + python, span, (self,)),
+                reluctance=Reluctance.LAST_RESORT if stops_compiling else Reluctance.NONE,
+            )
+
+    def strategy(self, names: Sequence[str]) -> Strategy:
+        return CheckpointBlocks(*names)
+
+
+def _can_replay(span: Span) -> bool:
+    """A name stands for every call of its module, so a run may share only modules without weights."""
+    first, *others = span.calls
+    if first.overwrites_input or any(call.is_opaque for call in span.calls):
+        return False
+    return not any(call.is_shared and next(call.module.parameters(), None) is not None for call in others)

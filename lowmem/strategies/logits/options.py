@@ -1,0 +1,77 @@
+"""What ChunkedLoss offers to a budget, if the record shows large logits."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from lowmem.core.options import Offer, Reluctance, Setting, Situation, offered
+from lowmem.core.record import Record
+from lowmem.strategies.logits.chunked_loss import ChunkedLoss
+from lowmem.strategies.logits.formula import rows_per_chunk
+from lowmem.strategies.logits.heads import find_heads, find_table
+
+_NOTICEABLE_SHARE = 0.02  # Of all that is saved for backward.
+_CHUNK_SECONDS = 3e-4
+
+
+class _Logits(NamedTuple):
+    """The logits of a record, and the buffers that are made from them and are as large."""
+
+    rows: int
+    classes: int
+    family: np.ndarray
+
+
+@offered
+class Chunking(Offer):
+    """Shrinks the logits, and all that the loss makes of them, to one chunk."""
+
+    kind, rank, needs_trial = ChunkedLoss, 30, True
+
+    def settings(self, situation: Situation) -> Iterator[Setting]:
+        model = situation.context.model
+        table = find_table(model, heads := find_heads(model))
+        found = {each.timeline: _find_logits(each, heads, table) for each in situation.records}
+        chunks = 0
+        for record in situation.records:
+            if (logits := found[record.timeline]) is None:
+                continue
+            rows = round(logits.rows * record.growth)
+            if record.sizes[logits.family].max() > _NOTICEABLE_SHARE * record.saved_bytes:
+                chunks += math.ceil(rows / rows_per_chunk(None, rows, logits.classes)) - 1
+        if chunks:
+            # A loss that lowmem has not seen may read the logits whole.
+            is_doubtful = situation.has_users_loss or bool(situation.compiled)
+            yield Setting(
+                ChunkedLoss(),
+                record=partial(_chunked, found),
+                seconds=chunks * _CHUNK_SECONDS,
+                reluctance=Reluctance.LAST_RESORT if is_doubtful else Reluctance.NONE,
+            )
+
+
+def _find_logits(record: Record, heads: list, table: tuple[int, ...] | None) -> _Logits | None:
+    timeline = record.timeline
+    called = [call for call in timeline.calls if any(call.module is head for head in heads)]
+    widest = max(called, key=lambda call: call.module.out_features, default=None)
+    if table is None and widest is None:
+        return None
+    classes, start = (table[0], 0) if table is not None else (widest.module.out_features, widest.start)
+    is_like = [each.grows and each.block >= start and classes in each.shape for each in timeline.buffers]
+    if (first := next((each for each, like in zip(timeline.buffers, is_like) if like), None)) is None:
+        return None
+    size = math.prod(first.shape)
+    is_large = [2 * math.prod(each.shape) >= size for each in timeline.buffers]
+    return _Logits(size // classes, classes, np.logical_and(is_like, is_large))
+
+
+def _chunked(found: dict, record: Record) -> Record:
+    if (logits := found.get(record.timeline)) is None:
+        return record
+    rows = max(1, round(logits.rows * record.growth))
+    share = min(1.0, rows_per_chunk(None, rows, logits.classes) / rows)
+    return replace(record, sizes=np.where(logits.family, share * record.sizes, record.sizes))

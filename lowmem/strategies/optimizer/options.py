@@ -1,0 +1,145 @@
+"""What StepInBackward, OffloadOptimizer and QuantizeOptimizer offer to a budget."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from torch.optim import Optimizer
+
+from lowmem.base.optimizers import members_of
+from lowmem.chunked_update.footprint import chunked_scratch_bytes, row_chunk_count, state_bytes
+from lowmem.chunked_update.known_optimizers import needs_closure
+from lowmem.chunked_update.row_linear import large_layers
+from lowmem.chunked_update.update import chunk_limit, stepped_whole
+from lowmem.core.options import Offer, Setting, Situation, StepCosts, offered
+from lowmem.core.strategy import Strategy
+from lowmem.strategies.optimizer.state import OffloadOptimizer, QuantizeOptimizer
+from lowmem.strategies.optimizer.step_in_backward import StepInBackward
+
+_CHUNK_SECONDS, _CHUNK_LAUNCHES = 1e-4, 10  # Python's time for each row chunk, and its operators.
+_NOTICEABLE_SHARE = 0.02  # Of the weights and the activations.
+_MOST_SHARES = 32
+_QUANTIZED_SHARE = 0.26
+
+
+def in_chunks(situation: Situation, step: StepCosts, *, offloads: bool = False) -> StepCosts:
+    """The costs with the update made in row chunks, which several strategies share."""
+    optimizer, device = situation.context.optimizer, situation.context.device
+    if optimizer is None:
+        return step
+    each = _CHUNK_SECONDS + _CHUNK_LAUNCHES * situation.launch_seconds
+    scratch, chunks = situation.once(
+        (in_chunks, offloads),
+        lambda: (
+            chunked_scratch_bytes(optimizer, device, offloads=offloads),
+            row_chunk_count(optimizer, device),
+        ),
+    )
+    return replace(step, update_bytes=scratch, update_seconds=chunks * each)
+
+
+def _noticeable_bytes(situation: Situation) -> float:
+    return _NOTICEABLE_SHARE * (situation.weight_bytes + sum(each.saved_bytes for each in situation.records))
+
+
+def _state_bytes(situation: Situation, optimizer: Optimizer, share: float) -> int:
+    return situation.once((state_bytes, share), partial(state_bytes, optimizer, share))
+
+
+@offered
+class SteppingInBackward(Offer):
+    """Frees each gradient as soon as it is complete."""
+
+    kind, rank = StepInBackward, 50
+
+    def settings(self, situation: Situation) -> Iterator[Setting]:
+        optimizer = situation.context.optimizer
+        if (
+            not situation.runs_backward
+            or optimizer is None
+            or stepped_whole(optimizer)
+            or situation.is_one_graph
+        ):
+            return
+        gradients = sum(each.bytes for record in situation.records for each in record.timeline.gradients)
+        if gradients > _noticeable_bytes(situation) / 4:
+            yield self.setting_for(StepInBackward(), situation)
+
+    def setting_for(self, strategy: Strategy, situation: Situation) -> Setting:
+        context = situation.context
+        assert context.optimizer is not None
+        layers = large_layers(context.model, chunk_limit(context.optimizer, context.device))
+        weights = {layer.weight for layer in layers}
+        names = frozenset(name for name, each in context.model.named_parameters() if each in weights)
+        operators = sum(int(record.work.operators.sum()) for record in situation.records)
+
+        def change(step: StepCosts) -> StepCosts:
+            backwards = 1 + situation.clips
+            return replace(
+                in_chunks(situation, step), frees_gradients=True, never_whole=names, backwards=backwards
+            )
+
+        # It walks the graph before each backward.
+        return Setting(strategy, step=change, seconds=4 * operators * situation.launch_seconds)
+
+
+@offered
+class Quantizing(Offer):
+    """Keeps the optimizer's state in 8 bits."""
+
+    kind, rank, lasts = QuantizeOptimizer, 60, True
+
+    def settings(self, situation: Situation) -> Iterator[Setting]:
+        if (
+            situation.lossy
+            and (setting := self.setting_for(QuantizeOptimizer(), situation))
+            and setting.seconds
+        ):
+            yield setting
+
+    def setting_for(self, strategy: Strategy, situation: Situation) -> Setting | None:
+        if (optimizer := situation.context.optimizer) is None:
+            return None
+
+        def change(step: StepCosts) -> StepCosts:
+            held = step.holding("optimizer", _QUANTIZED_SHARE * step.held["optimizer"])
+            return replace(in_chunks(situation, step, offloads=True), held=held)
+
+        seconds = 12 * _state_bytes(situation, optimizer, 0.0) / situation.bandwidth
+        return Setting(strategy, step=change, seconds=seconds)
+
+
+@offered
+class OffloadingState(Offer):
+    """Keeps as much of the optimizer's state off the device as is needed."""
+
+    kind, rank, lasts, offloads = OffloadOptimizer, 61, True, True
+
+    def settings(self, situation: Situation) -> Iterator[Setting]:
+        if (optimizer := situation.context.optimizer) is None or any(
+            map(needs_closure, members_of(optimizer))
+        ):
+            return
+        least = max(
+            (each.share for each in situation.lasting if isinstance(each, OffloadOptimizer)), default=0
+        )
+        whole = _state_bytes(situation, optimizer, 0.0)
+        # Even the smallest share spares the optimizer's temporaries, as it steps in row chunks.
+        count = min(_MOST_SHARES, int(4 * whole / max(1, _noticeable_bytes(situation))))
+        shares = {round(step / count, 2) for step in range(1, count + 1)} | {least}
+        for share in sorted(each for each in shares if each and each >= least):
+            if setting := self.setting_for(OffloadOptimizer(share=share), situation):
+                yield setting
+
+    def setting_for(self, strategy: Strategy, situation: Situation) -> Setting | None:
+        if (optimizer := situation.context.optimizer) is None or not isinstance(strategy, OffloadOptimizer):
+            return None
+        whole, left = (_state_bytes(situation, optimizer, share) for share in (0.0, strategy.share))
+
+        def change(step: StepCosts) -> StepCosts:
+            held = step.holding("optimizer", step.held["optimizer"] * left / max(1, whole))
+            return replace(in_chunks(situation, step, offloads=True), held=held)
+
+        # It travels both ways at once from a GPU, and a file's pages are mostly in the system's cache.
+        rate = situation.link * (1 if situation.context.device.type == "cuda" else 2)
+        return Setting(strategy, step=change, seconds=(whole - left) / rate)

@@ -25,3 +25,14 @@ def child_slots(module: nn.Module) -> dict[str, Any]:
 
 def is_persistent(owner: nn.Module, buffer_name: str) -> bool:
     return buffer_name not in owner._non_persistent_buffers_set
+
+
+def tree_of(root: nn.Module) -> list[nn.Module]:
+    """Like `modules()`, which is several times slower since it builds every name."""
+    found, seen, pending = [], {id(None)}, [root]
+    while pending:
+        if id(module := pending.pop()) not in seen:
+            seen.add(id(module))
+            found.append(module)
+            pending += reversed(module._modules.values())  # type: ignore[arg-type]
+    return found

@@ -5,6 +5,7 @@ An `Option` is one way to run some blocks. A `Setting` holds for the whole step.
 """
 
 import enum
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -48,8 +49,10 @@ class Option(NamedTuple):
         seconds: The time that it adds to the step.
         span: The name for these blocks, if they have one.
         offers: The strategies that must be given that name.
+        argument: What the first of them must be given too, such as a size.
         reserve: Bytes that its strategy may hold at any time. Only the largest of a plan counts.
         offloaded: The bytes that it keeps off the device.
+        unsaved: The part of `kept` that no saved-tensor hook sees.
     """
 
     start: int
@@ -60,8 +63,10 @@ class Option(NamedTuple):
     seconds: float = 0.0
     span: Span | None = None
     offers: tuple["Offer", ...] = ()
+    argument: Hashable = None
     reserve: float = 0.0
     offloaded: float = 0.0
+    unsaved: float = 0.0
     reluctance: Reluctance = Reluctance.NONE
 
 
@@ -234,6 +239,10 @@ class Chain:
         """Those of the parameters whose gradient these blocks begin."""
         return self._gradients[end] - self._gradients[start]
 
+    def saves(self, start: int, end: int) -> int:
+        """How many times the blocks save an activation."""
+        return int(self.record.timeline.saves[start:end].sum())
+
     def operators(self, start: int, end: int) -> int:
         return self._operators[end] - self._operators[start]
 
@@ -243,7 +252,21 @@ class Chain:
 
     def seconds(self, start: int, end: int) -> float:
         """The time of the blocks' forward, with their launches."""
-        return self.busy_seconds(start, end) + self.operators(start, end) * self.situation.launch_seconds
+        return self._together(
+            self.operators(start, end) * self.situation.launch_seconds, self.busy_seconds(start, end)
+        )
+
+    def added_seconds(self, start: int, end: int, host: float, busy: float) -> float:
+        """What this much more work for the host and for the device adds to the blocks' forward and backward."""
+        launches, own = (
+            3 * self.operators(start, end) * self.situation.launch_seconds,
+            3 * self.busy_seconds(start, end),
+        )
+        return self._together(launches + host, own + busy) - self._together(launches, own)
+
+    def _together(self, host: float, busy: float) -> float:
+        """A GPU computes while the host launches, so the longer of the two counts for most."""
+        return host + busy if self.situation.context.device.type == "cpu" else math.hypot(host, busy)
 
     def _curve(self, lives: np.ndarray) -> np.ndarray:
         curve = self.record.curve(lives)
@@ -293,8 +316,8 @@ class Offer:
         """What it would make of the plain option for a span, or of another strategy's."""
         return None
 
-    def strategy(self, names: Sequence[str]) -> Strategy:
-        """The strategy for the spans that were chosen."""
+    def strategy(self, names: Sequence[str], argument: Any) -> Strategy:
+        """The strategy for the spans that were chosen with this argument."""
         raise NotImplementedError
 
     def settings(self, situation: Situation) -> Iterable[Setting]:

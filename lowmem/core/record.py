@@ -114,6 +114,8 @@ class Timeline:
         self.is_output = np.array([each.is_output for each in self.buffers])
         self.is_square = np.array([_is_square(each, self.score_sides) for each in self.buffers])
         self.owners = np.array(list(map(_owner, self.buffers)))
+        savers = [block for each in self.buffers for block, _, _ in each.savers]
+        self.saves = np.bincount(savers, minlength=self.blocks)
         self._read_in: defaultdict[int, list[int]] = defaultdict(list)
         self._handed_on_by: defaultdict[int, list[int]] = defaultdict(list)
         for index, buffer in enumerate(self.buffers):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
+from lowmem._torch.modules import BUFFERS, tree_of
 from lowmem.base.tensors import size_in_bytes
 
 _LARGEST_GUARDED_BUFFER = 2**20
@@ -28,8 +29,8 @@ class BufferGuard:
 
 
 def _guarded(modules: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    for owner in (each for module in modules for each in module.modules()):
-        for name, buffer in owner.named_buffers(recurse=False):
+    for owner in (each for module in modules for each in tree_of(module)):
+        for name, buffer in owner.named_buffers(recurse=False) if vars(owner)[BUFFERS] else ():
             # A larger buffer is a table or a quantized weight, and a copy would cost real memory.
             if not nn.parameter.is_lazy(buffer) and buffer.numel() <= _LARGEST_GUARDED_BUFFER:
                 yield owner, name, buffer

@@ -15,6 +15,7 @@ from lowmem._torch.compiling import (
     is_compiled,
     untraced,
 )
+from lowmem._torch.modules import tree_of
 from lowmem.base.findings import warn
 from lowmem.model.blocks import repeated_blocks
 
@@ -63,12 +64,12 @@ def stops_compiling(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def has_compiled_parts(module: nn.Module) -> bool:
-    return compiler_is_loaded() and any(map(is_compiled, module.modules()))
+    return compiler_is_loaded() and any(map(is_compiled, tree_of(module)))
 
 
 def inside_compiled_code(model: nn.Module) -> set[nn.Module]:
     """The modules beneath a compiled one. A hook or wrapper on them would cut its graph."""
-    compiled = filter(is_compiled, model.modules())
+    compiled = filter(is_compiled, tree_of(model))
     return {inner for outer in compiled for inner in outer.modules() if inner is not outer}
 
 

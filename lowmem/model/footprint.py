@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lowmem._torch.modes import DisableTorchFunction, is_fake
-from lowmem._torch.modules import FORWARD_HOOKS, FORWARD_PRE_HOOKS, child_slots
+from lowmem._torch.modules import FORWARD_HOOKS, FORWARD_PRE_HOOKS, child_slots, tree_of
 from lowmem._torch.tensors import sparse_parts, storage_id
 from lowmem.base.nested import held_tensors
 from lowmem.base.tensors import is_plain, size_in_bytes, storage_of
@@ -28,22 +28,11 @@ def other_modules(model: nn.Module, code: Iterable[Any]) -> list[nn.Module]:
     Those without tensors are left out. One that holds the model, as a wrapper does, gives its other children.
     """
     reached = _reached_modules([model, *code])
-    own = set(_tree(model))
-    outside = {module: set(_tree(module)) for module in reached if module not in own}
+    own = set(tree_of(model))
+    outside = {module: set(tree_of(module)) for module in reached if module not in own}
     apart = {module: tree for module, tree in outside.items() if model not in tree}
     inner = {each for module, tree in apart.items() for each in tree if each is not module}
     return [module for module in apart if module not in inner and tensors_of(module)]
-
-
-def _tree(root: nn.Module) -> list[nn.Module]:
-    """Like `modules()`, which is several times slower since it builds every name."""
-    found, seen = [root], {id(root), id(None)}
-    for module in found:  # It grows meanwhile.
-        for child in child_slots(module).values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
-    return found
 
 
 def _reached_modules(roots: list[Any]) -> list[nn.Module]:
@@ -121,7 +110,7 @@ def memory_of(*holders: Any) -> list[Tensor]:
 
 def tensors_of(*holders: Any) -> list[Tensor]:
     """The parameters, buffers and tensor attributes of modules, and all the tensors in anything else."""
-    modules = [module for holder in holders if isinstance(holder, nn.Module) for module in _tree(holder)]
+    modules = [module for holder in holders if isinstance(holder, nn.Module) for module in tree_of(holder)]
     return [*(tensor for module in modules for tensor in tensors_near(module)), *held_tensors(holders)]
 
 

@@ -8,7 +8,7 @@ import ast
 import itertools
 import sys
 import traceback
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -28,6 +28,7 @@ from lowmem.model.reach import CACHED_FUNCTION, Place, is_followed, reach_of
 from lowmem.storage.backup import Backup
 
 _COPIED_BYTES, _LARGEST_COPY, _LARGEST_ARRAY, _BACKUP_IN_MEMORY = 2**20, 2**16, 2**24, 2**24
+_COLLECTIONS = {dict, OrderedDict, list, set}
 _IMMUTABLE = {
     type(None),
     bool,
@@ -81,6 +82,7 @@ class Isolation:
         self._replacements: dict[int, Any] = dict(self._lent)
         self._met: list[tuple[Any, int]] = []
         self._before: list[tuple[Place, list[Any]]] = []
+        self._empty: list[Any] = []
         self._room = _COPIED_BYTES
         self.generators = global_generators()
         self.devices: set[torch.device] = set()
@@ -116,6 +118,8 @@ class Isolation:
             self._restore()
 
     def _restore(self) -> None:
+        while self._empty:
+            self._empty.pop().clear()
         while self._before:
             place, contents = self._before.pop()
             if not _same(now := place.read(), contents):
@@ -128,6 +132,9 @@ class Isolation:
         return [each if type(each) in _IMMUTABLE else self._replacement(each, depth) for each in contents]
 
     def _replacement(self, value: Any, depth: int) -> Any:
+        if type(value) in _COLLECTIONS and not value:  # Each module has a dozen empty tables of hooks.
+            self._empty.append(value)
+            return value
         if id(value) not in self._replacements:
             self._replacements[id(value)] = other = self._meet(value, depth)
             self._replacements[id(other)] = other  # It is met again where two places overlap.

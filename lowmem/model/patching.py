@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from lowmem._torch.hooks import is_observer
-from lowmem._torch.modules import FORWARD_HOOKS, FORWARD_PRE_HOOKS
+from lowmem._torch.modules import FORWARD_HOOKS, FORWARD_PRE_HOOKS, tree_of
 
 # Called as wrapper(call, *args, **kwargs), in place of call(*args, **kwargs).
 Wrapper = Callable[..., Any]
@@ -72,7 +72,7 @@ def beneath(method: Any, *, keep_active: bool = False) -> Any:
 
 def remove_patches(model: nn.Module) -> None:
     """For a trial of the plain model, inside an isolation that puts the patches and observers back."""
-    for attributes in map(vars, model.modules()):
+    for attributes in map(vars, tree_of(model)):
         for name in [name for name, value in attributes.items() if isinstance(value, _Patch)]:
             _put(attributes, name, beneath(attributes[name]))
         for hooks in (attributes[FORWARD_HOOKS], attributes[FORWARD_PRE_HOOKS]):

@@ -2,6 +2,7 @@
 
 import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lowmem._torch.modules import BUFFERS, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS
+from lowmem._torch.modules import BUFFERS, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS, tree_of
 from lowmem._torch.tensors import version
 from lowmem.base.nested import blank_like, tensors_in
 from lowmem.base.randomness import generator_types, global_generators, has_cudnn_dropout
@@ -23,6 +24,7 @@ from lowmem.model.patching import beneath
 _SMALL_BYTES = 2**16
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _MOST_PARTS = 32
+_NO_GENERATORS = {dict, OrderedDict, set, tuple, bool, int, float, str, type(None)}
 _PLAIN_VALUES = (int, float, str, tuple, type(None))
 _PAST_THE_VERSION = (
     *(cast(Any, Tensor.data).__get__, cast(Any, Tensor.data).__set__),
@@ -102,7 +104,7 @@ class Snapshot:
     def __init__(self, *roots: nn.Module) -> None:
         self.generators: list[Any] = []
         self._tensors: dict[int, _TensorState] = {}
-        modules = dict.fromkeys(module for root in roots for module in root.modules())
+        modules = dict.fromkeys(module for root in roots for module in tree_of(root))
         self._written = {
             weight
             for module in modules
@@ -211,7 +213,23 @@ def _swapped(attributes: dict[Any, dict[str, Any]]) -> Iterator[None]:
 
 def generators_of(module: nn.Module) -> list[Any]:
     kinds = generator_types()
-    return [value for value in _in_reach(module) if isinstance(value, kinds)]
+    return [
+        value for value in _in_reach(module) if type(value) not in _NO_GENERATORS and isinstance(value, kinds)
+    ]
+
+
+def copied_bytes(root: nn.Module) -> tuple[int, int]:
+    """What a snapshot of it keeps until the replay, and what more it holds until the forward has ended."""
+    tensors = {
+        id(each): each
+        for module in tree_of(root)
+        for table in (BUFFERS, PARAMETERS)
+        for each in vars(module)[table].values()
+        if each is not None and not (nn.parameter.is_lazy(each) or each.requires_grad)
+    }
+    sizes = [(size_in_bytes(each), isinstance(each, nn.Parameter)) for each in tensors.values()]
+    large = sum(size for size, is_weight in sizes if size > _SMALL_BYTES and not is_weight)
+    return sum(size for size, _ in sizes if size <= _SMALL_BYTES), large
 
 
 def _copy_attributes(
@@ -290,5 +308,5 @@ def has_lazy_parameters(module: nn.Module) -> bool:
     """Such a module builds itself in its first forward, which therefore cannot be repeated."""
     return any(
         isinstance(each, nn.modules.lazy.LazyModuleMixin) and each.has_uninitialized_params()
-        for each in module.modules()
+        for each in tree_of(module)
     )

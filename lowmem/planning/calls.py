@@ -4,7 +4,7 @@ import weakref
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from lowmem.core.record import Record
 from lowmem.planning.recordings import MOST_GROWTH, Extent, Recordings
@@ -89,6 +89,7 @@ class Pass:
     kept: float = 0.0
     was_foreseen: bool = True
     has_reached_backward: bool = False
+    outputs: list[weakref.ref[Tensor]] = field(default_factory=list)
     watches: "weakref.WeakSet[GraphWatch]" = field(default_factory=weakref.WeakSet)
 
     @property

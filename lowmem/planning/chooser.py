@@ -1,6 +1,7 @@
 """Chooses a plan that fits and that works: the solver's, with what real steps and trials have taught."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -10,7 +11,7 @@ from lowmem.base.sizes import format_size
 from lowmem.core.claims import Claims
 from lowmem.core.options import Offer, Reluctance, Setting, Situation, StepCosts
 from lowmem.core.record import Record
-from lowmem.core.strategy import Strategy
+from lowmem.core.strategy import Context, Strategy
 from lowmem.errors import BlockRefused, BudgetError, LowmemError
 from lowmem.planning.observation import Observed
 from lowmem.planning.rehearsal import Rehearser, Scene
@@ -173,35 +174,48 @@ class Chooser:
 
     def _combines(self, choice: Choice) -> bool:
         """Whether the strategies accept the model and each other. If not, the one at fault is ruled out."""
-        strategies, context = choice.solution.strategies, choice.problem.situation.context
-        for count, (offer, setting) in enumerate(choice.solution.uses, 1):
-            key = tuple(map(type, strategies[:count]))
-            if key in self._passed:
-                continue
-            try:
-                Claims([*self.given, *strategies[:count]], context)
-            except LowmemError as error:
-                self.ruled_out.add(offer, error)
-                return False
-            if setting is not None and setting.check is not None and not setting.check():
-                self.ruled_out.add(offer)
-                return False
-            self._passed.add(key)
+        uses, strategies, context = (
+            choice.solution.uses,
+            choice.solution.strategies,
+            choice.problem.situation.context,
+        )
+        if (kinds := frozenset(map(type, strategies))) in self._passed or not kinds:
+            return True
+        try:
+            Claims([*self.given, *strategies], context)
+        except LowmemError as error:
+            fails = (
+                offer
+                for count, (offer, _) in enumerate(uses, 1)
+                if not self._accept(strategies[:count], context)
+            )
+            self.ruled_out.add(next(fails, uses[-1][0]), error)
+            return False
+        for offer, setting in uses:
+            if setting is not None and setting.check is not None and offer not in self._passed:
+                (self._passed if setting.check() else self.ruled_out).add(offer)
+                if offer not in self._passed:
+                    return False
+        self._passed.add(kinds)
         return True
+
+    def _accept(self, strategies: Sequence[Strategy], context: Context) -> bool:
+        with suppress(LowmemError):
+            return bool(Claims([*self.given, *strategies], context))
+        return False
 
     def passes_trials(self, solution: Solution, scene: Callable[[], Scene], rehearser: Rehearser) -> bool:
         """Rehearse what may not suit the model, once. If it fails, it is ruled out."""
-        beside: list[Strategy] = []
         pairs = [
             pair for pair in zip(solution.uses, solution.strategies, strict=True) if pair[0][0].needs_trial
         ]
         for (offer, setting), strategy in sorted(pairs, key=lambda pair: pair[0][1] is None):
-            spans = [each.span for each in solution.options if each.span and offer in each.offers]
-            keys = {(offer, scene().module, name) for name in [span.name for span in spans] or [""]}
+            names = [each.span.name for each in solution.options if each.span and offer in each.offers]
+            keys = {(offer, scene().module, name) for name in names or [""]}
             if not keys <= self._passed:
                 try:
                     if setting is None:
-                        rehearser.try_on(scene(), [*beside, strategy])
+                        rehearser.try_on(scene(), [each for _, each in pairs])
                     elif any(
                         _is_useless(each, strategy) for each in rehearser.record(scene(), [strategy])[1]
                     ):
@@ -213,7 +227,6 @@ class Chooser:
                     self.blame(offer, solution, error)
                     return False
                 self._passed |= keys
-            beside.append(strategy)
         return True
 
     def blame(self, offer: Offer, solution: Solution, error: Exception) -> None:

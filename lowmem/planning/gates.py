@@ -26,7 +26,7 @@ class CallListener(Protocol):
 
     def before_call(self, scene: Scene) -> None: ...
 
-    def after_call(self) -> Callable[[Any], None] | None:
+    def after_call(self, output: Any) -> Callable[[Any], None] | None:
         """It may return a hook for the nodes of the call's outputs."""
 
     def before_inference(self, scene: Scene) -> None: ...
@@ -88,7 +88,7 @@ class Gates:
 
     @never_compiled
     def _leave(self, output: Any) -> None:
-        if not torch.is_grad_enabled() or (hook := self._listener.after_call()) is None:
+        if not torch.is_grad_enabled() or (hook := self._listener.after_call(output)) is None:
             return
 
         def watched(tensor: Tensor) -> Tensor:

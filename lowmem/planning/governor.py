@@ -5,6 +5,7 @@ plans for the calls that earlier forwards made, and plans anew at a call that th
 """
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from lowmem.base.findings import Finding, NoSaving, NotSplit, WarnOnce, warning_only_if
+from lowmem.base.nested import tensors_in
 from lowmem.base.optimizers import as_one_optimizer, members_of
 from lowmem.core.options import OFFERS
 from lowmem.core.record import Record
@@ -148,10 +150,11 @@ class Governor:
             self._pass = Pass(Extent(1, ()), Calls(), self._on_backward)
         self._watch.mark(ENTER)
 
-    def after_call(self) -> Callable[[Any], None] | None:
+    def after_call(self, output: Any) -> Callable[[Any], None] | None:
         self._watch.mark(LEAVE)
         if self._pass is None:
             return None
+        self._pass.outputs += [weakref.ref(each) for each in tensors_in(output) if each.numel() > 1]
         self._pass.watches.add(hook := GraphWatch(self._pass))
         return hook
 
@@ -301,6 +304,7 @@ class Governor:
         elif self._pass is not None and not self._pass.has_reached_backward:
             self._pass.has_reached_backward = True
             self._watch.mark(BACKWARD)
+            self.planner.note_output(is_held=any(each() is not None for each in self._pass.outputs))
 
     def _use(self, strategies: Sequence[Strategy]) -> None:
         if list(strategies) != self._applied.added:

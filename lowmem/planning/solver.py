@@ -7,6 +7,7 @@ kept and the time. The solver knows no strategy: all that it chooses from comes 
 
 import math
 import traceback
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
@@ -19,7 +20,9 @@ from lowmem.core.record import Record
 from lowmem.core.strategy import Strategy
 from lowmem.errors import DiskError, LowmemError
 
-_WIDTH = 12  # How many paths go on from each block.
+_WORTHWHILE = 0.1
+# How many paths go on from each block. A model with few options can afford more.
+_FEWEST_PATHS, _MOST_PATHS, _STEPS_OF_A_WALK = 8, 96, 20_000
 _PRECISION = 0.005
 _UPDATE_TRAFFIC = 10  # An update reads and writes about this many times the gradients' bytes.
 
@@ -114,7 +117,6 @@ class _Course:
     """The blocks of all calls in a row, with the moves that begin at each."""
 
     def __init__(self, chains: list[Chain], options: list[list[Option]], step: StepCosts) -> None:
-        self.chains, self._lowest = chains, None
         self.moves: list[list[_Move]] = []
         sizes = [{each.name: each.bytes for each in chain.record.timeline.gradients} for chain in chains]
         self.gradients = step.gradient_share * sum({k: v for each in sizes for k, v in each.items()}.values())
@@ -133,7 +135,8 @@ class _Course:
                 move = _Move(first + option.end, kept, lasting, max(forward, backward), at_peak, option)
                 self.moves[first + option.start].append(move)
 
-    def fastest(self, room: float, width: int = _WIDTH) -> _Path | None:
+    def fastest(self, room: float, width: int | None = None) -> _Path | None:
+        width = width or min(max(_STEPS_OF_A_WALK // sum(map(len, self.moves)), _FEWEST_PATHS), _MOST_PATHS)
         reached: list[list[_Path]] = [[] for _ in range(len(self.moves) + 1)]
         reached[0].append(_Path(0.0, 0.0, 0.0, 0.0, 0.0, None, None))
         for start, moves in enumerate(self.moves):
@@ -261,10 +264,16 @@ class Solver:
             return plain
         for level in (each for each in Reluctance if each <= most):
             best = None
+            fitted: dict[Hashable, float] = {}
             for seconds, settings in sorted(self._timed(level), key=lambda pair: pair[0]):
                 if best is not None and seconds >= best.seconds:
                     break
-                found = self._fastest_with(settings, level, limit)
+                # Where a plan fits already, a setting that frees only a little more is not worth its time.
+                of_forward, fixed = self._of_forward(settings), self._fixed_bytes(settings)
+                if fitted.get(of_forward, math.inf) - fixed < _WORTHWHILE * (limit - fixed):
+                    continue
+                if (found := self._fastest_with(settings, level, limit)) is not None:
+                    fitted[of_forward] = fixed
                 best = found if found and (best is None or found.seconds < best.seconds) else best
             if best is not None:
                 return best
@@ -284,13 +293,13 @@ class Solver:
         """The plan's peak with one of its strategies taken away."""
         settings = tuple((each, setting) for each, setting in solution.uses if setting and each is not offer)
         left = {
-            (each.span.name, *(o for o in each.offers if o is not offer))
+            (each.span.name, each.argument, *(o for o in each.offers if o is not offer))
             for each in solution.options
             if each.span
         }
         chains = self._chains_with(settings)
         options = [
-            [each for each in found if not each.span or (each.span.name, *each.offers) in left]
+            [each for each in found if not each.span or (each.span.name, each.argument, *each.offers) in left]
             for found in (self._options_of(chain, settings, Reluctance.LAST_RESORT) for chain in chains)
         ]
         return self._solution(settings, _Course(chains, options, self._step_with(settings)).lowest()).peak
@@ -352,6 +361,15 @@ class Solver:
             + sum(each.seconds for each in self._all(settings))
         )
 
+    def _of_forward(self, settings: _Settings) -> tuple[Setting, ...]:
+        return tuple(each for each in self._all(settings) if each.record or each.option)
+
+    def _fixed_bytes(self, settings: _Settings) -> float:
+        step = self._step_with(settings)
+        return sum(step.held.values()) + (
+            0.0 if step.frees_gradients else self._course(settings, None).gradients
+        )
+
     def _update_peak(self, settings: _Settings, step: StepCosts) -> float:
         gradients = 0.0 if step.frees_gradients else self._course(settings, None).gradients
         outputs = step.holds_output * sum(each.record.output_bytes for each in self._chains_with(settings))
@@ -360,7 +378,7 @@ class Solver:
     def _course(self, settings: _Settings, level: Reluctance | None) -> _Course:
         """With no `level`, it has only the options that add no strategy."""
         step = self._step_with(settings)
-        of_forward = tuple(each for each in self._all(settings) if each.record or each.option), level
+        of_forward = self._of_forward(settings), level
         key = of_forward, step.accumulates, step.frees_gradients and step.update_bytes, step.gradient_share
         if key not in self._courses:
             chains = self._chains_with(settings)
@@ -424,8 +442,13 @@ class Solver:
         uses: list[tuple[Offer, Setting | None]] = []
         strategies = []
         for offer in self._offers:
-            names = dict.fromkeys(each.span.name for each in options if each.span and offer in each.offers)
-            if (setting := dict(settings).get(offer)) is not None or names:
+            if (setting := dict(settings).get(offer)) is not None:
                 uses.append((offer, setting))
-                strategies.append(offer.strategy(list(names)) if setting is None else setting.strategy)
+                strategies.append(setting.strategy)
+            names: defaultdict[Hashable, dict[str, None]] = defaultdict(dict)
+            for each in options:
+                if each.span is not None and offer in each.offers:
+                    names[each.argument if each.offers[0] is offer else None][each.span.name] = None
+            uses += [(offer, None)] * len(names)
+            strategies += [offer.strategy(list(chosen), argument) for argument, chosen in names.items()]
         return tuple(uses), tuple(strategies)

@@ -55,6 +55,7 @@ class StepPlanner:
         self._limit: Limit | None = None if budget == "auto" else budget
         self._choices: dict[Hashable, Choice] = {}
         self._is_set_up = False
+        self._holds_output: bool | None = None
         self.chooser = Chooser(given)
         self.lasting: list[Strategy] = []
         self.is_differentiated = self.never_refuses = False
@@ -88,6 +89,14 @@ class StepPlanner:
             key: each for key, each in self._choices.items() if set(lasting) <= set(each.solution.strategies)
         }
 
+    def note_output(self, *, is_held: bool) -> None:
+        """A loop that has once held the model's output through backward is taken to do so again."""
+        if self._holds_output not in (True, is_held):
+            self._holds_output = is_held
+            self._choices = {
+                key: each for key, each in self._choices.items() if each.problem.situation.runs_backward
+            }
+
     def limit(self, problem: Problem | None = None) -> Limit:
         """The budget as a number. "auto" is what was there for the job when it first asked."""
         if self._limit is None:
@@ -95,7 +104,7 @@ class StepPlanner:
             now: float = facts.weight_bytes + facts.state_bytes_now
             if problem is not None:
                 now += problem.step.held["batch"] - problem.situation.moved_bytes
-            if device.type == "cuda" and (problem is None or problem.step.holds_output):
+            if device.type == "cuda" and (problem is None or not problem.situation.runs_backward):
                 now = torch.cuda.memory_allocated(device)
             self._limit = usable_bytes(device) + int(now)
         return self._limit
@@ -106,8 +115,13 @@ class StepPlanner:
     def problem_in_loop(self, around: Surroundings, records: Sequence[Record]) -> Problem:
         problem = self.facts.problem(records, around.batch_bytes, around.other_bytes, **self._known(records))
         # A CPU's allocator cannot be asked for the last step's output, or for this one's target.
-        unseen = int(self.facts.context.device.type != "cuda")
-        step = replace(problem.step, accumulates=around.accumulates, holds_output=True, unseen_outputs=unseen)
+        holds = self._holds_output is not False
+        unseen = int(
+            self.facts.context.device.type != "cuda" and (holds or not records[-1].timeline.sees_loss)
+        )
+        step = replace(
+            problem.step, accumulates=around.accumulates, holds_output=holds, unseen_outputs=unseen
+        )
         return problem._replace(step=step)
 
     def surroundings(self, inputs: Any, batch_bytes: int | None = None) -> Surroundings:

@@ -91,7 +91,7 @@ class StepWatch:
 
     def _report(self, choice: Choice, peak: int, limit: int) -> None:
         planner = self._planner
-        smallest = planner.chooser.smallest(choice.problem._replace(fixed=None))
+        smallest = planner.chooser.nominal(choice.problem._replace(fixed=None), limit)
         if smallest.solution.peak <= limit:
             return
         if not planner.updates:

@@ -54,18 +54,22 @@ class Setup:
     @property
     def outside_parameters(self) -> list[torch.Tensor]:
         """What the optimizer trains beyond the model and the loss, such as a prompt that forward_fn uses."""
-        own = {parameter for module in self.modules for parameter in module.parameters()}
-        return [each for each in parameters_of(self.optimizer) if each not in own] if self.optimizer else []
+        return self._outside(self._own_parameters())
 
     @property
     def weights(self) -> list[torch.Tensor]:
-        own = dict.fromkeys(weight for module in self.modules for weight in module.parameters())
-        return [*own, *self.outside_parameters]
+        return [*(own := self._own_parameters()), *self._outside(own)]
 
     @property
     def needs_closure(self) -> bool:
         """Whether the optimizer evaluates the loss itself, as LBFGS does."""
         return self.optimizer is not None and needs_closure(self.optimizer)
+
+    def _own_parameters(self) -> dict[torch.Tensor, None]:
+        return dict.fromkeys(weight for module in self.modules for weight in module.parameters())
+
+    def _outside(self, own: dict[torch.Tensor, None]) -> list[torch.Tensor]:
+        return [each for each in parameters_of(self.optimizer) if each not in own] if self.optimizer else []
 
     def _check_optimizer(self) -> None:
         if self.optimizer is None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lowmem._torch.modules import tree_of
 from lowmem.base.findings import warn
 from lowmem.base.nested import map_tensors
 from lowmem.base.optimizers import set_optimizer_mode
@@ -127,7 +128,7 @@ class RunState:
         return self.feed
 
     def random_state(self, *others: Any) -> RandomState:
-        modules = (module for root in self.setup.modules for module in root.modules())
+        modules = (module for root in self.setup.modules for module in tree_of(root))
         own = dict.fromkeys(generator for module in modules for generator in generators_of(module))
         return RandomState([self.device], [*global_generators(), *own, *others])
 

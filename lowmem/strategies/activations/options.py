@@ -35,11 +35,11 @@ class Offloading(Offer):
     kind, rank, offloads = OffloadActivations, 41, True
 
     def variant(self, chain: Chain, option: Option) -> Option | None:
-        if not (option.kept and _is_nameable(chain, option)):
+        if not (option.kept > option.unsaved and _is_nameable(chain, option)):
             return None
         return _offloaded(chain, option)._replace(offers=(*option.offers, self))
 
-    def strategy(self, names: Sequence[str]) -> Strategy:
+    def strategy(self, names: Sequence[str], argument: None) -> Strategy:
         return OffloadActivations(blocks=tuple(names))
 
     def settings(self, situation: Situation) -> Iterator[Setting]:
@@ -52,25 +52,25 @@ class Offloading(Offer):
 
 
 def _offloaded(chain: Chain, option: Option) -> Option:
-    if not option.kept:
+    if not (moved := option.kept - option.unsaved):
         return option
     start, end, situation = option.start, option.end, chain.situation
-    forward, backward, largest = option.forward_peak, option.backward_peak, option.kept
+    forward, backward, largest = option.forward_peak, option.backward_peak, moved
     if not option.offers:
         largest, lean = min(largest, chain.largest_saved(start, end)), chain.lean_peaks(start, end)
         # A tensor is packed one operator after the forward has let go of it.
         forward, backward = min(forward, lean[0] + largest), min(backward, lean[1])
-    copy, busy = option.kept / situation.link, chain.busy_seconds(start, end)
+    copy, busy = moved / situation.link, chain.busy_seconds(start, end)
     overlaps = situation.context.device.type == "cuda"
     seconds = max(0, copy - busy) + max(0, copy - 2 * busy) + _UNHIDDEN * copy if overlaps else copy
     packed = 1 if option.offers else chain.operators(start, end)
     return option._replace(
-        kept=0.0,
+        kept=option.unsaved,
         forward_peak=forward,
         backward_peak=backward,
         seconds=option.seconds + seconds + packed * _OPERATOR_SECONDS,
         reserve=_IN_TRANSIT * largest * overlaps,
-        offloaded=option.kept,
+        offloaded=moved,
     )
 
 
@@ -86,7 +86,7 @@ class Compressing(Offer):
         smaller = _compressed(None, chain, option)
         return smaller._replace(offers=(self,)) if smaller.kept < _WORTHWHILE * option.kept else None
 
-    def strategy(self, names: Sequence[str]) -> Strategy:
+    def strategy(self, names: Sequence[str], argument: None) -> Strategy:
         return CompressActivations(blocks=tuple(names))
 
     def settings(self, situation: Situation) -> Iterator[Setting]:

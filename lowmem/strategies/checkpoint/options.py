@@ -1,13 +1,16 @@
 """What CheckpointBlocks offers to a budget: to recompute any module, or any run of siblings."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from lowmem.core.options import Chain, Offer, Option, Reluctance, Span, offered
 from lowmem.core.strategy import Strategy
+from lowmem.model.snapshot import copied_bytes
 from lowmem.strategies.checkpoint.checkpoint_blocks import CheckpointBlocks
 
 # Python's time for each recomputed call, and for each operator in it.
 _CALL_SECONDS, _OPERATOR_SECONDS = 2e-4, 1e-5
+_SAMPLE_BYTES = 600  # The first replay is compared with about this much of each tensor.
 
 
 @offered
@@ -29,15 +32,35 @@ class Recomputing(Offer):
             forward = chain.lean_peaks(start, end)[0] + spare + inputs * (len(span.calls) > 1)
             replay = plain.forward_peak - chain.carried[start] + inputs + chain.flowing[end - 1]
             backward = max(replay, plain.backward_peak + chain.unsaved_bytes(chain.inputs(start, end)))
-            python = len(span.calls) * _CALL_SECONDS + chain.operators(start, end) * _OPERATOR_SECONDS
+            host = len(span.calls) * _CALL_SECONDS
+            host += chain.operators(start, end) * (_OPERATOR_SECONDS + chain.situation.launch_seconds)
+            seconds = chain.added_seconds(start, end, host, chain.busy_seconds(start, end))
+            state, large_buffers = snapshot_bytes(chain, span)
+            unsaved = state + _SAMPLE_BYTES * chain.saves(start, end)
             stops_compiling = span.calls[0].module in chain.situation.compiled
             yield Option(
-                *(start, end, inputs, forward, backward, chain.seconds(start, end) + python, span, (self,)),
+                *(
+                    start,
+                    end,
+                    inputs + unsaved,
+                    forward + unsaved + large_buffers,
+                    backward + unsaved + state,
+                    seconds,
+                    span,
+                    (self,),
+                ),
+                unsaved=unsaved,
                 reluctance=Reluctance.LAST_RESORT if stops_compiling else Reluctance.NONE,
             )
 
-    def strategy(self, names: Sequence[str]) -> Strategy:
+    def strategy(self, names: Sequence[str], argument: None) -> Strategy:
         return CheckpointBlocks(*names)
+
+
+def snapshot_bytes(chain: Chain, span: Span) -> tuple[int, int]:
+    """The copies of its modules' state that are kept for a replay, and the most that last only one call."""
+    sizes = [chain.situation.once(call.module, partial(copied_bytes, call.module)) for call in span.calls]
+    return sum(kept for kept, _ in sizes), max(passing for _, passing in sizes)
 
 
 def _can_replay(span: Span) -> bool:

@@ -74,4 +74,5 @@ def _chunked(found: dict, record: Record) -> Record:
         return record
     rows = max(1, round(logits.rows * record.growth))
     share = min(1.0, rows_per_chunk(None, rows, logits.classes) / rows)
-    return replace(record, sizes=np.where(logits.family, share * record.sizes, record.sizes))
+    shares = np.where(record.timeline.is_output, 0.0, share)  # The model returns a stand-in.
+    return replace(record, sizes=np.where(logits.family, shares * record.sizes, record.sizes))

@@ -6,12 +6,14 @@ from itertools import pairwise
 
 from lowmem.core.options import Chain, Offer, Option, Reluctance, Span, offered
 from lowmem.core.strategy import Strategy
+from lowmem.strategies.checkpoint.options import snapshot_bytes
 from lowmem.strategies.tiles.checkpoint_tiles import CheckpointTiles
 from lowmem.strategies.tiles.choice import LONGEST_RUN, MOST_NORMS_IN_A_BLOCK
 from lowmem.strategies.tiles.tileability import MOST_TILES, TILE_SHARE
 
 _RUN_SECONDS = 3e-4  # Python's time for one run of one tile.
 _WITH_WORKSPACES = 1.5  # Kernels' scratch memory shrinks less than their tensors do.
+_TILE_COUNTS = (3, 8)  # Beside the default, which makes the smallest tiles that are worth their launches.
 _TRIED_SAMPLES = 5  # A block's first call tries it on three samples and on two.
 
 
@@ -25,18 +27,23 @@ class Tiling(Offer):
         if not chain.situation.is_differentiated:
             for span in filter(_may_tile, chain.spans):
                 if (samples := round(span.calls[0].rows * chain.record.more_rows)) > 1:
-                    yield self._option(chain, span, samples)
+                    # Powers of two stay the same for batches of similar sizes.
+                    sizes = {
+                        2 ** int(math.log2(samples / count)) for count in _TILE_COUNTS if samples >= count
+                    }
+                    yield from (self._option(chain, span, samples, size) for size in (None, *sorted(sizes)))
 
-    def strategy(self, names: Sequence[str]) -> Strategy:
-        return CheckpointTiles(*names)
+    def strategy(self, names: Sequence[str], argument: int | None) -> Strategy:
+        return CheckpointTiles(*names, tile_size=argument)
 
-    def _option(self, chain: Chain, span: Span, samples: int) -> Option:
+    def _option(self, chain: Chain, span: Span, samples: int, tile_size: int | None) -> Option:
         start, end, situation = span.start, span.end, chain.situation
         plain, carried = chain.plain(start, end), chain.carried[start]
         inputs, outputs = (chain.bytes_of(edge(start, end)) for edge in (chain.inputs, chain.outputs))
         gradients = chain.gradient_bytes(start, end)
         whole = max(inputs, span.calls[0].input_bytes * chain.record.growth) + outputs + gradients
         size = min(max(TILE_SHARE * whole * samples // max(1, plain.kept), samples / MOST_TILES), samples / 2)
+        size = tile_size or size
         share, lean = math.ceil(size) / samples, chain.lean_peaks(start, end)[0] - carried + inputs
         norms, tiles = sum(call.norms for call in span.calls), math.ceil(samples / math.ceil(size))
         # With BatchNorm, products are cached in as much memory as the inputs' gradient will take.
@@ -46,12 +53,17 @@ class Tiling(Offer):
         tile = _WITH_WORKSPACES * share * max(plain.forward_peak, plain.backward_peak)
         backward = 2 * inputs + chain.flowing[end - 1] + tile + gradients
         runs = tiles * (2 + 2 * norms)
-        seconds = (1 + 1.5 * norms) * chain.busy_seconds(start, end) + runs * _RUN_SECONDS
-        seconds += 2 * runs * chain.operators(start, end) * situation.launch_seconds
+        host = runs * (_RUN_SECONDS + 2 * chain.operators(start, end) * situation.launch_seconds)
+        # Each tile reads the weights again, and adds into their gradients.
+        copies = 2 * (inputs + outputs) + 5 * tiles * gradients
+        busy = (1 + 1.5 * norms) * chain.busy_seconds(start, end) + copies / situation.bandwidth
+        seconds = chain.added_seconds(start, end, host, busy)
         changes_masks = situation.has_users_loss and any(call.draws_noise for call in span.calls)
         is_doubtful = changes_masks or bool(situation.compiled)
         reluctance = Reluctance.LAST_RESORT if is_doubtful else Reluctance.NONE
-        return Option(start, end, inputs, forward, backward, seconds, span, (self,), reluctance=reluctance)
+        state, large_buffers = snapshot_bytes(chain, span)
+        costs = inputs + state, forward + 2 * (state + large_buffers), backward + 2 * state, seconds
+        return Option(start, end, *costs, span, (self,), tile_size, unsaved=state, reluctance=reluctance)
 
 
 def _may_tile(span: Span) -> bool:

@@ -13,7 +13,6 @@ from torch.profiler import profile, schedule
 
 import lowmem
 from lowmem._torch.modes import is_fake
-from lowmem.planning import search
 from lowmem.storage import files
 from tests.support import assert_same_state, classify, labelled, mlp, peak_of, sgd, train, train_plainly
 from tests.training.test_resume import files_limited_to
@@ -26,12 +25,6 @@ def failing(code):
         raise OSError(code, os.strerror(code))
 
     return fail
-
-
-@pytest.fixture
-def few_trials(monkeypatch):
-    """Where every trial fails, the planner would go through all that it is allowed."""
-    monkeypatch.setattr(search, "_MOST_TRIALS", 2)
 
 
 def job():
@@ -66,7 +59,7 @@ def test_a_plan_inside_a_profiler_has_the_figures_of_one_outside():
     assert inside.breakdown["weights"] == outside.breakdown["weights"]
 
 
-def test_a_disk_that_fails_in_planning_is_named(few_trials):
+def test_a_disk_that_fails_in_planning_is_named():
     model, batch, budget = job()
     with pytest.raises(lowmem.LowmemError, match=r"File too large.*TMPDIR") as caught, files_limited_to(1000):
         lowmem.plan(model, batch, budget, **OPTIONS)
@@ -81,7 +74,7 @@ def test_plans_that_a_full_disk_ruled_out_are_named(monkeypatch):
         lowmem.plan(model, batch, budget, **OPTIONS)
 
 
-def test_the_models_own_error_in_a_real_trial_is_named(few_trials):
+def test_the_models_own_error_in_a_real_trial_is_named():
     model, batch, budget = job()
 
     def check(_, inputs):

@@ -1,7 +1,7 @@
 """What a strategy offers to a budget. The solver knows strategies only through these types.
 
-An `Option` is one way to run some blocks. A `Setting` holds for the whole step. A strategy's folder defines an
-`Offer` that gives either, and registers it with `offered`.
+An `Option` is one way to run some blocks. A `Setting` holds for the whole step. A strategy's folder defines
+an `Offer` that gives either, and registers it with `offered`.
 """
 
 import enum
@@ -257,7 +257,7 @@ class Chain:
         )
 
     def added_seconds(self, start: int, end: int, host: float, busy: float) -> float:
-        """What this much more work for the host and for the device adds to the blocks' forward and backward."""
+        """What this much more work for the host and the device adds to the blocks' forward and backward."""
         launches, own = (
             3 * self.operators(start, end) * self.situation.launch_seconds,
             3 * self.busy_seconds(start, end),
@@ -321,7 +321,7 @@ class Offer:
         raise NotImplementedError
 
     def settings(self, situation: Situation) -> Iterable[Setting]:
-        """From the weakest to the strongest. A plan has at most one, and then none of this offer's options."""
+        """From the weakest to the strongest. A plan has at most one, and then none of its options."""
         return ()
 
     def setting_for(self, strategy: Strategy, situation: Situation) -> Setting | None:

@@ -62,10 +62,12 @@ class BudgetedLoop:
     def _advice(self) -> str:
         choice = self._governor.choice
         if choice is None:
-            return "lowmem: The device ran out before the model's first forward. Free its memory, or use smaller batches."
-        smaller = format_size(int(_NEXT_BUDGET * choice.solution.peak)).replace(" ", "").replace(",", "")
+            return (
+                "lowmem: The device ran out before a plan was made. Free its memory, or use smaller batches."
+            )
+        smaller = f"{_NEXT_BUDGET * choice.solution.peak / 2**20:.1f}MiB"
         return (
-            f"lowmem: This step was planned for {format_size(choice.solution.peak)}, and the device had less. "
-            "lowmem cannot repeat a step of a loop that it does not run. Start again from your last save with "
-            f'a lower budget, such as budget="{smaller}", or free the device\'s memory.'
+            f"lowmem: This step was planned for {format_size(choice.solution.peak)}, and the device had "
+            "less. lowmem cannot repeat a step of a loop that it does not run. Start again from your last "
+            f'save with a lower budget, such as budget="{smaller}", or free the device\'s memory.'
         )

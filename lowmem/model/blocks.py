@@ -11,12 +11,11 @@ from typing import Any
 
 from torch import nn
 
-from lowmem._torch.modules import child_slots
+from lowmem._torch.modules import child_slots, tree_of
 from lowmem.errors import ConfigError
 
 BlockName = nn.Module | type[nn.Module] | str
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_FEW_BLOCKS = 4
 
 
 @dataclass(frozen=True)
@@ -192,13 +191,10 @@ def repeated_blocks(model: nn.Module) -> list[Block]:
 
 
 def outer_modules(model: nn.Module) -> list[nn.Module]:
-    """The modules that lie inside none of the repeated blocks, unless there are only a few of those."""
+    """The modules that lie inside none of the repeated blocks."""
     blocks = [block.modules[0] for block in repeated_blocks(model) if len(block.modules) == 1]
-    closed = (
-        blocks if len(blocks) > _FEW_BLOCKS else [child for block in blocks for child in block.children()]
-    )
-    inner = {module for block in closed for module in block.modules() if module is not block}
-    return [module for module in model.modules() if module not in inner]
+    inner = {module for block in blocks for module in tree_of(block)[1:]}
+    return [module for module in tree_of(model) if module not in inner]
 
 
 def _kind(module: nn.Module) -> object:

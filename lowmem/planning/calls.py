@@ -89,10 +89,13 @@ class Pass:
     kept: float = 0.0
     was_foreseen: bool = True
     has_reached_backward: bool = False
+    is_differentiated: bool = False
     outputs: list[weakref.ref[Tensor]] = field(default_factory=list)
     watches: "weakref.WeakSet[GraphWatch]" = field(default_factory=weakref.WeakSet)
 
     @property
     def is_over(self) -> bool:
-        """A graph that is dropped without a backward ends it too."""
-        return self.has_reached_backward or (self.count > 0 and not self.watches)
+        """A graph that is dropped without a backward ends it too, unless a second graph was made from it."""
+        return self.has_reached_backward or (
+            self.count > 0 and not self.watches and not self.is_differentiated
+        )

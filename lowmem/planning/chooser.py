@@ -159,7 +159,10 @@ class Chooser:
         """As frugal as it takes to leave room for what may come, in ways that change no bit if it can."""
         if nominal.solution.peak > limit:
             return nominal
-        problem, known = nominal.problem._replace(fixed=nominal.solution.of_step), nominal.assumed
+        problem, known = (
+            nominal.problem._replace(fixed={**(nominal.problem.fixed or {}), **nominal.solution.of_step}),
+            nominal.assumed,
+        )
         last = problem.situation.records[-1]
         working = 0 if self.corrections else _largest_bytes(last) * 3 + last.output_bytes
         for repeats, loss in _CAUTIONS:

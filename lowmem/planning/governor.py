@@ -261,7 +261,9 @@ class Governor:
 
     def _plan_unforeseen(self, forward: Pass, scene: Scene, record: Record) -> None:
         planner, has_begun = self.planner, forward.count or self._batch is not None
-        fixed = self.choice.solution.of_step if self.choice is not None and has_begun else None
+        fixed = None
+        if self.choice is not None and has_begun:
+            fixed = self.choice.solution.settings if forward.count else self.choice.solution.of_step
         for is_exact in (False, True):
             if is_exact:  # A scaled record is a little too large.
                 record = planner.recordings.record_of(scene, planner.facts.rehearser, exactly=True)
@@ -299,9 +301,11 @@ class Governor:
         self.expectation = Expectation(forward.extent, earlier.with_room_for(made) if earlier else made)
 
     def _on_backward(self) -> None:
+        if self._pass is None:
+            return
         if torch.is_grad_enabled():
-            self.planner.is_differentiated = True
-        elif self._pass is not None and not self._pass.has_reached_backward:
+            self.planner.is_differentiated = self._pass.is_differentiated = True
+        elif not self._pass.has_reached_backward:
             self._pass.has_reached_backward = True
             self._watch.mark(BACKWARD)
             self.planner.note_output(is_held=any(each() is not None for each in self._pass.outputs))

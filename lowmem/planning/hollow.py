@@ -80,7 +80,7 @@ class Hollow:
 
 
 def _with_values(tensor: Tensor) -> Tensor:
-    """Scores are random, so that a router spreads its tokens. Masks keep everything, and indices are valid."""
+    """Scores are random, so that a router spreads its tokens. Masks keep all, and indices are valid."""
     if not is_fake(tensor):
         return tensor
     length = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))

@@ -130,7 +130,8 @@ class Plan:
         chooser, problem = self._search.chooser, self._search.problem
         choice = Choice(self._found.solution, problem, chooser.known_for(problem))
         advice = chooser.slower_than_needed(choice) if self._is_minimum else None
-        return f"{as_text([f'{summary} {cost} {time}', table, *[advice] * bool(advice)])}\n\n{printable(self.code)}"
+        text = as_text([f"{summary} {cost} {time}", table, *filter(None, [advice])])
+        return f"{text}\n\n{printable(self.code)}"
 
     def _option(self, solution: Solution) -> Option:
         strategies = [*self._search.job.strategies, *solution.strategies]

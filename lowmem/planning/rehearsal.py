@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ from lowmem.planning.backward_model import BackwardModel
 from lowmem.planning.tape import Tape
 from lowmem.step.setup import Setup
 
+_FEW_BLOCKS, _MOST_OPENED_TWICE, _MOST_OPENED, _LARGE_INPUT = 4, 12, 48, 2**20
 _COPIES_IN_A_LOSS = 2  # Beside the output and its gradient, cross-entropy holds two tensors of that size.
 
 
@@ -174,9 +176,8 @@ class Rehearser:
             for (module, name), wrappers in claims.wrappers().items():
                 if module in inside:
                     stack.enter_context(patched(module, name, wrappers))
-            for module in outer_modules(scene.module) if marks else ():
-                if marks and has_forward(module):
-                    stack.enter_context(patched(module, "forward", [partial(marks.call, module)]))
+            if marks is not None:
+                marks.install(stack, scene.module)
             # The cache of cast weights must neither serve the rehearsal nor keep its tensors.
             dtype = claims.parts.autocast or torch.get_autocast_dtype(device.type)
             casts = claims.parts.autocast is not None or torch.is_autocast_enabled(device.type)
@@ -248,6 +249,28 @@ class _Marks:
         self._previous: ModuleCall | None = None
         self._next_slots: dict[str, dict[str, tuple[str, Any]]] = {}
 
+    def install(self, stack: ExitStack, root: nn.Module) -> None:
+        self._stack, outer = stack, outer_modules(root)
+        self._marked = set(outer)
+        closed = [each for each in outer if not self._marked.issuperset(each.children())]
+        self._is_small = len(closed) <= _FEW_BLOCKS
+        self._levels = dict.fromkeys(
+            closed, 2 if len(closed) <= _MOST_OPENED_TWICE else int(len(closed) <= _MOST_OPENED)
+        )
+        self._mark(outer)
+
+    def _mark(self, modules: Iterable[nn.Module]) -> None:
+        for module in filter(has_forward, modules):
+            self._stack.enter_context(patched(module, "forward", [partial(self.call, module)]))
+
+    def _open(self, module: nn.Module, input_bytes: int) -> None:
+        """A plan may treat a block's parts apart, where that is worth a longer calculation."""
+        if (levels := self._levels.pop(module, 0)) and (self._is_small or input_bytes >= _LARGE_INPUT):
+            children = [each for each in module.children() if each not in self._marked]
+            self._marked.update(children)
+            self._levels |= dict.fromkeys(children, levels - 1)
+            self._mark(children)
+
     def call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         tape = self._tape
         call = ModuleCall(self._names.get(module, ""), module, tape.boundary())
@@ -258,6 +281,7 @@ class _Marks:
         versions, rows = list(map(version, inputs)), count_rows(inputs)
         call.input_bytes = sum(map(size_in_bytes, inputs))
         self._calls.append(call)
+        self._open(module, call.input_bytes)
         output = forward(*args, **kwargs)
         call.end, self._previous = tape.boundary(), call
         call.overwrites_input = versions != list(map(version, inputs))
@@ -283,8 +307,6 @@ class _Marks:
             slots = [
                 each for each in child_slots(self._model.get_submodule(parent)).items() if each[1] is not None
             ]
-            self._next_slots[parent] = {
-                name: after for (name, _), after in zip(slots, slots[1:], strict=False)
-            }
+            self._next_slots[parent] = {name: after for (name, _), after in pairwise(slots)}
         name, sibling = self._next_slots[parent].get(slot, ("", None))
         return f"{parent}{dot}{name}" if sibling is module else None

@@ -1,8 +1,8 @@
 """Finds the fastest settings and options whose calculated peak fits a limit. It runs nothing.
 
-A step's peak is the highest, over its blocks, of what all earlier blocks keep plus that block's own peak. For
-each combination of settings, one walk along the blocks follows the paths that no other beats in both the bytes
-kept and the time. The solver knows no strategy: all that it chooses from comes from the offers.
+A step's peak is the highest, over its blocks, of what all earlier blocks keep plus that block's own peak.
+For each combination of settings, one walk along the blocks follows the paths that no other beats in both the
+bytes kept and the time. The solver knows no strategy: all that it chooses from comes from the offers.
 """
 
 import math
@@ -61,9 +61,13 @@ class Solution:
         return sum(self.breakdown.values())
 
     @property
+    def settings(self) -> dict[Offer, Setting]:
+        return {offer: setting for offer, setting in self.uses if setting is not None}
+
+    @property
     def of_step(self) -> dict[Offer, Setting]:
         """The settings that change more than the forward."""
-        return {offer: setting for offer, setting in self.uses if setting is not None and setting.step}
+        return {offer: setting for offer, setting in self.settings.items() if setting.step}
 
 
 @dataclass

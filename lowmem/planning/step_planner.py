@@ -175,7 +175,9 @@ class StepPlanner:
         step = replace(problem.step, held=problem.step.holding("other", problem.step.held["other"] + kept))
         # The call is of a micro-batch already.
         fixed = (
-            None if fixed is None else {offer: replace(each, record=None) for offer, each in fixed.items()}
+            None
+            if fixed is None
+            else {offer: replace(each, record=None) if each.step else each for offer, each in fixed.items()}
         )
         return self.chooser.choose(Problem(problem.situation, step, fixed), self._aim(problem), repeats=calls)
 

@@ -23,7 +23,7 @@ from lowmem.measuring.workspaces import (
 )
 from lowmem.planning.hollow import Hollow
 
-_DEVICE = torch.ops.prim.device.default
+_DEVICE, _DETACH = torch.ops.prim.device.default, torch.ops.aten.detach.default
 
 
 @dataclass(eq=False)
@@ -140,9 +140,7 @@ class Tape(TorchDispatchMode):
     def _note(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor], output: Any) -> None:
         sequence = next_sequence_number() - 1
         if self._is_between_blocks:
-            # Autograd has made this operator's node already, if it has one.
-            has_node = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
-            self.begin_block(sequence + (not has_node))
+            self.begin_block(sequence + (not _has_node(func, inputs)))
         self.tick += 1
         block, index, is_hidden = self.blocks[-1], len(self.blocks) - 1, self.is_hidden
         keys, grows, fixed_bytes, growing_bytes = set(), not inputs, 0, 0
@@ -157,7 +155,7 @@ class Tape(TorchDispatchMode):
                 fixed_bytes += tensor.numel() * tensor.element_size()
                 if is_hidden and buffer is None:
                     self.hidden_reads[key].append(index)
-        if not grows and any(each.requires_grad for each in inputs):
+        if not grows and _has_node(func, inputs):
             self.constant_nodes.add(sequence)
         if func.is_view:
             return
@@ -218,6 +216,11 @@ def _flat(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         elif isinstance(each, list | tuple):
             found += [part for part in each if isinstance(part, Tensor)]
     return found
+
+
+def _has_node(func: Any, inputs: list[Tensor]) -> bool:
+    """Whether autograd has just made a node for this operator."""
+    return func is not _DETACH and torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
 
 
 def _has_noise(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -10,8 +10,10 @@ from lowmem._torch.compiling import is_refusal_to_compile
 from lowmem.base.devices import is_out_of_memory, without_autotuning
 from lowmem.base.findings import NoSaving, collecting_findings
 from lowmem.base.sizes import format_size
+from lowmem.core.record import Record
 from lowmem.core.strategy import Strategy
 from lowmem.errors import BlockRefused, BudgetError, ConfigError, DiskError
+from lowmem.model.footprint import bytes_on
 from lowmem.planning.budgets import Budget, usable_bytes
 from lowmem.planning.chooser import NEAR_THE_MINIMUM, Chooser, Corrections, Problem, is_hopeless
 from lowmem.planning.governor import Governor
@@ -19,7 +21,7 @@ from lowmem.planning.problems import StepBatch, spare_bytes
 from lowmem.planning.recordings import Extent
 from lowmem.planning.rehearsal import scene_of_batch
 from lowmem.planning.solver import Solution, Solver
-from lowmem.trials.job import Job, staged
+from lowmem.trials.job import Job, Stage, staged
 from lowmem.trials.recording import FirstUpdate, record_real, shortened
 from lowmem.trials.stand_ins import borrowing, real_copy
 from lowmem.trials.step_memory import CATEGORIES, BlockChange, Phase, overhead_in, with_blocks
@@ -53,6 +55,7 @@ class TrialSearch:
                 "The model has no parameters, so there is no training to plan. Pass one that has."
             )
         self.job, self._lossy, self._refused_by_compiler = job, lossy, False
+        self._was_blamed = False
         self._confirmed: dict[tuple[Strategy, ...], Confirmed | None] = {}
         with collecting_findings(), without_autotuning():
             self.chooser, self.problem, self.available = self._study(budget)
@@ -96,11 +99,12 @@ class TrialSearch:
                 return found
             if not self._was_blamed:
                 break
-        failure = self.chooser.ruled_out.failure
         cause = "ran out of memory. Free the device's memory, or use smaller batches."
+        if self._was_blamed:
+            cause = f"failed, and not for lack of memory: {self.chooser.ruled_out.failure}"
         raise BudgetError(
-            f"No plan could be made to run. The smallest should need {format_size(solution.peak)}, but its real "
-            f"step {f'failed, and not for lack of memory: {failure}' if self._was_blamed else cause}",
+            f"No plan could be made to run. The smallest should need {format_size(solution.peak)}, but its "
+            f"real step {cause}",
             solution.peak,
         )
 
@@ -112,58 +116,36 @@ class TrialSearch:
         return better if better is not None and better.peak <= limit else found
 
     def _study(self, budget: Budget) -> tuple[Chooser, Problem, int]:
-        """Record the job. Only a real step shows which calls of the model a function of the user's makes."""
+        """Record the job on its stand-ins. Returns the bytes that the device has for it too."""
         job = self.job
         with self._lender(job) as (make, _), staged(job, make=make) as stage:
-            setup, applied = stage.applied.setup, stage.applied
-            governor = Governor(setup, job.strategies, budget)
-            planner = governor.planner
-            planner.never_refuses = True
-            with governor.governing(applied):
+            governor = Governor(stage.applied.setup, job.strategies, budget)
+            planner, governor.planner.never_refuses = governor.planner, True
+            with governor.governing(stage.applied, is_own_loop=True):
                 batch = governor.step_batch(stage.batch)
-                if (scene := scene_of_batch(setup, batch.first)) is None:
-                    applied.step.listener = governor
-                    stage.update()
-                    scene = scene_of_batch(setup, batch.first)
-                if scene is not None:
-                    records = [planner.recordings.record_of(scene, planner.facts.rehearser)]
-                elif calls := governor.expectation and governor.expectation.at(
-                    Extent.of(batch.first), planner.recordings
-                ):
-                    records = list(calls.records.values())
-                else:
-                    records = [planner.facts.rehearser.record_of_nothing()]
-            planner.lasting = []
-            users = StepBatch(
-                job.setup,
-                job.device,
-                job.batch,
-                applied.step.micro_batches(job.batch, applied.given.parts)[0],
-                1,
+                records = _records_of(stage, governor, batch)
+            planner.lasting, applied = [], stage.applied
+            # The proof of a split runs later, when the stand-ins are gone.
+            first = applied.step.micro_batches(job.batch, applied.given.parts)[0]
+            users = StepBatch(job.setup, job.device, job.batch, first, 1)
+            problem = planner.problem_in_step(
+                batch,
+                records,
+                lossy=self._lossy,
+                has_users_loss=False,
+                may_try_loss=True,
+                can_split=users.can_split,
             )
-            known = {
-                "lossy": self._lossy,
-                "has_users_loss": False,
-                "may_try_loss": True,
-                "can_split": users.can_split,
-            }
-            problem = planner.problem_in_step(batch, records, **known)
             batch.release()
-        held = problem.step.held
-        on_device = job.setup.weights[0].device == job.device
-        return (
-            planner.chooser,
-            problem,
-            usable_bytes(job.device)
-            + int(held["weights"] * on_device + users.resident_bytes + planner.facts.state_bytes_now),
-        )
+        held = bytes_on(job.device, *job.setup.modules, job.batch) + planner.facts.state_bytes_now
+        return planner.chooser, problem, usable_bytes(job.device) + held
 
     def _lender(self, job: Job) -> AbstractContextManager[Any]:
         """A cast frees nothing that is borrowed."""
         return nullcontext((real_copy, {})) if job.casts_weights else borrowing(job.device)
 
     def _confirm(self, solution: Solution) -> Confirmed | None:
-        """None if its real step fails. `_was_blamed` then tells if a strategy was at fault, and not memory."""
+        """None if its real step fails. `_was_blamed` then tells a strategy's fault from a lack of memory."""
         if solution.peak > self.available:  # The system might kill a process that tried it.
             return Confirmed(solution, solution.breakdown, solution.peak)
         self._was_blamed = False
@@ -193,11 +175,11 @@ class TrialSearch:
         return Confirmed(solution, breakdown, peak + spare_bytes(job.device, peak - overhead_in(events)))
 
     def _blame(self, solution: Solution, error: Exception) -> None:
-        """Any added strategy may just not suit the model. The likeliest is one that has a trial of its own."""
+        """Any added strategy may just not suit the model. The likeliest is one that needs a trial."""
         if not solution.uses:
             raise error
         self._refused_by_compiler |= is_refusal_to_compile(error)
-        uses = [(offer, setting) for offer, setting in solution.uses]
+        uses = list(solution.uses)
         if isinstance(error, DiskError):
             uses = [each for each in uses if each[0].offloads] or uses
         elif isinstance(error, BlockRefused):
@@ -212,10 +194,22 @@ class TrialSearch:
             peak = min(smallest.peak, self.chooser.smallest(lossy).solution.peak)
             more = f"lowmem.plan with lossy=True would reach about {format_size(peak)}. "
         if self._refused_by_compiler:
-            more += "torch.compile refused smaller plans: leave out fullgraph=True, or compile each block on its own. "
+            more += "torch.compile refused smaller plans: leave out fullgraph=True, or compile each block. "
         return self.chooser.too_small(
             replace(smallest.solution, breakdown=smallest.breakdown), limit, smallest.peak, more
         )
+
+
+def _records_of(stage: Stage, governor: Governor, batch: StepBatch) -> list[Record]:
+    """Only a real step shows which calls of the model a function of the user's makes."""
+    planner, setup = governor.planner, stage.applied.setup
+    if scene_of_batch(setup, batch.first) is None:
+        stage.applied.step.listener = governor
+        stage.update()
+    if (scene := scene_of_batch(setup, batch.first)) is not None:
+        return [planner.recordings.record_of(scene, planner.facts.rehearser)]
+    calls = governor.expectation and governor.expectation.at(Extent.of(batch.first), planner.recordings)
+    return list(calls.records.values()) if calls else [planner.facts.rehearser.record_of_nothing()]
 
 
 def _at_the_peak(events: list[Any]) -> dict[str, int]:

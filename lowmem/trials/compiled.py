@@ -2,10 +2,8 @@
 
 from torch import nn
 
-from lowmem._torch.compiling import is_compiled
 from lowmem.core.strategy import Strategy
-from lowmem.model.blocks import repeated_blocks
-from lowmem.model.compiling import has_compiled_parts, inside_compiled_code
+from lowmem.model.compiling import has_compiled_parts, is_one_graph
 from lowmem.strategies.activations.compress_activations import CompressActivations
 from lowmem.strategies.activations.offload_activations import OffloadActivations
 from lowmem.strategies.checkpoint.checkpoint_blocks import CheckpointBlocks
@@ -18,10 +16,7 @@ class Compilation:
 
     def __init__(self, model: nn.Module) -> None:
         self.is_used = has_compiled_parts(model)
-        inside = inside_compiled_code(model)
-        self._is_one_graph = self.is_used and (
-            is_compiled(model) or any(block.modules[0] in inside for block in repeated_blocks(model))
-        )
+        self._is_one_graph = is_one_graph(model)
 
     def is_stopped_by(self, *strategies: Strategy) -> bool:
         stopping = CheckpointSequential, CheckpointTiles, *[CheckpointBlocks] * self._is_one_graph

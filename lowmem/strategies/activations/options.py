@@ -1,4 +1,4 @@
-"""What OffloadActivations and CompressActivations offer to a budget: to pack what some blocks keep, or all."""
+"""What OffloadActivations and CompressActivations offer to a budget: to pack some blocks' tensors, or all."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from lowmem._torch.modes import is_fake
 from lowmem.strategies.checkpoint.slots import Held
 from lowmem.strategies.logits.formula import Arithmetic, Formula
 
@@ -188,15 +187,10 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def fused_kernel_serves(formula: Formula, target: Tensor, label_smoothing: float) -> bool:
-    """Whether torch's chunked cross-entropy, which needs one buffer where autograd needs three, will do.
-
-    With smoothing it computes whole logits, and in 16 bits it makes fp32 copies of the weight.
-    """
+    """Whether this is a bare cross-entropy in full precision, whose gradient is known without autograd."""
     dtypes = {formula.hidden.dtype, formula.weight.dtype, formula.arithmetic.product_dtype}
     return (
-        hasattr(F, "linear_cross_entropy")
-        and hasattr(torch.nn, "LinearCrossEntropyOptions")
-        and dtypes in ({torch.float32}, {torch.float64})
+        dtypes in ({torch.float32}, {torch.float64})
         and target.dtype == torch.int64
         and not (formula.arithmetic.steps or label_smoothing)
     )
@@ -205,25 +199,33 @@ def fused_kernel_serves(formula: Formula, target: Tensor, label_smoothing: float
 def fused_sum_and_gradients(
     ignore_index: int, chunk_size: int, inputs: PassTensors, wanted: PassTensors
 ) -> tuple[Tensor, PassTensors]:
-    """The summed loss and its gradients. Class weights, if there are any, are the one operand."""
-    leaves = [
-        None if each is None else each.detach().requires_grad_(wants)
-        for each, wants in zip(inputs.flat, wanted.flat, strict=True)
-    ]
-    hidden, weight, bias, target, class_weights = PassTensors.of(leaves)
-    sought = [each for each in leaves if each is not None and each.requires_grad]
-    with without_autocast_or_hooks(hidden.device), torch.enable_grad():
-        loss = F.linear_cross_entropy(
-            hidden,
-            weight,
-            target,
-            linear_bias=bias,
-            weight=class_weights[0] if class_weights else None,
-            reduction="sum",
-            ignore_index=ignore_index,
-            options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=chunk_size),
-        )
-        if is_fake(hidden):  # A dry run cannot see the buffer inside the kernel.
-            hidden.new_empty((min(chunk_size, len(hidden)), len(weight)))
-        found = iter(torch.autograd.grad(loss, sought))
-    return loss.detach(), PassTensors.of([next(found) if wants else None for wants in wanted.flat])
+    """The summed loss and its gradients. Class weights, if there are any, are the one operand.
+
+    It needs one buffer of logits where autograd needs three, and passes over it half as often.
+    """
+    hidden, weight, bias, target, class_weights = inputs
+    is_ignored = target == ignore_index
+    labels = target.masked_fill(is_ignored, 0)[:, None]
+    shares = class_weights[0][labels] if class_weights else hidden.new_ones(labels.shape)
+    shares = shares.masked_fill(is_ignored[:, None], 0)
+    picked = torch.empty_like(shares)
+    of_hidden = hidden.new_empty(hidden.shape) if wanted.hidden else None
+    of_weight = weight.new_empty(weight.shape) if wanted.weight else None
+    of_bias = torch.zeros_like(bias) if wanted.bias else None
+    with without_autocast_or_hooks(hidden.device):
+        for start in range(0, max(1, len(hidden)), chunk_size):
+            rows = slice(start, start + chunk_size)
+            values = F.linear(hidden[rows], weight, bias)
+            torch.log_softmax(values, 1, out=values)
+            picked[rows] = values.gather(1, labels[rows])
+            # These are the logits' gradients but for each row's share, which goes to the smaller factor.
+            values.exp_().scatter_(1, labels[rows], picked[rows].expm1())
+            if of_hidden is not None:
+                torch.mul(values @ weight, shares[rows], out=of_hidden[rows])
+            if of_weight is not None:
+                of_weight.addmm_(values.T, hidden[rows] * shares[rows], beta=int(start > 0))
+            if of_bias is not None:
+                of_bias.addmv_(values.T, shares[rows, 0])
+            del values
+    loss = -(picked.masked_fill_(is_ignored[:, None], 0) * shares).sum()
+    return loss, PassTensors(of_hidden, of_weight, of_bias, None, [None] * len(class_weights))

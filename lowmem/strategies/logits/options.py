@@ -16,6 +16,8 @@ from lowmem.strategies.logits.heads import find_heads, find_table
 
 _NOTICEABLE_SHARE = 0.02  # Of all that is saved for backward.
 _CHUNK_SECONDS = 3e-4
+# The logits, their log-probabilities, and the gradients of both.
+_IN_CROSS_ENTROPY, _AT_ONCE_IN_PLAIN_BACKWARD = 4, 3
 
 
 class _Logits(NamedTuple):
@@ -24,6 +26,8 @@ class _Logits(NamedTuple):
     rows: int
     classes: int
     family: np.ndarray
+    summed: list[int]  # The sum of a tied weight's two gradients, which chunks let autograd form in place.
+    is_bare: bool  # Whether cross-entropy reads them as they are, which needs one buffer.
 
 
 @offered
@@ -62,11 +66,25 @@ def _find_logits(record: Record, heads: list, table: tuple[int, ...] | None) -> 
         return None
     classes, start = (table[0], 0) if table is not None else (widest.module.out_features, widest.start)
     is_like = [each.grows and each.block >= start and classes in each.shape for each in timeline.buffers]
-    if (first := next((each for each, like in zip(timeline.buffers, is_like) if like), None)) is None:
+    if (
+        first := next((each for each, like in zip(timeline.buffers, is_like, strict=True) if like), None)
+    ) is None:
         return None
     size = math.prod(first.shape)
     is_large = [2 * math.prod(each.shape) >= size for each in timeline.buffers]
-    return _Logits(size // classes, classes, np.logical_and(is_like, is_large))
+    family = np.logical_and(is_like, is_large)
+    turn = timeline.forward_starts[-1]
+    parts = [
+        index
+        for index, each in enumerate(timeline.buffers)
+        if each.first > turn
+        and each.bytes
+        and not each.grows
+        and each.shape[:1] == (classes,)
+        and each.shape[1:]
+    ]
+    is_bare = first.dtype.itemsize >= 4 and family.sum() <= _IN_CROSS_ENTROPY
+    return _Logits(size // classes, classes, family, parts[1:2], is_bare)
 
 
 def _chunked(found: dict, record: Record) -> Record:
@@ -74,5 +92,9 @@ def _chunked(found: dict, record: Record) -> Record:
         return record
     rows = max(1, round(logits.rows * record.growth))
     share = min(1.0, rows_per_chunk(None, rows, logits.classes) / rows)
+    if record.timeline.sees_loss and logits.is_bare:
+        share /= _AT_ONCE_IN_PLAIN_BACKWARD
     shares = np.where(record.timeline.is_output, 0.0, share)  # The model returns a stand-in.
-    return replace(record, sizes=np.where(logits.family, shares * record.sizes, record.sizes))
+    sizes = np.where(logits.family, shares * record.sizes, record.sizes)
+    sizes[logits.summed] = 0
+    return replace(record, sizes=sizes)

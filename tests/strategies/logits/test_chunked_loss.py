@@ -400,11 +400,6 @@ def test_backward_twice_and_double_backward():
         assert_same_gradients(language_model(tied=True), run)
 
 
-def test_versions_of_torch_without_linear_cross_entropy(monkeypatch):
-    monkeypatch.delattr(F, "linear_cross_entropy", raising=False)
-    assert_trains_as_plain(language_model(), CHUNKED, [text()] * 2, through(token_loss), 1e-11)
-
-
 class Multiplications(TorchDispatchMode):
     count = 0
 

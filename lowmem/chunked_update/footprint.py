@@ -119,6 +119,11 @@ def chunked_scratch_bytes(optimizer: Optimizer, device: torch.device, *, offload
     return most
 
 
+def is_scratch_guessed(optimizer: Optimizer) -> bool:
+    kinds = map(known_class, _members(optimizer))
+    return not all(kind in (optim.Adam, optim.AdamW, optim.SGD) for kind in kinds)
+
+
 def row_chunk_count(optimizer: Optimizer, device: torch.device) -> int:
     """How many times a chunked update runs the optimizer's step."""
     return sum(1 for _ in _chunk_steps(optimizer, device))

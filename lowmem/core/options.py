@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 from torch import nn
 
-from lowmem.core.record import ModuleCall, Record
+from lowmem.core.record import CallRecord, RecordedCall
 from lowmem.core.strategy import Context, Strategy
 
 # Beyond 8, a run's length grows by about a third, which keeps the options of a deep model few.
@@ -30,11 +30,11 @@ class Reluctance(enum.IntEnum):
     LAST_RESORT = enum.auto()  # It may not work, stops compiling, or draws other dropout masks.
 
 
-class Span(NamedTuple):
+class NamedSpan(NamedTuple):
     """A module's call, or a run of siblings' calls, which one name stands for."""
 
     name: str
-    calls: tuple[ModuleCall, ...]
+    calls: tuple[RecordedCall, ...]
     start: int
     end: int
 
@@ -61,7 +61,7 @@ class Option(NamedTuple):
     forward_peak: float
     backward_peak: float
     seconds: float = 0.0
-    span: Span | None = None
+    span: NamedSpan | None = None
     offers: tuple["Offer", ...] = ()
     argument: Hashable = None
     reserve: float = 0.0
@@ -90,11 +90,12 @@ class Situation:
         is_differentiated: Whether the step may differentiate through the model's backward.
         compiled: The modules inside compiled code, which a wrapper would make run uncompiled.
         is_one_graph: Whether one compiled graph holds all the activations at once.
+        seen_update_bytes: The temporaries that a real update took, by whether it was chunked.
         lasting: The strategies in use whose effect is too costly to undo.
     """
 
     context: Context
-    records: Sequence[Record]
+    records: Sequence[CallRecord]
     launch_seconds: float
     bandwidth: float
     link: float
@@ -110,6 +111,7 @@ class Situation:
     is_differentiated: bool = False
     compiled: frozenset[nn.Module] = frozenset()
     is_one_graph: bool = False
+    seen_update_bytes: Mapping[bool, int] = field(default_factory=dict)
     lasting: Sequence[Strategy] = ()
     lossy: bool = False
     known: dict[Hashable, Any] = field(default_factory=dict)
@@ -128,6 +130,8 @@ class StepCosts:
     Attributes:
         held: The bytes that are there throughout, by category.
         update_bytes: The optimizer's temporaries.
+        is_update_guessed: Whether that figure is a guess.
+        is_update_chunked: Whether the update runs in row chunks.
         passes: How many micro-batches run.
         backwards: How many times backward runs for each.
         accumulates: Whether earlier gradients are there during forward.
@@ -140,6 +144,8 @@ class StepCosts:
 
     held: Mapping[str, float]
     update_bytes: float = 0.0
+    is_update_guessed: bool = False
+    is_update_chunked: bool = False
     update_seconds: float = 0.0
     passes: int = 1
     backwards: int = 1
@@ -168,7 +174,7 @@ class Setting:
 
     strategy: Strategy
     step: Callable[[StepCosts], StepCosts] | None = None
-    record: Callable[[Record], Record] | None = None
+    record: Callable[[CallRecord], CallRecord] | None = None
     option: Callable[["Chain", Option], Option] | None = None
     seconds: float = 0.0
     check: Callable[[], bool] | None = None
@@ -184,7 +190,7 @@ class Chain:
         flowing: The gradients and other temporaries that are there as each block's backward begins.
     """
 
-    def __init__(self, record: Record, situation: Situation, step: StepCosts) -> None:
+    def __init__(self, record: CallRecord, situation: Situation, step: StepCosts) -> None:
         self.record, self.situation, timeline = record, situation, record.timeline
         self._held_output, self._unseen = (
             record.output_bytes * each for each in (step.holds_output, step.unseen_outputs)
@@ -207,7 +213,7 @@ class Chain:
         self._gradients = [*accumulate(begun.tolist(), initial=0.0)]
         self.spans = list(_spans(timeline.calls))
 
-    def plain(self, start: int, end: int, span: Span | None = None) -> Option:
+    def plain(self, start: int, end: int, span: NamedSpan | None = None) -> Option:
         """The option that changes nothing."""
         before, base = self._kept_before, self._kept_before[start]
         forward, backward = (
@@ -279,16 +285,18 @@ class Chain:
         return peaks[: timeline.blocks].tolist(), peaks[timeline.blocks :][::-1].tolist()
 
 
-def _spans(calls: list[ModuleCall]) -> Iterator[Span]:
+def _spans(calls: list[RecordedCall]) -> Iterator[NamedSpan]:
     for first in calls:
         if first.end == first.start:
             continue
-        yield Span(first.name, (first,), first.start, first.end)
+        yield NamedSpan(first.name, (first,), first.start, first.end)
         run = [first]
         while not first.is_shared and (last := run[-1].following) and len(run) < max(_RUN_LENGTHS):
             run.append(last)
             if len(run) in _RUN_LENGTHS or last.following is None:
-                yield Span(f"{first.name}..{last.name.rpartition('.')[2]}", tuple(run), first.start, last.end)
+                yield NamedSpan(
+                    f"{first.name}..{last.name.rpartition('.')[2]}", tuple(run), first.start, last.end
+                )
 
 
 class Offer:

@@ -43,7 +43,7 @@ class Buffer:
 
 
 @dataclass(eq=False)
-class ModuleCall:
+class RecordedCall:
     """A call of a module, which made the blocks from `start` up to `end`.
 
     Attributes:
@@ -57,7 +57,7 @@ class ModuleCall:
     module: nn.Module
     start: int
     end: int = 0
-    following: "ModuleCall | None" = None
+    following: "RecordedCall | None" = None
     is_shared: bool = False
     is_opaque: bool = False
     overwrites_input: bool = False
@@ -98,7 +98,7 @@ class Timeline:
     """
 
     buffers: list[Buffer]
-    calls: list[ModuleCall]
+    calls: list[RecordedCall]
     gradients: list[Gradient]
     forward_starts: list[int]
     backward_starts: list[int]
@@ -182,7 +182,7 @@ def _is_input(buffer: Buffer, start: int) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
+class CallRecord:
     """A call's timeline, with the sizes and times for one input.
 
     Attributes:
@@ -199,7 +199,7 @@ class Record:
     more_rows: float = 1.0
     repeats: float = 1.0
 
-    def scaled(self, growth: float, longer: float = 1.0) -> "Record":
+    def scaled(self, growth: float, longer: float = 1.0) -> "CallRecord":
         """For an input that is `growth` times as large, and whose samples are each `longer` times as long."""
         timeline = self.timeline
         factors = np.where(timeline.grows, growth, 1.0) * np.where(timeline.is_square, max(1.0, longer), 1.0)
@@ -209,7 +209,7 @@ class Record:
             self, sizes=self.sizes * factors, work=work, growth=self.growth * growth, more_rows=more_rows
         )
 
-    def with_loss(self, working: float, saved: float) -> "Record":
+    def with_loss(self, working: float, saved: float) -> "CallRecord":
         """With these bytes more for a loss that the record has not seen."""
         sizes = self.sizes.copy()
         sizes[list(self.timeline.unseen_loss)] = working, saved

@@ -14,7 +14,7 @@ from lowmem.core.strategy import Strategy
 from lowmem.errors import ConfigError
 from lowmem.model.compiling import has_compiled_parts
 from lowmem.planning.budgets import parse_budget
-from lowmem.planning.governor import Governor
+from lowmem.planning.running.governor import Governor
 from lowmem.step.applied import AppliedStrategies, Runner
 
 _NEXT_BUDGET = 0.8

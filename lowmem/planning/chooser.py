@@ -10,11 +10,11 @@ from lowmem.base.findings import NoSaving
 from lowmem.base.sizes import format_size
 from lowmem.core.claims import Claims
 from lowmem.core.options import Offer, Reluctance, Setting, Situation, StepCosts
-from lowmem.core.record import Record
+from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Context, Strategy
 from lowmem.errors import BlockRefused, BudgetError, LowmemError
 from lowmem.planning.observation import Observed
-from lowmem.planning.rehearsal import Rehearser, Scene
+from lowmem.planning.recording.rehearsal import Rehearser, Scene
 from lowmem.planning.solver import RuledOut, Solution, Solver
 
 Limit = int | Literal["min"]
@@ -84,7 +84,7 @@ class Choice(NamedTuple):
     spent: float = 0.0
     generation: int = -1
 
-    def kept_by(self, record: Record) -> float:
+    def kept_by(self, record: CallRecord) -> float:
         """What one call like this keeps under the plan."""
         planned = (
             self.problem.size
@@ -310,7 +310,7 @@ def describe_breakdown(breakdown: dict[str, int]) -> str:
     return ", ".join(f"{name} {format_size(size)}" for name, size in largest if 100 * size >= largest[0][1])
 
 
-def _largest_bytes(record: Record) -> float:
+def _largest_bytes(record: CallRecord) -> float:
     return float(record.sizes[record.timeline.grows].max(initial=0.0))
 
 

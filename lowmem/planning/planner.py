@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _NEXT_BUDGET = 0.9
 
 
-class Option(NamedTuple):
+class Tradeoff(NamedTuple):
     """The fastest strategies for one budget, with their peak and their cost in time."""
 
     strategies: list[Strategy]
@@ -74,7 +74,7 @@ class Plan:
         }
 
     @cached_property
-    def options(self) -> list[Option]:
+    def options(self) -> list[Tradeoff]:
         """The fastest plan at each budget, from the plain step down. Their peaks are estimates."""
         chooser, problem = self._search.chooser, self._search.problem
         found, smallest = [self._plain], chooser.smallest(problem).solution
@@ -133,9 +133,9 @@ class Plan:
         text = as_text([f"{summary} {cost} {time}", table, *filter(None, [advice])])
         return f"{text}\n\n{printable(self.code)}"
 
-    def _option(self, solution: Solution) -> Option:
+    def _option(self, solution: Solution) -> Tradeoff:
         strategies = [*self._search.job.strategies, *solution.strategies]
-        return Option(strategies, solution.peak, solution.seconds / self._plain.seconds)
+        return Tradeoff(strategies, solution.peak, solution.seconds / self._plain.seconds)
 
 
 def plan(

@@ -11,9 +11,9 @@ from torch import nn
 from lowmem.base.nested import held_tensors, tensors_in
 from lowmem.base.samples import count_samples
 from lowmem.base.tensors import size_in_bytes
-from lowmem.chunked_update.footprint import plain_scratch_bytes, state_bytes
+from lowmem.chunked_update.footprint import is_scratch_guessed, plain_scratch_bytes, state_bytes
 from lowmem.core.options import Situation, StepCosts
-from lowmem.core.record import Record
+from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Context, Strategy
 from lowmem.loss.probe import Adding
 from lowmem.loss.split_proof import prove_split
@@ -24,7 +24,7 @@ from lowmem.model.compiling import inside_compiled_code, is_one_graph
 from lowmem.model.footprint import bytes_on, other_modules
 from lowmem.planning.budgets import usable_bytes
 from lowmem.planning.chooser import Problem
-from lowmem.planning.rehearsal import Rehearser
+from lowmem.planning.recording.rehearsal import Rehearser
 from lowmem.step.setup import Setup
 from lowmem.storage.store import is_offloaded
 
@@ -60,6 +60,7 @@ class JobFacts:
         self._reached = other_modules(setup.model, setup.objective.user_code(setup.model)[1:])
         self._weights = setup.weights
         self._trained = self._trained_now()
+        self.seen_update_bytes: dict[bool, int] = {}
         self._known: dict[Hashable, Any] = {}
         self._model_bytes = bytes_on(device, *setup.modules, setup.outside_parameters)
         self._beside_bytes = -1, 0
@@ -100,11 +101,14 @@ class JobFacts:
     def with_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self.context = replace(self.context, optimizer=optimizer)
         self._known.clear()
+        self.seen_update_bytes.clear()
         vars(self).pop("_update_bytes", None)
 
-    def problem(self, records: Sequence[Record], batch_bytes: float, other: float, **known: Any) -> Problem:
+    def problem(
+        self, records: Sequence[CallRecord], batch_bytes: float, other: float, **known: Any
+    ) -> Problem:
         """`known` has fields of the `Situation`."""
-        rates, (state, scratch) = self._rates, self._update_bytes
+        rates, (state, scratch, is_guessed) = self._rates, self._update_bytes
         situation = Situation(
             self.context,
             records,
@@ -116,14 +120,15 @@ class JobFacts:
             clips=self._setup.max_grad_norm is not None,
             compiled=self._compiled[0],
             is_one_graph=self._compiled[1],
+            seen_update_bytes=self.seen_update_bytes,
             known=self._known,
             **known,
         )
         other += spare_bytes(self.context.device, self.weight_bytes + batch_bytes)
         held = {"weights": self.weight_bytes, "optimizer": state, "batch": batch_bytes, "other": other}
-        return Problem(situation, StepCosts(held, scratch))
+        return Problem(situation, StepCosts(held, scratch, is_guessed))
 
-    def problem_in_step(self, records: Sequence[Record], batch: "StepBatch", **known: Any) -> Problem:
+    def problem_in_step(self, records: Sequence[CallRecord], batch: "StepBatch", **known: Any) -> Problem:
         """For a step that lowmem runs. It copies the buffers, in case the update is skipped or repeated."""
         other = 2 * self.workspace_bytes + self._guard_bytes
         sees_loss = self._setup.objective.calls_only(self._setup.model)
@@ -139,10 +144,14 @@ class JobFacts:
         return self.problem(records, batch.moved_bytes + batch.resident_bytes, other, **known)
 
     @cached_property
-    def _update_bytes(self) -> tuple[int, int]:
+    def _update_bytes(self) -> tuple[int, int, bool]:
         if (optimizer := self.context.optimizer) is None:
-            return 0, 0
-        return state_bytes(optimizer), plain_scratch_bytes(optimizer, self.context.device)
+            return 0, 0, False
+        return (
+            state_bytes(optimizer),
+            plain_scratch_bytes(optimizer, self.context.device),
+            is_scratch_guessed(optimizer),
+        )
 
     @cached_property
     def _compiled(self) -> tuple[frozenset[nn.Module], bool]:

@@ -9,14 +9,14 @@ import math
 import traceback
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from lowmem.core.options import OFFERS, Chain, Offer, Option, Reluctance, Setting, Situation, StepCosts
-from lowmem.core.record import Record
+from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Strategy
 from lowmem.errors import DiskError, LowmemError
 
@@ -105,7 +105,7 @@ class _Move(NamedTuple):
     option: Option
 
 
-class _Path(NamedTuple):
+class _Walk(NamedTuple):
     """The moves up to some block, as a linked list, with their totals."""
 
     kept: float
@@ -114,7 +114,7 @@ class _Path(NamedTuple):
     seconds: float
     reserve: float
     move: _Move | None
-    before: "_Path | None"
+    before: "_Walk | None"
 
 
 class _Course:
@@ -139,10 +139,10 @@ class _Course:
                 move = _Move(first + option.end, kept, lasting, max(forward, backward), at_peak, option)
                 self.moves[first + option.start].append(move)
 
-    def fastest(self, room: float, width: int | None = None) -> _Path | None:
+    def fastest(self, room: float, width: int | None = None) -> _Walk | None:
         width = width or min(max(_STEPS_OF_A_WALK // sum(map(len, self.moves)), _FEWEST_PATHS), _MOST_PATHS)
-        reached: list[list[_Path]] = [[] for _ in range(len(self.moves) + 1)]
-        reached[0].append(_Path(0.0, 0.0, 0.0, 0.0, 0.0, None, None))
+        reached: list[list[_Walk]] = [[] for _ in range(len(self.moves) + 1)]
+        reached[0].append(_Walk(0.0, 0.0, 0.0, 0.0, 0.0, None, None))
         for start, moves in enumerate(self.moves):
             paths, reached[start] = _front(reached[start], width), []
             for move in moves if paths else ():
@@ -153,20 +153,20 @@ class _Course:
                     if peak + lasting <= room:
                         seconds, reserve = path.seconds + option.seconds, max(path.reserve, option.reserve)
                         onward.append(
-                            _Path(path.kept + move.kept, lasting, peak, seconds, reserve, move, path)
+                            _Walk(path.kept + move.kept, lasting, peak, seconds, reserve, move, path)
                         )
         return min(reached[-1], key=lambda path: path.seconds, default=None)
 
-    def plain(self) -> _Path:
+    def plain(self) -> _Walk:
         """Each block's first move is the one that adds no strategy."""
-        path = _Path(0.0, 0.0, 0.0, 0.0, 0.0, None, None)
+        path = _Walk(0.0, 0.0, 0.0, 0.0, 0.0, None, None)
         for move, *_ in self.moves:
             reserve, peak = max(path.reserve, move.option.reserve), max(path.peak, path.kept + move.peak)
             lasting, seconds = path.lasting + move.lasting + reserve - path.reserve, move.option.seconds
-            path = _Path(path.kept + move.kept, lasting, peak, path.seconds + seconds, reserve, move, path)
+            path = _Walk(path.kept + move.kept, lasting, peak, path.seconds + seconds, reserve, move, path)
         return path
 
-    def lowest(self) -> _Path:
+    def lowest(self) -> _Walk:
         best, low = self.plain(), 0.0
         while (high := best.peak + best.lasting) - low > max(1.0, _PRECISION * high):
             found = self.fastest(middle := (low + high) / 2, width=2)
@@ -174,9 +174,9 @@ class _Course:
         return best
 
 
-def _front(paths: list[_Path], width: int) -> list[_Path]:
+def _front(paths: list[_Walk], width: int) -> list[_Walk]:
     """An even spread of the paths that no other beats, and the one with the most room below its peak."""
-    front: list[_Path] = []
+    front: list[_Walk] = []
     for path in sorted(paths, key=lambda path: (path.kept + path.lasting, path.seconds)):
         if not front or path.seconds < front[-1].seconds:
             front.append(path)
@@ -189,7 +189,7 @@ def _front(paths: list[_Path], width: int) -> list[_Path]:
 class _GradientsHeld:
     """The parameters' gradients during an option's backward, beyond those of earlier micro-batches."""
 
-    def __init__(self, record: Record, of_later_calls: dict[str, int], step: StepCosts) -> None:
+    def __init__(self, record: CallRecord, of_later_calls: dict[str, int], step: StepCosts) -> None:
         self._step, blocks = step, record.timeline.blocks
         # A gradient is there from the block that begins it, down to the first block or until it is used.
         self._whole, self._chunked = np.zeros((2, blocks + 1)), np.zeros((2, blocks + 1))
@@ -285,7 +285,7 @@ class Solver:
 
     def smallest(self, most: Reluctance = Reluctance.LAST_RESORT) -> Solution:
         """The lowest peak. Only the strongest setting of each offer can give that."""
-        lowest: dict[_Course, _Path] = {}
+        lowest: dict[_Course, _Walk] = {}
         found = []
         for settings in self._combinations(most, strongest_only=True):
             if (course := self._course(settings, most)) not in lowest:
@@ -322,8 +322,8 @@ class Solver:
 
     def _combinations(self, level: Reluctance, strongest_only: bool = False) -> Iterator[_Settings]:
         choices = []
-        for offer, settings in self._offers.items():
-            allowed = [(offer, each) for each in settings if each.reluctance <= level or offer in self._fixed]
+        for offer, offered in self._offers.items():
+            allowed = [(offer, each) for each in offered if each.reluctance <= level or offer in self._fixed]
             lasts = any(isinstance(each, offer.kind) for each in self._situation.lasting)
             is_needed = allowed and (lasts or offer in self._fixed)
             choices.append([*[None] * (not is_needed), *allowed[-1 if strongest_only else 0 :]])
@@ -342,7 +342,8 @@ class Solver:
         step = self._step
         for setting in self._all(settings):
             step = setting.step(step) if setting.step else step
-        return step
+        seen = None if step.frees_gradients else self._situation.seen_update_bytes.get(step.is_update_chunked)
+        return step if seen is None else replace(step, update_bytes=seen, is_update_guessed=False)
 
     def _chains_with(self, settings: _Settings) -> list[Chain]:
         changes = tuple(each.record for each in self._all(settings) if each.record)
@@ -406,9 +407,9 @@ class Solver:
             options = [setting.option(chain, each) for each in options] if setting.option else options
         return options
 
-    def _solution(self, settings: _Settings, path: _Path) -> Solution:
+    def _solution(self, settings: _Settings, path: _Walk) -> Solution:
         step, links = self._step_with(settings), []
-        link: _Path | None = path
+        link: _Walk | None = path
         while link is not None and link.move is not None and link.before is not None:
             links.append((link.before.kept + link.move.peak, link.move))
             link = link.before
@@ -433,7 +434,7 @@ class Solver:
             self._seconds(settings)
             + step.passes * path.seconds * max(each.record.repeats for each in chains),
             {name: math.floor(size) for name, size in breakdown.items()},
-            update_peak,
+            update_peak - step.update_bytes * step.is_update_guessed,
             pass_peak,
             path.kept + path.lasting,
             max(loss.forward_peak, loss.backward_peak) - chains[-1].carried[-1],

@@ -10,16 +10,16 @@ from lowmem._torch.compiling import is_refusal_to_compile
 from lowmem.base.devices import is_out_of_memory, without_autotuning
 from lowmem.base.findings import NoSaving, collecting_findings
 from lowmem.base.sizes import format_size
-from lowmem.core.record import Record
+from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Strategy
 from lowmem.errors import BlockRefused, BudgetError, ConfigError, DiskError
 from lowmem.model.footprint import bytes_on
 from lowmem.planning.budgets import Budget, usable_bytes
 from lowmem.planning.chooser import NEAR_THE_MINIMUM, Chooser, Corrections, Problem, is_hopeless
-from lowmem.planning.governor import Governor
 from lowmem.planning.problems import StepBatch, spare_bytes
-from lowmem.planning.recordings import Extent
-from lowmem.planning.rehearsal import scene_of_batch
+from lowmem.planning.recording.recordings import InputSize
+from lowmem.planning.recording.rehearsal import scene_of_batch
+from lowmem.planning.running.governor import Governor
 from lowmem.planning.solver import Solution, Solver
 from lowmem.trials.job import Job, Stage, staged
 from lowmem.trials.recording import FirstUpdate, record_real, shortened
@@ -200,7 +200,7 @@ class TrialSearch:
         )
 
 
-def _records_of(stage: Stage, governor: Governor, batch: StepBatch) -> list[Record]:
+def _records_of(stage: Stage, governor: Governor, batch: StepBatch) -> list[CallRecord]:
     """Only a real step shows which calls of the model a function of the user's makes."""
     planner, setup = governor.planner, stage.applied.setup
     if scene_of_batch(setup, batch.first) is None:
@@ -208,7 +208,7 @@ def _records_of(stage: Stage, governor: Governor, batch: StepBatch) -> list[Reco
         stage.update()
     if (scene := scene_of_batch(setup, batch.first)) is not None:
         return [planner.recordings.record_of(scene, planner.facts.rehearser)]
-    calls = governor.expectation and governor.expectation.at(Extent.of(batch.first), planner.recordings)
+    calls = governor.expectation and governor.expectation.at(InputSize.of(batch.first), planner.recordings)
     return list(calls.records.values()) if calls else [planner.facts.rehearser.record_of_nothing()]
 
 

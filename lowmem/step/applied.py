@@ -183,8 +183,7 @@ class AppliedStrategies:
                 undo.enter_context(watch.watching())
             self._takeover = None
             if (in_any_loop or self.given.storing_state) and self.given.needing_step is None:
-                before_update = listener.before_update if listener and in_any_loop else None
-                self._takeover = StateTakeover(model, lambda: self.claims, before_update)
+                self._takeover = StateTakeover(model, lambda: self.claims, listener if in_any_loop else None)
                 undo.enter_context(self._takeover.watching())
             self._undo = undo
             undo.callback(setattr, self, "_undo", None)

@@ -22,6 +22,7 @@ from lowmem.core import activity
 from lowmem.core.claims import Claims
 from lowmem.core.strategy import Context
 from lowmem.errors import ConflictError
+from lowmem.step.step import StepListener
 from lowmem.storage.optimizer_state import is_unfit_for_plain_step, restore_plain_state
 
 
@@ -184,17 +185,17 @@ class StateTakeover(OptimizerTakeover):
 
     Args:
         claims: Gives the present ones, which a budget may change.
-        before_update: Is called before each step, and may change them.
+        listener: Is told of each step, and may change them before it.
     """
 
     def __init__(
         self,
         model: nn.Module,
         claims: Callable[[], Claims],
-        before_update: Callable[[Optimizer], None] | None,
+        listener: StepListener | None,
     ) -> None:
-        super().__init__(model, self._next_update)
-        self._claims, self._before_update, self._warn = claims, before_update, WarnOnce()
+        super().__init__(model, self._next_update, listener.after_update if listener else lambda: None)
+        self._claims, self._listener, self._warn = claims, listener, WarnOnce()
         self._given_optimizer = claims().optimizer
         self._made_from: weakref.WeakKeyDictionary[Optimizer, ChunkedUpdate] = weakref.WeakKeyDictionary()
 
@@ -204,8 +205,8 @@ class StateTakeover(OptimizerTakeover):
             self._settle(optimizer, self._attach(optimizer, self._update_of(optimizer)))
 
     def _next_update(self, optimizer: Optimizer) -> ChunkedUpdate | None:
-        if self._before_update is not None:
-            self._before_update(optimizer)
+        if self._listener is not None:
+            self._listener.before_update(optimizer)
         return self._update_of(optimizer)
 
     def _holds_our_parameters(self, optimizer: Optimizer) -> bool:

@@ -50,6 +50,9 @@ class StepListener(Protocol):
     def before_update(self, optimizer: torch.optim.Optimizer | None = None) -> None:
         """It may raise. `optimizer` is given if another library's loop is about to step it."""
 
+    def after_update(self) -> None:
+        """Another library's loop has stepped an optimizer."""
+
     def finish_batch(self) -> None: ...
 
     def end_batch(self) -> None:

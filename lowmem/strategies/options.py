@@ -9,7 +9,7 @@ import torch
 
 from lowmem.base.devices import fast_low_precision
 from lowmem.core.options import Offer, Reluctance, Setting, Situation, StepCosts, offered
-from lowmem.core.record import Record
+from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Strategy
 from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.strategies.optimizer.options import in_chunks
@@ -35,7 +35,7 @@ class Splitting(Offer):
             yield Setting(
                 GradientAccumulation(micro_batch_size=size),
                 step=partial(_in_passes, passes, situation.moved_bytes * (1 - share)),
-                record=partial(Record.scaled, growth=share),
+                record=partial(CallRecord.scaled, growth=share),
                 # Each further one adds into all the gradients.
                 seconds=passes * _PASS_SECONDS
                 + 3 * (passes - 1) * situation.weight_bytes / situation.bandwidth,
@@ -74,7 +74,7 @@ class Casting(Offer):
         return Setting(strategy, step=partial(in_chunks, situation))
 
 
-def _in_16_bits(time: float, record: Record) -> Record:
+def _in_16_bits(time: float, record: CallRecord) -> CallRecord:
     """Norms and losses stay in fp32, so a little more than half is left."""
     is_wide = [each.dtype == torch.float32 for each in record.timeline.buffers]
     work = record.work._replace(growing=record.work.growing * time)

@@ -22,7 +22,7 @@ from lowmem.loss.denominators import lead_term, read_terms
 from lowmem.loss.lightning_steps import RunPosition
 from lowmem.loss.loss_share import checked_share
 from lowmem.loss.objective import Objective, find_loss, read_loss, scalars_in
-from lowmem.planning.rehearsal import scene_of_batch
+from lowmem.planning.recording.rehearsal import scene_of_batch
 from lowmem.step.applied import AppliedStrategies
 from lowmem.step.gradient_sync import NO_BATCH
 from lowmem.step.window import RunningLoss

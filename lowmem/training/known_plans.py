@@ -77,6 +77,7 @@ class KnownPlan(NamedTuple):
     def loaded(cls, saved: SavedPlan, model: nn.Module) -> "KnownPlan | None":
         """None if it has a strategy that this process does not know."""
         sizes, plan, peak, slowdown = saved
+        strategies: tuple[Strategy, ...] | None
         if isinstance(plan, dict):
             strategies, is_measured = _of_release_0_1(plan, model), True
         else:
@@ -92,7 +93,9 @@ def saved_strategy(strategy: Any) -> SavedStrategy:
 
 
 def loaded_strategies(saved: Sequence[SavedStrategy]) -> tuple[Strategy, ...] | None:
-    kinds = {kind.__name__: kind for kind in (CheckpointSequential, *(offer.kind for offer in OFFERS))}
+    kinds = {offer.kind.__name__: offer.kind for offer in OFFERS} | {
+        "CheckpointSequential": CheckpointSequential
+    }
     if any(name not in kinds for name, _ in saved):
         return None
     strategies = tuple(object.__new__(kinds[name]) for name, _ in saved)

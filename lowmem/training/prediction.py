@@ -11,8 +11,8 @@ from lowmem.base.samples import count_samples
 from lowmem.loss.objective import Objective, call_model
 from lowmem.loss.probe import Adding
 from lowmem.loss.split_proof import prove_split
-from lowmem.planning.inference import is_by_samples
-from lowmem.planning.rehearsal import Batch, Scene
+from lowmem.planning.recording.rehearsal import Batch, Scene
+from lowmem.planning.running.inference import is_by_samples
 from lowmem.step.applied import AppliedStrategies
 from lowmem.training.run_state import RunState
 

@@ -13,8 +13,8 @@ from lowmem.errors import BudgetError
 from lowmem.model.buffers import BufferGuard
 from lowmem.planning.budgets import parse_budget
 from lowmem.planning.chooser import Corrections
-from lowmem.planning.governor import Governor
 from lowmem.planning.planner import plan_job
+from lowmem.planning.running.governor import Governor
 from lowmem.step.gradient_sync import NO_BATCH
 from lowmem.step.setup import Setup
 from lowmem.training.known_plans import BatchSize, KnownPlan, loaded_strategies, saved_strategy
@@ -73,7 +73,8 @@ class RunBudget:
             # All processes must use the same strategies, so the one with the largest batch plans.
             planner = sizes.index(max(sizes, key=lambda each: each.elements))
             found = self._tried(self._job(tried)) if self._processes.rank == planner else None
-            self._known.append(KnownPlan(sizes, *self._processes.exchange(found)[planner], is_measured=True))
+            strategies, peak, slowdown = self._processes.exchange(found)[planner]
+            self._known.append(KnownPlan(sizes, strategies, peak, slowdown, is_measured=True))
             self.added = list(self._known[-1].strategies)
         self._has_checked = True
 
@@ -115,7 +116,9 @@ class RunBudget:
             made_for=list(self._made_for),
             known=[plan.saved() for plan in (*self._known, *current)],
             added=list(map(saved_strategy, self.added)),
-            corrections=corrections and {name: float(size) for name, size in vars(corrections).items()},
+            corrections={name: float(size) for name, size in vars(corrections).items()}
+            if corrections
+            else None,
         )
 
     def load_state_dict(self, state: SavedPlans, given: list[Strategy]) -> None:

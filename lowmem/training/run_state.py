@@ -82,11 +82,9 @@ class RunState:
     @contextmanager
     def applying(self, applied: AppliedStrategies, *, training: bool = True) -> Iterator[None]:
         """Put the strategies on the model, under the budget if there is one."""
-        governor = self.budget and self.budget.governor
-        with (
-            applied.applied(training=training, listener=governor),
-            governor.governing(applied, is_own_loop=True) if governor else nullcontext(),
-        ):
+        governor = self.budget.governor if self.budget else None
+        governing = governor.governing(applied, is_own_loop=True) if governor else nullcontext()
+        with applied.applied(training=training, listener=governor), governing:
             yield
 
     def confirm(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from lowmem.core.options import Chain, Offer, Option, Reluctance, Span, offered
+from lowmem.core.options import Chain, NamedSpan, Offer, Option, Reluctance, offered
 from lowmem.core.strategy import Strategy
 from lowmem.model.snapshot import copied_bytes
 from lowmem.strategies.checkpoint.checkpoint_blocks import CheckpointBlocks
@@ -57,13 +57,13 @@ class Recomputing(Offer):
         return CheckpointBlocks(*names)
 
 
-def snapshot_bytes(chain: Chain, span: Span) -> tuple[int, int]:
+def snapshot_bytes(chain: Chain, span: NamedSpan) -> tuple[int, int]:
     """The copies of its modules' state that are kept for a replay, and the most that last only one call."""
     sizes = [chain.situation.once(call.module, partial(copied_bytes, call.module)) for call in span.calls]
     return sum(kept for kept, _ in sizes), max(passing for _, passing in sizes)
 
 
-def _can_replay(span: Span) -> bool:
+def _can_replay(span: NamedSpan) -> bool:
     """A name stands for every call of its module, so a run may share only modules without weights."""
     first, *others = span.calls
     if first.overwrites_input or any(call.is_opaque for call in span.calls):

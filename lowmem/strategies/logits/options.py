@@ -7,9 +7,10 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from torch import nn
 
 from lowmem.core.options import Offer, Reluctance, Setting, Situation, offered
-from lowmem.core.record import Record
+from lowmem.core.record import CallRecord, Timeline
 from lowmem.strategies.logits.chunked_loss import ChunkedLoss
 from lowmem.strategies.logits.formula import rows_per_chunk
 from lowmem.strategies.logits.heads import find_heads, find_table
@@ -58,13 +59,13 @@ class Chunking(Offer):
             )
 
 
-def _find_logits(record: Record, heads: list, table: tuple[int, ...] | None) -> _Logits | None:
+def _find_logits(record: CallRecord, heads: list[nn.Linear], table: tuple[int, ...] | None) -> _Logits | None:
     timeline = record.timeline
-    called = [call for call in timeline.calls if any(call.module is head for head in heads)]
-    widest = max(called, key=lambda call: call.module.out_features, default=None)
-    if table is None and widest is None:
+    widths = {id(head): head.out_features for head in heads}
+    called = [(widths[id(call.module)], call.start) for call in timeline.calls if id(call.module) in widths]
+    if table is None and not called:
         return None
-    classes, start = (table[0], 0) if table is not None else (widest.module.out_features, widest.start)
+    classes, start = (table[0], 0) if table is not None else max(called, key=lambda pair: pair[0])
     is_like = [each.grows and each.block >= start and classes in each.shape for each in timeline.buffers]
     if (
         first := next((each for each, like in zip(timeline.buffers, is_like, strict=True) if like), None)
@@ -87,7 +88,7 @@ def _find_logits(record: Record, heads: list, table: tuple[int, ...] | None) -> 
     return _Logits(size // classes, classes, family, parts[1:2], is_bare)
 
 
-def _chunked(found: dict, record: Record) -> Record:
+def _chunked(found: dict[Timeline, _Logits | None], record: CallRecord) -> CallRecord:
     if (logits := found.get(record.timeline)) is None:
         return record
     rows = max(1, round(logits.rows * record.growth))

@@ -35,7 +35,7 @@ def in_chunks(situation: Situation, step: StepCosts, *, offloads: bool = False) 
             row_chunk_count(optimizer, device),
         ),
     )
-    return replace(step, update_bytes=scratch, update_seconds=chunks * each)
+    return replace(step, update_bytes=scratch, is_update_chunked=True, update_seconds=chunks * each)
 
 
 def _noticeable_bytes(situation: Situation) -> float:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from lowmem.core.options import Chain, Offer, Option, Reluctance, Span, offered
+from lowmem.core.options import Chain, NamedSpan, Offer, Option, Reluctance, offered
 from lowmem.core.strategy import Strategy
 from lowmem.strategies.checkpoint.options import snapshot_bytes
 from lowmem.strategies.tiles.checkpoint_tiles import CheckpointTiles
@@ -36,7 +36,7 @@ class Tiling(Offer):
     def strategy(self, names: Sequence[str], argument: int | None) -> Strategy:
         return CheckpointTiles(*names, tile_size=argument)
 
-    def _option(self, chain: Chain, span: Span, samples: int, tile_size: int | None) -> Option:
+    def _option(self, chain: Chain, span: NamedSpan, samples: int, tile_size: int | None) -> Option:
         start, end, situation = span.start, span.end, chain.situation
         plain, carried = chain.plain(start, end), chain.carried[start]
         inputs, outputs = (chain.bytes_of(edge(start, end)) for edge in (chain.inputs, chain.outputs))
@@ -66,7 +66,7 @@ class Tiling(Offer):
         return Option(start, end, *costs, span, (self,), tile_size, unsaved=state, reluctance=reluctance)
 
 
-def _may_tile(span: Span) -> bool:
+def _may_tile(span: NamedSpan) -> bool:
     """A trial has the last word. A function between two modules would end their run."""
     calls = span.calls
     if len(calls) > LONGEST_RUN or sum(call.norms for call in calls) > MOST_NORMS_IN_A_BLOCK:

@@ -10,11 +10,11 @@ from lowmem.base.nested import held_tensors, leaves_of, tensors_in
 from lowmem.base.samples import count_samples, split_evenly
 from lowmem.base.sizes import format_size
 from lowmem.base.tensors import size_in_bytes
-from lowmem.core.record import Record
+from lowmem.core.record import CallRecord
 from lowmem.errors import ConfigError
 from lowmem.model.footprint import bytes_on
-from lowmem.planning.rehearsal import Scene
-from lowmem.planning.step_planner import StepPlanner
+from lowmem.planning.recording.rehearsal import Scene
+from lowmem.planning.running.step_planner import StepPlanner
 
 _USABLE_SHARE = 0.9
 
@@ -25,14 +25,14 @@ class InferenceBudget:
     def __init__(self, planner: StepPlanner) -> None:
         self._planner, self._warn = planner, WarnOnce()
 
-    def record_of(self, scene: Scene) -> Record | None:
+    def record_of(self, scene: Scene) -> CallRecord | None:
         """The real call reports any error."""
         with suppress(Exception):
             return self._planner.recordings.record_of(scene, self._planner.facts.rehearser)
         return None
 
     def parts_of(
-        self, batch: Any, records: list[Record], limit: int, keeps_outputs: bool = False
+        self, batch: Any, records: list[CallRecord], limit: int, keeps_outputs: bool = False
     ) -> list[Any]:
         """The micro-batches that fit, as far as the batch can be split."""
         device = self._planner.facts.context.device
@@ -63,8 +63,8 @@ class InferenceBudget:
         self._warn(
             "over",
             f"A call of the model without gradients needs about {format_size(int(needed))}, which is over the "
-            f"budget of {format_size(limit)}. {cause}. Use smaller inputs for validation and prediction, "
-            "or raise the budget.",
+            f"budget of {format_size(limit)}. {cause}. Use smaller inputs for validation and "
+            "prediction, or raise the budget.",
         )
 
     def _held(self) -> float:

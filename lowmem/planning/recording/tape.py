@@ -21,7 +21,7 @@ from lowmem.measuring.workspaces import (
     in_whole_blocks,
     workspace_bytes,
 )
-from lowmem.planning.hollow import Hollow
+from lowmem.planning.recording.hollow import Hollow
 
 _DEVICE, _DETACH = torch.ops.prim.device.default, torch.ops.aten.detach.default
 

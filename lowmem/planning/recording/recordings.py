@@ -10,26 +10,26 @@ import torch
 
 from lowmem.base.nested import held_tensors
 from lowmem.base.samples import count_rows
-from lowmem.core.record import Record
-from lowmem.planning.rehearsal import Rehearser, Scene
+from lowmem.core.record import CallRecord
+from lowmem.planning.recording.rehearsal import Rehearser, Scene
 
 MOST_GROWTH = 2.5  # Scaling further would be too rough.
 _STEP = 1.03  # Sizes are rounded up by this factor, so that similar shapes share a plan.
 _MOST_COMPARED = 12  # More tensors than this are a list of samples, which need not line up with another.
 
 
-class Extent(NamedTuple):
+class InputSize(NamedTuple):
     """How large an input is: its first dimension, and the elements of each of its tensors."""
 
     rows: int
     elements: tuple[int, ...]
 
     @classmethod
-    def of(cls, value: Any) -> "Extent":
+    def of(cls, value: Any) -> "InputSize":
         tensors = held_tensors(value)
         return cls(count_rows(tensors), tuple(each.numel() for each in tensors if each.numel() != 1))
 
-    def growth_to(self, other: "Extent") -> tuple[float, float]:
+    def growth_to(self, other: "InputSize") -> tuple[float, float]:
         """At most how many times as large the other is, and how many times as long each of its samples."""
         ours, theirs = self.elements, other.elements
         if len(ours) != len(theirs) or not 0 < len(ours) <= _MOST_COMPARED:
@@ -50,21 +50,21 @@ class Recordings:
     """
 
     def __init__(self) -> None:
-        self._known: defaultdict[Hashable, list[tuple[Extent, Record]]] = defaultdict(list)
-        self.scaled = lru_cache(maxsize=256)(Record.scaled)
+        self._known: defaultdict[Hashable, list[tuple[InputSize, CallRecord]]] = defaultdict(list)
+        self.scaled = lru_cache(maxsize=256)(CallRecord.scaled)
 
-    def record_of(self, scene: Scene, rehearser: Rehearser, *, exactly: bool = False) -> Record:
+    def record_of(self, scene: Scene, rehearser: Rehearser, *, exactly: bool = False) -> CallRecord:
         """With `exactly`, a record that is scaled from another size will not do."""
-        device, extent = rehearser.context.device, Extent.of(scene.inputs)
+        device, size = rehearser.context.device, InputSize.of(scene.inputs)
         modes = scene.module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
         known = self._known[scene.module, scene.forward is None, modes]
-        factors = ((record, recorded.growth_to(extent)) for recorded, record in known)
+        factors = ((record, recorded.growth_to(size)) for recorded, record in known)
         usable = [
             self.scaled(record, *growth)
             for record, growth in factors
             if (growth == (1, 1) if exactly else growth[0] <= MOST_GROWTH)
         ]
         if not usable:
-            known.append((extent, rehearser.record(scene)[0]))
+            known.append((size, rehearser.record(scene)[0]))
             usable = [self.scaled(known[-1][1], 1.0, 1.0)]
         return min(usable, key=lambda record: record.size)

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lowmem.core.record import Record
-from lowmem.planning.recordings import MOST_GROWTH, Extent, Recordings
+from lowmem.core.record import CallRecord
+from lowmem.planning.recording.recordings import MOST_GROWTH, InputSize, Recordings
 
 _TOLERANCE = 1.1  # Sizes are rounded when they are scaled.
 
@@ -16,9 +16,9 @@ _TOLERANCE = 1.1  # Sizes are rounded when they are scaled.
 class Calls:
     """For each module, its largest call, whose `repeats` stand for all of them."""
 
-    records: dict[nn.Module, Record] = field(default_factory=dict)
+    records: dict[nn.Module, CallRecord] = field(default_factory=dict)
 
-    def add(self, module: nn.Module, record: Record) -> None:
+    def add(self, module: nn.Module, record: CallRecord) -> None:
         earlier = self.records.get(module, replace(record, repeats=0.0))
         largest = max(earlier, record, key=lambda each: each.size)
         total = earlier.size * earlier.repeats + record.size * record.repeats
@@ -44,14 +44,14 @@ class Calls:
 
 @dataclass(frozen=True)
 class Expectation:
-    """The calls that earlier forwards made, for an input of this extent."""
+    """The calls that earlier forwards made, for an input of this size."""
 
-    extent: Extent
+    size: InputSize
     calls: Calls
 
-    def at(self, extent: Extent, recordings: Recordings) -> Calls | None:
+    def at(self, size: InputSize, recordings: Recordings) -> Calls | None:
         """None if the input is too much larger to tell."""
-        if (growth := self.extent.growth_to(extent))[0] > MOST_GROWTH:
+        if (growth := self.size.growth_to(size))[0] > MOST_GROWTH:
             return None
         return Calls(
             {module: recordings.scaled(each, *growth) for module, each in self.calls.records.items()}
@@ -81,7 +81,7 @@ class Pass:
         was_foreseen: Whether the plan that it began with had room for all its calls.
     """
 
-    extent: Extent
+    size: InputSize
     allowed: Calls
     on_backward: Any
     made: Calls = field(default_factory=Calls)

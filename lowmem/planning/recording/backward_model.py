@@ -13,7 +13,7 @@ from lowmem._torch.autograd import Node, output_specs, sequence_number, unwrappe
 from lowmem.base import graph
 from lowmem.base.tensors import storage_of
 from lowmem.core.record import Buffer, Gradient
-from lowmem.planning.tape import Tape
+from lowmem.planning.recording.tape import Tape
 
 Edge = tuple[Node, int]  # A node, and the number of one of its forward's outputs.
 # These hand their gradient on as it is, or as a view.

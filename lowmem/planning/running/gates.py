@@ -15,7 +15,7 @@ from lowmem.core.deferred import Deferred
 from lowmem.model.blocks import has_forward, outer_modules
 from lowmem.model.compiling import inside_compiled_code
 from lowmem.model.patching import patched
-from lowmem.planning.rehearsal import Scene
+from lowmem.planning.recording.rehearsal import Scene
 from lowmem.step.applied import AppliedStrategies
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)  # Their own forward cannot be rehearsed.

@@ -9,7 +9,7 @@ from lowmem.base.sizes import format_size
 from lowmem.core.strategy import Strategy
 from lowmem.planning.chooser import Choice
 from lowmem.planning.observation import Observation, can_observe
-from lowmem.planning.step_planner import StepPlanner
+from lowmem.planning.running.step_planner import StepPlanner
 
 _WORTH_OBSERVING = 0.5  # A step that is calculated to need less of the limit than this is safe.
 _LARGER = 1.3
@@ -31,6 +31,7 @@ class StepWatch:
         self._observed: dict[tuple[Strategy, ...], float] = {}
         self._count = 0
         self._observation: Observation | None = None
+        self._of_update: tuple[Observation, Choice] | None = None
         self._counters: tuple[int, int] | None = None
         self._start = _Start(0, 0)
 
@@ -50,8 +51,9 @@ class StepWatch:
 
     def abandon(self) -> None:
         observation, self._observation, self._counters = self._observation, None, None
-        if observation is not None:
-            observation.abandon()
+        of_update, self._of_update = self._of_update, None
+        for each in filter(None, (observation, of_update and of_update[0])):
+            each.abandon()
 
     def finish(self, choice: Choice | None, size: float) -> None:
         """Raise if the step has shown that no plan fits, as long as no update has been made.
@@ -89,6 +91,24 @@ class StepWatch:
         if (limit := planner.limit(problem)) != "min" and peak > limit and not planner.never_refuses:
             self._report(choice, int(peak), limit)
 
+    def begin_update(self, choice: Choice | None) -> None:
+        """An unknown optimizer's temporaries show in its second step, when its state has been made."""
+        if choice is None or not (choice.solution.step.is_update_guessed and self._planner.updates):
+            return
+        device = self._planner.facts.context.device
+        if can_observe(device) and self._is_tight(choice) and self._count < 2 * _MOST_OBSERVATIONS:
+            self._of_update, self._count = (Observation(device), choice), self._count + 1
+
+    def finish_update(self) -> None:
+        observing, self._of_update, planner = self._of_update, None, self._planner
+        if observing is None or (observed := observing[0].finish()) is None:
+            return
+        solution = (choice := observing[1]).solution
+        planner.facts.seen_update_bytes[solution.step.is_update_chunked] = observed.peak
+        planner.forget_plans()
+        if (limit := planner.limit(choice.problem)) != "min" and solution.floor + observed.peak > limit:
+            self._report(choice, int(solution.floor + observed.peak), limit)
+
     def _report(self, choice: Choice, peak: int, limit: int) -> None:
         planner = self._planner
         smallest = planner.chooser.nominal(choice.problem._replace(fixed=None), limit)
@@ -110,11 +130,12 @@ class StepWatch:
             choice.problem.situation.has_users_loss and not self._planner.chooser.corrections
         ):
             return True
+        known = self._observed.get(choice.solution.strategies, 0.0)
+        return self._is_tight(choice) and choice.problem.size > _LARGER * known
+
+    def _is_tight(self, choice: Choice) -> bool:
         limit = self._planner.limit(choice.problem)
-        is_tight = limit == "min" or choice.solution.peak > _WORTH_OBSERVING * limit
-        return is_tight and choice.problem.size > _LARGER * self._observed.get(
-            choice.solution.strategies, 0.0
-        )
+        return limit == "min" or choice.solution.peak > _WORTH_OBSERVING * limit
 
 
 def _counters(device: torch.device) -> tuple[int, int]:

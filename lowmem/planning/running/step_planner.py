@@ -11,15 +11,15 @@ from torch import nn
 from lowmem.base.findings import WarnOnce
 from lowmem.core.claims import Claims
 from lowmem.core.options import Offer, Setting
-from lowmem.core.record import Record
+from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Context, Strategy
 from lowmem.model.footprint import bytes_on
 from lowmem.planning.budgets import Budget, usable_bytes
 from lowmem.planning.chooser import Choice, Chooser, Limit, Problem, is_hopeless
 from lowmem.planning.observation import can_observe
 from lowmem.planning.problems import JobFacts, StepBatch
-from lowmem.planning.recordings import Recordings
-from lowmem.planning.rehearsal import Scene, scene_of_batch
+from lowmem.planning.recording.recordings import Recordings
+from lowmem.planning.recording.rehearsal import Scene, scene_of_batch
 from lowmem.step.setup import Setup
 
 _MOST_CHOICES = 256
@@ -109,10 +109,10 @@ class StepPlanner:
             self._limit = usable_bytes(device) + int(now)
         return self._limit
 
-    def problem_in_step(self, batch: StepBatch, records: Sequence[Record], **known: Any) -> Problem:
+    def problem_in_step(self, batch: StepBatch, records: Sequence[CallRecord], **known: Any) -> Problem:
         return self.facts.problem_in_step(records, batch, **self._known(records), **known)
 
-    def problem_in_loop(self, around: Surroundings, records: Sequence[Record]) -> Problem:
+    def problem_in_loop(self, around: Surroundings, records: Sequence[CallRecord]) -> Problem:
         problem = self.facts.problem(records, around.batch_bytes, around.other_bytes, **self._known(records))
         # A CPU's allocator cannot be asked for the last step's output, or for this one's target.
         holds = self._holds_output is not False
@@ -154,11 +154,11 @@ class StepPlanner:
             elif self.passes_trials(self.checked(choice), partial(self._first_scene, choice, batch)):
                 return choice
 
-    def for_batch(self, batch: StepBatch, records: Sequence[Record], **known: Any) -> Choice:
+    def for_batch(self, batch: StepBatch, records: Sequence[CallRecord], **known: Any) -> Choice:
         key = *records, batch.samples
         return self._choices.get(key) or self._chosen(key, self.problem_in_step(batch, records, **known))
 
-    def for_loop(self, around: Surroundings, records: Sequence[Record]) -> Choice:
+    def for_loop(self, around: Surroundings, records: Sequence[CallRecord]) -> Choice:
         problem, key = self.problem_in_loop(around, records), (*records, around.accumulates)
         if (known := self._choices.get(key)) is not None:
             more = sum(problem.step.held.values()) - sum(known.problem.step.held.values())
@@ -210,7 +210,7 @@ class StepPlanner:
     def _aim(self, problem: Problem) -> Limit:
         return self.lowered or self.limit(problem)
 
-    def _known(self, records: Sequence[Record]) -> dict[str, Any]:
+    def _known(self, records: Sequence[CallRecord]) -> dict[str, Any]:
         is_differentiated = self.is_differentiated or any(each.timeline.is_differentiated for each in records)
         return {"lasting": tuple(self.lasting), "is_differentiated": is_differentiated}
 

@@ -17,19 +17,19 @@ from lowmem.base.findings import Finding, NoSaving, NotSplit, WarnOnce, warning_
 from lowmem.base.nested import tensors_in
 from lowmem.base.optimizers import as_one_optimizer, members_of
 from lowmem.core.options import OFFERS
-from lowmem.core.record import Record
+from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Strategy
 from lowmem.planning.budgets import Budget
-from lowmem.planning.calls import Calls, Expectation, GraphWatch, Pass
 from lowmem.planning.chooser import Choice
-from lowmem.planning.gates import Gates
-from lowmem.planning.inference import InferenceBudget
 from lowmem.planning.observation import BACKWARD, ENTER, LEAVE
 from lowmem.planning.problems import StepBatch
-from lowmem.planning.recordings import Extent
-from lowmem.planning.rehearsal import Scene, scene_of_batch
-from lowmem.planning.step_planner import StepPlanner, Surroundings
-from lowmem.planning.step_watch import StepWatch
+from lowmem.planning.recording.recordings import InputSize
+from lowmem.planning.recording.rehearsal import Scene, scene_of_batch
+from lowmem.planning.running.calls import Calls, Expectation, GraphWatch, Pass
+from lowmem.planning.running.gates import Gates
+from lowmem.planning.running.inference import InferenceBudget
+from lowmem.planning.running.step_planner import StepPlanner, Surroundings
+from lowmem.planning.running.step_watch import StepWatch
 from lowmem.step.applied import AppliedStrategies
 from lowmem.step.gradient_sync import NO_BATCH
 from lowmem.step.setup import Setup
@@ -90,7 +90,7 @@ class Governor:
             self.choice = self._choice_before(self._batch)
         own = self.planner.lasting if self.choice is None else self.choice.solution.strategies
         # All processes must update in the same way, so the one with the largest batch decides.
-        size = 0 if self._batch is None else sum(Extent.of(self._batch.first).elements)
+        size = 0 if self._batch is None else sum(InputSize.of(self._batch.first).elements)
         plans = self._applied.sync.processes.exchange((size, own, self.choice is not None))
         _, strategies, is_planned = max(plans, key=lambda each: each[0])
         if tuple(strategies) != tuple(own) or not is_planned:
@@ -115,7 +115,7 @@ class Governor:
             self._warn("uncalled", _never_called(self._setup.model))
             return
         if optimizer is not None and optimizer not in (known := members_of(planner.facts.context.optimizer)):
-            planner.facts.with_optimizer(as_one_optimizer([*known, optimizer]))
+            planner.facts.with_optimizer(as_one_optimizer([*known, optimizer]) or optimizer)
             planner.forget_plans()
         self._watch.finish(self.choice, self._latest_size)
         if optimizer is not None and self.expectation is not None and not self._has_planned_update(optimizer):
@@ -125,9 +125,14 @@ class Governor:
                 planner.for_loop(around, list(self.expectation.calls.records.values()))
             )
             self._use(self.choice.solution.strategies)
+        self._watch.begin_update(self.choice)
         planner.updates += 1
 
+    def after_update(self) -> None:
+        self._watch.finish_update()
+
     def finish_batch(self) -> None:
+        self.after_update()
         self._end_pass()
         self.planner.updates += self._applied.step.policy.in_backward
         self._watch.finish(self.choice, self._latest_size)
@@ -147,7 +152,7 @@ class Governor:
         if self._expected is not None:
             self._plan_call(scene)
         elif self._pass is None:
-            self._pass = Pass(Extent(1, ()), Calls(), self._on_backward)
+            self._pass = Pass(InputSize(1, ()), Calls(), self._on_backward)
         self._watch.mark(ENTER)
 
     def after_call(self, output: Any) -> Callable[[Any], None] | None:
@@ -165,7 +170,7 @@ class Governor:
         if (
             not self._is_own_loop
             and self.expectation
-            and self.expectation.extent.growth_to(Extent.of(scene.inputs))[0] <= 1
+            and self.expectation.size.growth_to(InputSize.of(scene.inputs))[0] <= 1
         ):
             return
         self._follow()
@@ -175,17 +180,17 @@ class Governor:
     def split_for_inference(self, batch: Any, scene: Scene | None, keeps_outputs: bool = False) -> list[Any]:
         """Without a scene, a function of the user's is taken to call the model as it did in training."""
         self._follow()
-        if (limit := self.planner.limit()) == "min" and not (
-            limit := self.choice and self.choice.solution.peak
-        ):
-            return [batch]
-        records: list[Record] = []
+        if (limit := self.planner.limit()) == "min":
+            if self.choice is None:
+                return [batch]
+            limit = self.choice.solution.peak
+        records: list[CallRecord] = []
         if scene is not None:
             records += filter(None, [self._inference.record_of(scene)])
         elif self.expectation is not None:
-            growth = self.expectation.extent.growth_to(Extent.of(batch))
+            growth = self.expectation.size.growth_to(InputSize.of(batch))
             records += [each.scaled(*growth) for each in self.expectation.calls.records.values()]
-        return self._inference.parts_of(batch, records, int(limit), keeps_outputs) if records else [batch]
+        return self._inference.parts_of(batch, records, limit, keeps_outputs) if records else [batch]
 
     def tighten(self) -> bool:
         """Plan for less after running out of memory. Return False if no plan needs less."""
@@ -213,7 +218,7 @@ class Governor:
         if (scene := scene_of_batch(self._setup, batch.first)) is not None:
             return planner.for_known_call(batch, scene)
         self._expected = Calls()
-        if (calls := self._calls_at(Extent.of(batch.first))) is None:
+        if (calls := self._calls_at(InputSize.of(batch.first))) is None:
             return None
         choice = planner.for_batch(batch, list(calls.records.values()))
         if planner.is_hopeless(planner.checked(choice) if self._is_retry else choice):
@@ -224,8 +229,8 @@ class Governor:
         )
         return choice
 
-    def _calls_at(self, extent: Extent) -> Calls | None:
-        return self.expectation and self.expectation.at(extent, self.planner.recordings)
+    def _calls_at(self, size: InputSize) -> Calls | None:
+        return self.expectation.at(size, self.planner.recordings) if self.expectation else None
 
     def _plan_call(self, scene: Scene) -> None:
         planner, is_first = self.planner, self._pass is None
@@ -249,17 +254,17 @@ class Governor:
 
     def _begin_pass(self, scene: Scene) -> Pass:
         if self._batch is not None:
-            return Pass(Extent.of(self._batch.first), self._expected or Calls(), self._on_backward)
-        extent, self.choice = Extent.of(scene.inputs), None
+            return Pass(InputSize.of(self._batch.first), self._expected or Calls(), self._on_backward)
+        size, self.choice = InputSize.of(scene.inputs), None
         self._around = self.planner.surroundings(scene.inputs)
-        if (calls := self._calls_at(extent)) is not None and scene.module in calls.records:
+        if (calls := self._calls_at(size)) is not None and scene.module in calls.records:
             choice = self.planner.for_loop(self._around, list(calls.records.values()))
             if not self.planner.is_hopeless(choice):
                 self.choice = choice
-                return Pass(extent, calls, self._on_backward)
-        return Pass(extent, Calls(), self._on_backward)
+                return Pass(size, calls, self._on_backward)
+        return Pass(size, Calls(), self._on_backward)
 
-    def _plan_unforeseen(self, forward: Pass, scene: Scene, record: Record) -> None:
+    def _plan_unforeseen(self, forward: Pass, scene: Scene, record: CallRecord) -> None:
         planner, has_begun = self.planner, forward.count or self._batch is not None
         fixed = None
         if self.choice is not None and has_begun:
@@ -282,7 +287,7 @@ class Governor:
             and not self._is_retry
             and planner.is_hopeless(choice)
         ):
-            self.expectation = Expectation(forward.extent, Calls({scene.module: record}))
+            self.expectation = Expectation(forward.size, Calls({scene.module: record}))
             self.may_retry = self._batch.samples > 1
         self.choice, forward.was_foreseen = planner.checked(choice._replace(spent=forward.kept)), False
         forward.allowed = Calls(dict(forward.made.records))
@@ -297,8 +302,8 @@ class Governor:
         if forward.was_foreseen:
             return
         made = Calls({module: each.scaled(passes) for module, each in forward.made.records.items()})
-        earlier = self._calls_at(forward.extent)
-        self.expectation = Expectation(forward.extent, earlier.with_room_for(made) if earlier else made)
+        earlier = self._calls_at(forward.size)
+        self.expectation = Expectation(forward.size, earlier.with_room_for(made) if earlier else made)
 
     def _on_backward(self) -> None:
         if self._pass is None:

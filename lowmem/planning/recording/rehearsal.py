@@ -25,7 +25,7 @@ from lowmem.base.samples import count_rows
 from lowmem.base.tensors import is_plain, size_in_bytes
 from lowmem.core import deferred
 from lowmem.core.claims import Claims
-from lowmem.core.record import ModuleCall, Record, Timeline, Work
+from lowmem.core.record import CallRecord, RecordedCall, Timeline, Work
 from lowmem.core.strategy import Context, Strategy
 from lowmem.loss.objective import find_loss
 from lowmem.measuring.calibration import Rates
@@ -33,8 +33,8 @@ from lowmem.model.blocks import has_forward, outer_modules
 from lowmem.model.compiling import all_eager
 from lowmem.model.isolation import isolated
 from lowmem.model.patching import chain, patched, remove_patches
-from lowmem.planning.backward_model import BackwardModel
-from lowmem.planning.tape import Tape
+from lowmem.planning.recording.backward_model import BackwardModel
+from lowmem.planning.recording.tape import Tape
 from lowmem.step.setup import Setup
 
 _FEW_BLOCKS, _MOST_OPENED_TWICE, _MOST_OPENED, _LARGE_INPUT = 4, 12, 48, 2**20
@@ -89,7 +89,7 @@ class Rehearser:
     rates: Rates
     largest: float
 
-    def record(self, scene: Scene, added: Sequence[Strategy] = ()) -> tuple[Record, list[Finding]]:
+    def record(self, scene: Scene, added: Sequence[Strategy] = ()) -> tuple[CallRecord, list[Finding]]:
         """The record, and what the strategies found. Values are made up only if the model can take that."""
         try:
             return self._record(scene, added, self.largest)
@@ -98,7 +98,7 @@ class Rehearser:
                 raise
         return self._record(scene, added, math.inf)
 
-    def record_of_nothing(self) -> Record:
+    def record_of_nothing(self) -> CallRecord:
         """For a step that calls no module with children."""
         return self._record(Scene(nn.Identity(), lambda _: None, ()), (), math.inf)[0]
 
@@ -115,7 +115,7 @@ class Rehearser:
 
     def _record(
         self, scene: Scene, added: Sequence[Strategy], largest: float
-    ) -> tuple[Record, list[Finding]]:
+    ) -> tuple[CallRecord, list[Finding]]:
         tape = self._tape(scene, largest)
         marks = _Marks(self.context.model, tape)
         with self._staged(scene, added, tape, marks, plainly=largest < math.inf) as (run, inputs, findings):
@@ -132,7 +132,9 @@ class Rehearser:
             unseen = _add_loss_block(tape, [] if sees_loss else list(_main_outputs(output)))
             del output, results, loss
             tape.close()
-            names = {each: name for name, each in self.context.model.named_parameters() if each.requires_grad}
+            names: dict[Tensor, str] = {
+                each: name for name, each in self.context.model.named_parameters() if each.requires_grad
+            }
             forward_starts = [*(block.tick for block in tape.blocks), tape.tick + 1]
             backward = BackwardModel(tape, list(dict.fromkeys(roots)), first_node, names)
             gradients = backward.gradients
@@ -150,7 +152,7 @@ class Rehearser:
             tape.is_differentiated,
         )
         work = Work(*(np.array([getattr(block, name) for block in tape.blocks]) for name in Work._fields))
-        return Record(timeline, np.array([float(each.bytes) for each in tape.buffers]), work), findings
+        return CallRecord(timeline, np.array([float(each.bytes) for each in tape.buffers]), work), findings
 
     @contextmanager
     def _staged(
@@ -245,8 +247,8 @@ class _Marks:
     def __init__(self, model: nn.Module, tape: Tape) -> None:
         self._tape, self._model = tape, model
         self._names = {module: name for name, module in model.named_modules()}
-        self._calls: list[ModuleCall] = []
-        self._previous: ModuleCall | None = None
+        self._calls: list[RecordedCall] = []
+        self._previous: RecordedCall | None = None
         self._next_slots: dict[str, dict[str, tuple[str, Any]]] = {}
 
     def install(self, stack: ExitStack, root: nn.Module) -> None:
@@ -273,7 +275,7 @@ class _Marks:
 
     def call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         tape = self._tape
-        call = ModuleCall(self._names.get(module, ""), module, tape.boundary())
+        call = RecordedCall(self._names.get(module, ""), module, tape.boundary())
         if self._previous is not None and (name := self._as_sibling(self._previous.name, module)):
             call.name, self._previous.following = name, call
         call.is_opaque = tape.is_hidden or not torch.is_grad_enabled()
@@ -289,7 +291,7 @@ class _Marks:
         call.rows = rows if lengths and set(lengths) == {(rows,)} else 1
         return output
 
-    def calls(self) -> list[ModuleCall]:
+    def calls(self) -> list[RecordedCall]:
         counts = Counter(call.module for call in self._calls)
         opaque = [call for call in self._calls if call.is_opaque and call.end > call.start]
         starts = np.array([call.start for call in opaque])

@@ -1,0 +1,1 @@
+"""Makes the record of a forward, from a rehearsal of it."""

@@ -1,0 +1,1 @@
+"""Keeps a running loop within its budget."""

@@ -23,9 +23,10 @@ release_pinned_cache = private("torch._C:_host_emptyCache", "releasing pinned me
 def start_profiler(with_operators: bool) -> None:
     """This goes below torch.profiler.profile, which cannot leave out the operators' events."""
     config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
-    activities, scopes = {_profiler.ProfilerActivity.CPU}, {_profiler.RecordScope.USER_SCOPE}
-    if with_operators:
-        scopes.add(_profiler.RecordScope.FUNCTION)
+    # A log may end inside a `record_function`, as in `optimizer.step`, whose end would then write to freed
+    # memory. So those are left out. No scope at all would mean every scope, and this one never occurs.
+    scope = _profiler.RecordScope.FUNCTION if with_operators else _profiler.RecordScope.LITE_INTERPRETER
+    activities, scopes = {_profiler.ProfilerActivity.CPU}, {scope}
     # Kineto reads this once, as it starts. Without it, it logs each start and stop to stderr.
     quieted = "KINETO_LOG_LEVEL" not in os.environ
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")

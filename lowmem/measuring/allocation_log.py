@@ -11,7 +11,6 @@ from lowmem._torch.allocators import is_allocation, profiler_is_running, start_p
 from lowmem._torch.modes import has_values
 from lowmem.errors import ConfigError
 
-_MARK = "lowmem.mark#"
 
 
 class Allocation(NamedTuple):
@@ -67,7 +66,8 @@ class _SharedProfiler:
 
     def __init__(self) -> None:
         self.logs: list[CpuLog] = []
-        self.marks: list[tuple[CpuLog, Any]] = []
+        # Each mark is a byte that stays allocated, so the last allocation at its address is the mark.
+        self.marks: dict[int, tuple[CpuLog, Any, torch.UntypedStorage]] = {}
         self._operations = 0
 
     def start(self) -> None:
@@ -80,22 +80,24 @@ class _SharedProfiler:
 
     def stop(self) -> None:
         """Hand the events so far to the logs."""
-        marks, self.marks = self.marks, []
+        marks, self.marks = self.marks, {}
         if not profiler_is_running():
             raise ConfigError(
                 "Another profiler ran inside the measurement and stopped it, since profilers do not nest. "
                 "Use `torch.profiler.profile` and lowmem's measurements one at a time."
             )
-        for _, device, event in sorted(self._read(), key=lambda entry: entry[0]):
-            if device is None:
-                log, note = marks[event]
+        found = sorted(self._read(), key=lambda entry: entry[0])
+        places = {event.address: index for index, (_, _, event) in enumerate(found) if event.address in marks}
+        for index, (_, device, event) in enumerate(found):
+            if places.get(event.address) == index:
+                log, note, _ = marks[event.address]
                 log.events.append(note)
                 continue
             for log in self.logs:
                 if device.type == log.device.type and device.index in (None, log.device.index):
                     log.events.append(event)
 
-    def _read(self) -> Iterator[tuple[int, torch.device | None, Any]]:
+    def _read(self) -> Iterator[tuple[int, torch.device, Allocation]]:
         roots = stop_profiler()
         pending: list[tuple[Any, int | None]] = [(event, None) for event in reversed(roots)]
         while pending:
@@ -103,8 +105,6 @@ class _SharedProfiler:
             fields = event.extra_fields
             if is_allocation(fields):
                 yield event.start_time_ns, fields.device, Allocation(fields.ptr, fields.alloc_size, operation)
-            elif event.name.startswith(_MARK):
-                yield event.start_time_ns, None, int(event.name.removeprefix(_MARK))
             else:
                 if operation is None and event.name.startswith("aten::"):
                     operation = self._operations = self._operations + 1
@@ -144,5 +144,5 @@ class CpuLog(AllocationLog):
                 _profiler.start()
 
     def mark(self, note: Any) -> None:
-        with torch.profiler.record_function(f"{_MARK}{len(_profiler.marks)}"):
-            _profiler.marks.append((self, note))
+        byte = torch.UntypedStorage(1, device="cpu")
+        _profiler.marks[byte.data_ptr()] = self, note, byte

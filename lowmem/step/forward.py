@@ -19,7 +19,7 @@ from lowmem.core.claims import Claims
 from lowmem.errors import ConfigError
 from lowmem.loss.objective import Outcome, find_loss
 from lowmem.model.patching import chain
-from lowmem.saved_tensors.pack_chain import PackChain
+from lowmem.saved_tensors.pack_chain import PackChain, is_a_chains
 from lowmem.step.foreign_loops import needs_runner
 from lowmem.step.setup import Setup
 
@@ -43,6 +43,7 @@ class Forward:
         self._model, self._objective, self._claims = setup.model, setup.objective, claims
         self.has_made_a_graph = False
         self._running: tuple[Claims, ExitStack] | None = None  # The claims whose wrappers it is inside.
+        self._beyond_the_call = ExitStack()
         self._loss_checked = self._dtype is None
 
     def adopt(self, claims: Claims) -> None:
@@ -73,6 +74,16 @@ class Forward:
                 if tensor.grad_fn is not None:
                     tensor.register_hook(self._refuse_outside_step)
         return output
+
+    def pack_beyond_the_call(self) -> None:
+        """Also pack what another library's loop saves after the model has returned, until `stop_packing`."""
+        if self._claims.packers and self._running is None and active_pack_hook() is None:
+            self._beyond_the_call.enter_context(self._packing.hooked())
+
+    def stop_packing(self) -> None:
+        """Inside someone else's hooks this does nothing, since it would take those off."""
+        if is_a_chains(active_pack_hook()):
+            self._beyond_the_call.close()
 
     def _catch_up(
         self, running: tuple[Claims, ExitStack], call: Callable[..., Any], args: Any, kwargs: Any

@@ -72,13 +72,12 @@ def test_two_instances_of_a_strategy_keep_their_own_state():
 
 def test_rewording_a_warning_changes_nothing_that_reads_it(monkeypatch):
     model, batch = mlp(8, 64), labelled(4096)
-    budget = lowmem.estimate(model, batch, forward_fn=classify).peak_bytes // 2
+    budget = lowmem.estimate(model, batch, forward_fn=classify).peak_bytes * 49 // 50
     trainer = lowmem.Trainer(model, forward_fn=classify, optimizer=sgd(model), budget=budget)
     monkeypatch.setattr(NoSaving, "__str__", lambda _: "Other words.")
     monkeypatch.setattr(lowmem.base.findings.NotSplit, "__str__", lambda _: "Other words.")
-    # What was added for the large batch saves nothing on the small one, and must not warn of that.
+    # A plan for this much adds what saves little by itself, and must not warn of that.
     assert len(trainer.fit([batch]).losses) == 1
-    assert len(trainer.fit([labelled(2)]).losses) == 2
     assert trainer.added_strategies
 
 

@@ -170,6 +170,7 @@ def clamped(out, y):
     ("kind", "loss_fn", "splits"),
     [(nn.Sequential, hardest, False), (Scheduled, F.mse_loss, False), (nn.Sequential, clamped, True)],
 )
+@pytest.mark.filterwarnings("ignore:The smallest plan needs")
 def test_the_smallest_plan_trains_as_the_plain_loop(kind, loss_fn, splits):
     model = kind(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 8)).double()
     batches, reference = [tuple(torch.randn(2, 256, 8, dtype=torch.float64))] * 2, copy.deepcopy(model)

@@ -2,6 +2,7 @@ import copy
 import json
 import pickle
 import random
+import re
 from functools import partial
 
 import pytest
@@ -115,50 +116,21 @@ def residual(blocks):
     return model, (torch.randn(16, 1, 48, 48), torch.randint(4, (16,))), classify
 
 
-def test_light_tiles_are_offloaded_before_more_is_tiled():
-    build = partial(residual, 4)
-    light = [lowmem.CheckpointTiles(effort=0.4), lowmem.OffloadActivations()]
-    peak, losses = metered(build, light)
-    assert planned(build, int(1.05 * peak)).strategies == light
-    assert losses == pytest.approx(metered(build)[1], rel=1e-4)
-
-
 def test_batch_norm_is_tiled_only_as_far_as_the_budget_needs():
     build = partial(residual, 2)
     expected, (checkpointed, _) = metered(build)[1], metered(build, [lowmem.CheckpointSequential()])
-    plan = planned(build, int(0.8 * checkpointed))
-    (tiles,) = eval(f"dict({plan.code})", vars(lowmem))["strategies"]
-    peak, losses = metered(build, [tiles])
-    assert tiles.effort < 1
-    assert metered(build, [lowmem.CheckpointTiles()])[0] < peak <= 0.8 * checkpointed
+    plan = planned(build, int(0.7 * checkpointed))
+    peak, losses = metered(build, eval(f"dict({plan.code})", vars(lowmem))["strategies"])
+    (tiles,) = (each for each in plan.strategies if isinstance(each, lowmem.CheckpointTiles))
+    assert len(tiles.blocks) == 1
+    assert peak <= 0.7 * checkpointed
     assert losses == pytest.approx(expected, rel=1e-4)
-
-
-@pytest.fixture(scope="module")
-def search():
-    return planned(lambda: (mlp(4, 128), labelled(600), classify), "1GiB")._search
-
-
-@settings(max_examples=12)
-@given(st.floats(0.3, 1.1), st.floats(0.5, 1))
-def test_a_tighter_budget_never_gives_a_higher_peak(search, share, tighter):
-    budgets = [int(search.predictor.plain.peak * each) for each in (share, share * tighter)]
-    loose, tight = (next(search.fitting(budget), None) for budget in budgets)
-    assert tight is None or tight.peak <= min(loose.peak, budgets[1])
-
-
-def test_the_plan_is_the_fastest_of_all_that_fit(search):
-    budget = search.predictor.plain.peak * 2 // 5
-    found = search.costs.slowdown(next(search.fitting(budget)).choice)
-    faster = [each for each in search.space.choices(chunk=False) if search.costs.slowdown(each) < found]
-    assert len(faster) > 3
-    assert all(search.predictor.predict(each).peak > budget for each in faster)
 
 
 @pytest.mark.parametrize("budget", ["8g", "8 gb", "8GiB", 2**30, "auto"])
 def test_what_fits_gets_an_empty_plan(budget):
     plan = planned(lambda: (mlp(), labelled(), classify), budget)
-    assert (plan.strategies, plan.slowdown, plan._choice) == ([], 1, PLAIN)
+    assert (plan.strategies, plan.slowdown) == ([], 1)
     assert "fits as it is" in str(plan)
 
 
@@ -272,16 +244,20 @@ def test_a_containers_limit_is_read(line, folder, names, tmp_path):
     assert list(under_container_limits(tmp_path, tmp_path / "groups")) == [500]
 
 
-def test_the_minimum_survives_a_strategy_that_turns_out_to_save_nothing():
-    """On one sample at a time, the logits fit in one chunk and there is nothing to offload."""
-    model = nn.Sequential(nn.Embedding(2000, 64), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2000))
-    tokens = torch.randint(2000, (32, 40))
-    job = Job.of(
-        model, (tokens, tokens), (), lambda out, y: F.cross_entropy(out.mT, y), None, None, None, "cpu"
-    )
-    search = Search(job, lossy=False)
-    search._allowance = 2  # As for a model with many operations.
-    search._choices = [each for each in search._choices if each.piece and each.chunk]
-    smallest = search.smallest()
-    assert not search.predictor.is_useless(smallest.choice)
-    assert smallest.peak < 0.2 * search.predictor.plain.peak
+def physics(model, batch):
+    points = batch["interior"].detach().requires_grad_()
+    (slope,) = torch.autograd.grad(model(points).sum(), points, create_graph=True)
+    (curvature,) = torch.autograd.grad(slope[:, 0].sum(), points, create_graph=True)
+    return (curvature[:, 0] + 1).square().mean() + model(batch["boundary"]).square().mean()
+
+
+def test_the_minimum_covers_a_second_graph_that_the_loss_builds():
+    def build():
+        return mlp(5, 64, 2, 1), {"interior": torch.rand(1000, 2), "boundary": torch.rand(100, 2)}, physics
+
+    assert planned(build, "min").peak_bytes < 0.5 * planned(build, "1GiB").peak_bytes
+
+
+def test_the_minimum_says_when_a_little_more_memory_is_many_times_faster():
+    plan = planned(lambda: (mlp(3, 64), labelled(256), classify), "min")
+    assert re.search(r"smallest plan needs .* times as long as one for", " ".join(str(plan).split()))

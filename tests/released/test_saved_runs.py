@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lowmem.planning.solver import Solver
 from tests.released.jobs import FIXTURES, JOBS, Planned, flat_weights
 
 # It is a share of how far the weights move after the save. CPUs differ by far less.
@@ -82,8 +83,16 @@ def leaves(value):
     return [value.tolist() if isinstance(value, torch.Tensor) else value]
 
 
+@pytest.fixture
+def no_planning(monkeypatch):
+    def refuse(*_):
+        raise Planned
+
+    monkeypatch.setattr(Solver, "__init__", refuse)
+
+
 @pytest.mark.parametrize("name", JOBS)
-def test_a_released_run_loads_exactly_and_trains_on_as_it_did(name):
+def test_a_released_run_loads_exactly_and_trains_on_as_it_did(name, no_planning):
     recorded = expected(name)
     try:
         resumed = JOBS[name].resume(FIXTURES / name / "saved")
@@ -109,7 +118,7 @@ def test_without_its_saved_state_a_run_misses_the_recorded_weights(name, part, v
 
 
 @pytest.mark.parametrize("name", PLANNED)
-def test_without_its_saved_plans_a_run_is_seen_to_plan(name, tmp_path):
+def test_without_its_saved_plans_a_run_is_seen_to_plan(name, tmp_path, no_planning):
     """Plans are exact, so the weights cannot show whether they were loaded."""
     with pytest.raises(Planned):
         JOBS[name].resume(altered(name, "plans", None, tmp_path))

@@ -29,7 +29,7 @@ class Notes(lowmem.Callback):
 
 
 def test_a_larger_batch_is_planned_for_before_it_runs_and_plans_are_kept():
-    reference, data = mlp(6, 64), [labelled(size) for size in (100, 3000, 90, 2900)]
+    reference, data = mlp(6, 64), [labelled(size) for size in (100, 3000, 90, 3000)]
     model, notes = copy.deepcopy(reference), Notes()
     train_plainly(reference, data)
     assert peak_of(lambda: trainer_for(model, budget="2MiB", callbacks=[notes]).fit(data)) <= 2 * 2**20

@@ -140,6 +140,7 @@ class Governor:
     def end_batch(self) -> None:
         """Also after an error."""
         self._watch.abandon()
+        self._applied.step.forward.stop_packing()
         if self._batch is not None:
             self._batch.release()
         self._batch, self._pass, self._expected = None, None, Calls()
@@ -247,6 +248,8 @@ class Governor:
         ):
             self._plan_unforeseen(forward, scene, record)
         self._use(self.choice.solution.strategies)
+        if planner.is_differentiated and self._batch is None:  # The loop builds a second graph.
+            self._applied.step.forward.pack_beyond_the_call()
         forward.kept += self.choice.kept_by(record)
         forward.count += 1
         if is_first and self._batch is None:
@@ -295,6 +298,7 @@ class Governor:
 
     def _end_pass(self) -> None:
         forward, self._pass = self._pass, None
+        self._applied.step.forward.stop_packing()
         if forward is None:
             return
         passes = self.choice.solution.step.passes if self.choice else 1

@@ -62,8 +62,8 @@ class InferenceBudget:
         )
         self._warn(
             "over",
-            f"A call of the model without gradients needs about {format_size(int(needed))}, which is over the "
-            f"budget of {format_size(limit)}. {cause}. Use smaller inputs for validation and "
+            f"A call of the model without gradients needs about {format_size(int(needed))}, which is over "
+            f"the budget of {format_size(limit)}. {cause}. Use smaller inputs for validation and "
             "prediction, or raise the budget.",
         )
 

@@ -299,6 +299,36 @@ def _spans(calls: list[RecordedCall]) -> Iterator[NamedSpan]:
                 )
 
 
+@dataclass(frozen=True, eq=False)
+class Remedy:
+    """One way to use an offer that a report may advise.
+
+    Attributes:
+        offer: Its options are the ones to choose from, unless there is a `setting`.
+        name: The subject of a sentence about it.
+        effect: A sentence that says what it does.
+        unnamed: A strategy that finds blocks as good as the chosen options by itself, and so is shorter.
+        replaces: The strategy of the user's whose place it takes.
+        inexact: Why it would change this model's training, though its strategy is exact.
+        shrinks_state: Whether it acts on weights, gradients or the optimizer's state.
+    """
+
+    offer: "Offer"
+    name: str
+    effect: str
+    setting: Setting | None = None
+    unnamed: Strategy | None = None
+    replaces: Strategy | None = None
+    inexact: str = ""
+    shrinks_state: bool = False
+    stops_compiling: bool = False
+
+    @property
+    def strategy(self) -> Strategy | None:
+        """None if it depends on the options that are chosen."""
+        return self.unnamed if self.setting is None else self.setting.strategy
+
+
 class Offer:
     """What one class of strategy offers. Every method is optional.
 
@@ -308,6 +338,9 @@ class Offer:
         needs_trial: Whether a plan that uses it must first be rehearsed, since it may not suit the model.
         lasts: Whether its effect is too costly to undo for a smaller batch.
         offloads: Whether it may need a disk.
+        helps_inference: Whether it can lower the peak of a forward without gradients.
+        name: For reports, the subject of a sentence about it. By default, it is the name of `kind`.
+        effect: For reports, a sentence that says what it does.
     """
 
     kind: ClassVar[type[Strategy]]
@@ -315,6 +348,9 @@ class Offer:
     needs_trial: ClassVar[bool] = False
     lasts: ClassVar[bool] = False
     offloads: ClassVar[bool] = False
+    helps_inference: ClassVar[bool] = False
+    name: ClassVar[str] = ""
+    effect: ClassVar[str] = ""
 
     def options(self, chain: Chain) -> Iterable[Option]:
         """Its ways to run blocks. Each has a `span`, and this offer among its `offers`."""
@@ -335,6 +371,19 @@ class Offer:
     def setting_for(self, strategy: Strategy, situation: Situation) -> Setting | None:
         """The effect of an instance that the user gave, unless a rehearsal under it shows that."""
         return None
+
+    def remedies(self, situation: Situation, given: Sequence[Strategy]) -> Iterable[Remedy]:
+        """What a report may advise beside the user's strategies: its strongest setting, or its options."""
+        settings = list(self.settings(situation))
+        if settings or self.has_options:
+            strongest = settings[-1] if settings else None
+            shrinks_state = strongest is not None and strongest.step is not None
+            name = self.name or self.kind.__name__
+            yield Remedy(self, name, self.effect, strongest, shrinks_state=shrinks_state)
+
+    @property
+    def has_options(self) -> bool:
+        return type(self).strategy is not Offer.strategy
 
 
 OFFERS: list[Offer] = []

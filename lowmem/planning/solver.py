@@ -228,6 +228,7 @@ class Solver:
         given: The user's strategies.
         margin: How much more than calculated the activations may take.
         fixed: If it is too late to change more than the forward, the other settings that are in use.
+        more: Offers beside the registered ones.
     """
 
     def __init__(
@@ -238,12 +239,13 @@ class Solver:
         ruled_out: RuledOut,
         margin: float = 0.0,
         fixed: Mapping[Offer, Setting] | None = None,
+        more: Sequence[Offer] = (),
     ) -> None:
         self._situation, self._step, self._ruled_out, self._margin = situation, step, ruled_out, margin
         self._fixed = fixed or {}
         self._given: list[tuple[Offer, Setting]] = []
         self._offers: dict[Offer, list[Setting]] = {}
-        for offer in sorted(OFFERS, key=lambda offer: offer.rank):
+        for offer in sorted([*OFFERS, *more], key=lambda offer: offer.rank):
             own = [each for each in given if isinstance(each, offer.kind)]
             self._given += [(offer, found) for each in own if (found := offer.setting_for(each, situation))]
             if offer in self._fixed:

@@ -98,6 +98,11 @@ def test_advice_knows_what_one_graph_defeats_and_what_turns_compiling_off():
     assert "strategies=[OffloadActivations()]" not in advice
     assert "turns torch.compile off" in advice["strategies=[CheckpointBlocks()]"].reason
 
+    blocks = lowmem.estimate(compile_as("blocks", Network(), "aot_eager"), hosts.batch(), **OPTIONS)
+    stopping = [each.code for each in blocks.advice if "turns torch.compile off" in each.reason]
+    assert "strategies=[CheckpointSequential()]" in stopping
+    assert "strategies=[CheckpointBlocks()]" not in stopping
+
 
 def test_a_budget_that_fullgraph_rules_out_says_so():
     model, batch = compile_as("wrapper", Network(), "aot_eager", fullgraph=True), hosts.batch()

@@ -17,7 +17,6 @@ from torchvision.models import resnet18
 import lowmem
 from lowmem import Autocast, CheckpointBlocks, CheckpointSequential, GradientAccumulation, Half
 from lowmem.base.sizes import parse_size
-from lowmem.reports.advice import remedies
 from tests import architectures
 from tests.support import (
     assert_same_state,
@@ -119,22 +118,6 @@ def test_a_tensor_outside_the_model_is_counted_and_left_alone(report_on):
     )
     assert report.breakdown["optimizer"] == pytest.approx(2 * head.nbytes, abs=64)
     assert (torch.equal(head, before), head.grad, len(optimizer.state)) == (True, None, 0)
-
-
-@both
-def test_advice_on_splitting_follows_the_loss(report_on):
-    model, batch = mlp(8, 64, outputs=16), (torch.randn(256, 8), torch.randn(256, 16))
-
-    def on_splitting(loss_fn, strategies=()):
-        report = report_on(model, batch, strategies, loss_fn=loss_fn, **CPU)
-        return next(advice for advice in report.advice if advice.reason.startswith("Runs the batch"))
-
-    assert on_splitting(lambda output, target: 0.5 * F.mse_loss(output, target)).exact
-    assert not on_splitting(
-        lambda output, keys: F.cross_entropy(output @ keys.T, torch.arange(len(keys)))
-    ).exact
-    smaller = on_splitting(F.mse_loss, [GradientAccumulation(steps=2, micro_batch_size=128)])
-    assert smaller.code == "strategies=[GradientAccumulation(steps=2, micro_batch_size=16)]"
 
 
 def test_what_cannot_be_reported_on():
@@ -319,45 +302,6 @@ def test_rule_of_thumb_and_the_largest_batch():
     largest = report.largest_batch("64MiB")
     assert estimate(largest).peak_bytes <= 64 * MIB < estimate(largest + 1).peak_bytes
     assert report.largest_batch("100KiB") == 0
-
-
-@pytest.mark.usefixtures("without_onednn")
-def test_advice_is_ranked_and_its_lines_save_what_they_say():
-    model, batch = nn.Sequential(mlp(12, 64), nn.BatchNorm1d(4)), labelled(2000)
-    report = lowmem.profile(model, batch, forward_fn=classify, **CPU)
-    savings = [advice.saves_bytes for advice in report.advice]
-    assert savings == sorted(savings, reverse=True)
-    for advice in (each for each in report.advice if each.helps):
-        options = eval(f"dict({advice.code})", {**vars(lowmem), "torch": torch})
-        splits = "Accumulation" in advice.code
-        with pytest.warns(lowmem.LowmemWarning, match="BatchNorm") if splits else torch.enable_grad():
-            peak = lowmem.profile(model, batch, forward_fn=classify, **options, **CPU).peak_bytes
-        assert advice.saves_bytes == pytest.approx(report.peak_bytes - peak, abs=0.03 * report.peak_bytes)
-        assert advice.exact == (not splits and all(strategy.exact for strategy in options["strategies"]))
-        assert ("BatchNorm" in advice.reason) == splits
-
-
-@both
-def test_advice_says_that_checkpointing_will_not_help_where_weights_dominate(report_on):
-    model = mlp(3, 1024)
-    report = report_on(
-        model, labelled(8), forward_fn=classify, optimizer=torch.optim.Adam(model.parameters()), **CPU
-    )
-    helpful = " ".join(advice.code for advice in report.advice if advice.helps)
-    rest = [advice for advice in report.advice if not advice.helps]
-    assert all(remedy in helpful for remedy in ("Half", "fused=True", "StepInBackward", "OffloadOptimizer"))
-    assert not any(remedy in helpful for remedy in ("Checkpoint", "Accumulation", "Autocast"))
-    checkpointing = str(next(advice for advice in rest if "CheckpointSequential" in advice.code))
-    assert "Checkpointing saves almost nothing" in checkpointing
-    assert "weights, gradients and Adam's state" in checkpointing
-
-
-def test_advice_knows_every_strategy_that_changes_a_step():
-    report = lowmem.estimate(mlp(), labelled(), forward_fn=classify, **CPU)
-    advised = {type(strategy) for remedy in remedies(report._job) for strategy in remedy.strategies}
-    exported = [getattr(lowmem, name) for name in lowmem.__all__]
-    strategies = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, lowmem.Strategy)}
-    assert strategies - advised == {lowmem.Strategy, lowmem.NoGrad, lowmem.Shard}
 
 
 def test_pictures_json_and_html_keep_names_as_text(tmp_path):

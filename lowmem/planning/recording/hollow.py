@@ -21,12 +21,17 @@ _RESAMPLING = ("convolution", "upsample", "repeat", "cdist", "im2col", "rnn")
 
 
 class Hollow:
-    """Runs operators so that no floating-point result takes more than `largest` bytes."""
+    """Runs operators so that no floating-point result takes more than `largest` bytes.
 
-    def __init__(self, largest: float) -> None:
-        self._largest, self._mode = largest, fake_mode()
+    With the `dry_mode` of a dry run, every result is a fake tensor of that mode.
+    """
+
+    def __init__(self, largest: float, dry_mode: Any = None) -> None:
+        self._largest, self._mode, self._is_dry = largest, dry_mode or fake_mode(), dry_mode is not None
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        if self._is_dry:
+            return self._without_values(func, args, kwargs)
         if func.namespace in COLLECTIVE_NAMESPACES:  # No other process would answer.
             return self._without_values(func, args, kwargs)
         if not any(map(is_fake, inputs)):
@@ -47,7 +52,7 @@ class Hollow:
         """A tensor of this layout, whose values mean nothing."""
         with self._mode:
             fake = torch.empty_strided(shape, stride, dtype=dtype, device=device)
-        return fake if self._is_large(fake) else _with_values(fake)
+        return fake if self._is_dry or self._is_large(fake) else _with_values(fake)
 
     def _on_real_inputs(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         if not func.is_view and not written_arguments(func) and self._may_be_large(func, inputs):

@@ -82,12 +82,14 @@ class Rehearser:
 
     Attributes:
         largest: The most bytes that one floating-point tensor may take in a rehearsal.
+        dry_mode: The fake mode of the model's tensors, if they are a dry run's. Nothing is then allocated.
     """
 
     context: Context
     given: Sequence[Strategy]
     rates: Rates
     largest: float
+    dry_mode: Any = None
 
     def record(self, scene: Scene, added: Sequence[Strategy] = ()) -> tuple[CallRecord, list[Finding]]:
         """The record, and what the strategies found. Values are made up only if the model can take that."""
@@ -111,7 +113,7 @@ class Rehearser:
 
     def _tape(self, scene: Scene, largest: float) -> Tape:
         weights = [*scene.module.parameters(), *scene.module.buffers()]
-        return Tape(self.context.device, self.rates, largest, weights)
+        return Tape(self.context.device, self.rates, largest, weights, self.dry_mode)
 
     def _record(
         self, scene: Scene, added: Sequence[Strategy], largest: float
@@ -170,6 +172,8 @@ class Rehearser:
             findings = stack.enter_context(collecting_findings())
             for context in (without_dispatch_modes(), all_eager(), quiet_fake_tensors()):
                 stack.enter_context(context)
+            if self.dry_mode is not None:
+                stack.enter_context(self.dry_mode)
             stack.enter_context(isolated([scene.module, *strategies, *others], [device]))
             remove_patches(scene.module)
             if scene.forward is not None:

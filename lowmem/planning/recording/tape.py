@@ -64,9 +64,11 @@ class Tape(TorchDispatchMode):
         hidden_reads: For each storage that a custom Function read without a graph, the blocks where it did.
     """
 
-    def __init__(self, device: torch.device, rates: Rates, largest: float, weights: list[Tensor]) -> None:
+    def __init__(
+        self, device: torch.device, rates: Rates, largest: float, weights: list[Tensor], dry_mode: Any = None
+    ) -> None:
         super().__init__()
-        self.device, self._rates, self._hollow = device, rates, Hollow(largest)
+        self.device, self._rates, self._hollow = device, rates, Hollow(largest, dry_mode)
         self._formulas = flop_formulas()
         self._weights = {id(storage): storage for storage in map(storage_of, weights) if storage is not None}
         self._protected: dict[int, Any] = {}

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from lowmem.core.options import Chain, Offer, Option, Reluctance, Setting, Situation, offered
+from lowmem.core.options import Chain, Offer, Option, Reluctance, Remedy, Setting, Situation, offered
 from lowmem.core.record import Buffer, Timeline
 from lowmem.core.strategy import Strategy
 from lowmem.strategies.activations.compress_activations import CompressActivations
@@ -33,6 +33,7 @@ class Offloading(Offer):
     """Moves what a span keeps off the device, also the inputs of a checkpoint."""
 
     kind, rank, offloads = OffloadActivations, 41, True
+    name, effect = "Offloading", "Keeps activations off the device."
 
     def variant(self, chain: Chain, option: Option) -> Option | None:
         if not (option.kept > option.unsaved and _is_nameable(chain, option)):
@@ -98,6 +99,11 @@ class Compressing(Offer):
             return None
         return Setting(strategy, option=partial(_compressed, strategy.bits))
 
+    def remedies(self, situation: Situation, given: Sequence[Strategy]) -> Iterator[Remedy]:
+        """The figures for 8 bits are too rough to advise by, without the trial that a plan has."""
+        if setting := self.setting_for(CompressActivations(), situation):
+            yield Remedy(self, "Compressing", "Keeps only what backward reads.", setting)
+
 
 def _compressed(bits: int | None, chain: Chain, option: Option) -> Option:
     if option.offers:  # The inputs of a checkpoint stay exact.
@@ -107,11 +113,12 @@ def _compressed(bits: int | None, chain: Chain, option: Option) -> Option:
     sizes, shares = chain.record.sizes[own], _shares(timeline, bits)[own]
     kept, packed = float(sizes @ shares), float(sizes[shares < 1].sum())
     lean, largest = chain.lean_peaks(start, end), chain.largest_saved(start, end)
+    scratch = largest / 4 if packed else 0.0
     seconds = (12 if bits else 6) * packed / chain.situation.bandwidth
     return option._replace(
         kept=kept,
-        forward_peak=min(option.forward_peak + largest / 4, lean[0] + kept + largest),
-        backward_peak=min(option.backward_peak + largest / 4, lean[1] + kept),
+        forward_peak=min(option.forward_peak + scratch, lean[0] + kept + largest),
+        backward_peak=min(option.backward_peak + scratch, lean[1] + kept),
         seconds=option.seconds + seconds + 3 * chain.operators(start, end) * _OPERATOR_SECONDS,
     )
 

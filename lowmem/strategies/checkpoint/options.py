@@ -1,12 +1,14 @@
 """What CheckpointBlocks offers to a budget: to recompute any module, or any run of siblings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from lowmem.core.options import Chain, NamedSpan, Offer, Option, Reluctance, offered
+from lowmem.core.options import Chain, NamedSpan, Offer, Option, Reluctance, Remedy, Situation, offered
 from lowmem.core.strategy import Strategy
+from lowmem.model.blocks import Block, repeated_blocks
 from lowmem.model.snapshot import copied_bytes
 from lowmem.strategies.checkpoint.checkpoint_blocks import CheckpointBlocks
+from lowmem.strategies.checkpoint.checkpoint_sequential import CheckpointSequential
 
 # Python's time for each recomputed call, and for each operator in it.
 _CALL_SECONDS, _OPERATOR_SECONDS = 2e-4, 1e-5
@@ -22,7 +24,7 @@ class Recomputing(Offer):
     def options(self, chain: Chain) -> Iterator[Option]:
         if chain.situation.is_differentiated:  # The second graph would keep all that is recomputed.
             return
-        for span in filter(_can_replay, chain.spans):
+        for span in filter(_can_replay, self._spans(chain)):
             start, end = span.start, span.end
             plain, inputs = chain.plain(start, end), chain.bytes_of(chain.inputs(start, end))
             if plain.kept <= inputs:
@@ -50,11 +52,46 @@ class Recomputing(Offer):
                     (self,),
                 ),
                 unsaved=unsaved,
-                reluctance=Reluctance.LAST_RESORT if stops_compiling else Reluctance.NONE,
+                reluctance=Reluctance.DOUBTFUL if stops_compiling else Reluctance.NONE,
             )
 
     def strategy(self, names: Sequence[str], argument: None) -> Strategy:
         return CheckpointBlocks(*names)
+
+    def remedies(self, situation: Situation, given: Sequence[Strategy]) -> Iterator[Remedy]:
+        """CheckpointSequential measures the model, and so finds the best cuts without names."""
+        remedy = partial(Remedy, name="Checkpointing")
+        yield remedy(
+            self,
+            effect="Recomputes activations in backward.",
+            unnamed=CheckpointSequential(),
+            stops_compiling=bool(situation.compiled),
+        )
+        yield remedy(
+            _RecomputingRepeated(repeated_blocks(situation.context.model)),
+            effect="Recomputes the repeated blocks in backward.",
+            unnamed=CheckpointBlocks(),
+            stops_compiling=situation.is_one_graph,
+        )
+
+    def _spans(self, chain: Chain) -> Iterable[NamedSpan]:
+        return chain.spans
+
+
+class _RecomputingRepeated(Recomputing):
+    """Only the options that CheckpointBlocks takes when it is given no names."""
+
+    def __init__(self, blocks: list[Block]) -> None:
+        self._lengths = {block.modules[0]: len(block.modules) for block in blocks}
+
+    def _spans(self, chain: Chain) -> Iterator[NamedSpan]:
+        for first in chain.record.timeline.calls:
+            if (length := self._lengths.get(first.module)) and first.end > first.start:
+                run = [first]
+                while len(run) < length and (following := run[-1].following):
+                    run.append(following)
+                name = f"{first.name}..{run[-1].name.rpartition('.')[2]}" if run[1:] else first.name
+                yield NamedSpan(name, tuple(run), first.start, run[-1].end)
 
 
 def snapshot_bytes(chain: Chain, span: NamedSpan) -> tuple[int, int]:

@@ -36,6 +36,7 @@ class Chunking(Offer):
     """Shrinks the logits, and all that the loss makes of them, to one chunk."""
 
     kind, rank, needs_trial = ChunkedLoss, 30, True
+    name, effect = "Chunking the loss", "Never holds the whole logits."
 
     def settings(self, situation: Situation) -> Iterator[Setting]:
         model = situation.context.model
@@ -55,7 +56,7 @@ class Chunking(Offer):
                 ChunkedLoss(),
                 record=partial(_chunked, found),
                 seconds=chunks * _CHUNK_SECONDS,
-                reluctance=Reluctance.LAST_RESORT if is_doubtful else Reluctance.NONE,
+                reluctance=Reluctance.DOUBTFUL if is_doubtful else Reluctance.NONE,
             )
 
 

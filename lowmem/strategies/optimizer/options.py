@@ -6,9 +6,10 @@ from functools import partial
 
 from torch.optim import Optimizer
 
+from lowmem.base.gradients import parameters_of
 from lowmem.base.optimizers import members_of
 from lowmem.chunked_update.footprint import chunked_scratch_bytes, row_chunk_count, state_bytes
-from lowmem.chunked_update.known_optimizers import needs_closure
+from lowmem.chunked_update.known_optimizers import Granularity, beneath_accelerate, granularity, needs_closure
 from lowmem.chunked_update.row_linear import large_layers
 from lowmem.chunked_update.update import chunk_limit, stepped_whole
 from lowmem.core.options import Offer, Setting, Situation, StepCosts, offered
@@ -51,6 +52,7 @@ class SteppingInBackward(Offer):
     """Frees each gradient as soon as it is complete."""
 
     kind, rank = StepInBackward, 50
+    name, effect = "Stepping in backward", "Frees each gradient once it is used."
 
     def settings(self, situation: Situation) -> Iterator[Setting]:
         optimizer = situation.context.optimizer
@@ -69,15 +71,21 @@ class SteppingInBackward(Offer):
         context = situation.context
         assert context.optimizer is not None
         layers = large_layers(context.model, chunk_limit(context.optimizer, context.device))
-        weights = {layer.weight for layer in layers}
+        # Any other optimizer is given each gradient whole.
+        members = map(beneath_accelerate, members_of(context.optimizer))
+        by_rows = [each for each in members if granularity(each) is Granularity.ROWS]
+        weights = {layer.weight for layer in layers} & {
+            each for one in by_rows for each in parameters_of(one)
+        }
         names = frozenset(name for name, each in context.model.named_parameters() if each in weights)
         operators = sum(int(record.work.operators.sum()) for record in situation.records)
 
         def change(step: StepCosts) -> StepCosts:
-            backwards = 1 + situation.clips
-            return replace(
-                in_chunks(situation, step), frees_gradients=True, never_whole=names, backwards=backwards
-            )
+            step = in_chunks(situation, step)
+            if step.is_update_guessed:  # A part of the update takes no more than the whole was seen to.
+                seen = situation.seen_update_bytes.get(False, step.update_bytes)
+                step = replace(step, update_bytes=min(step.update_bytes, seen))
+            return replace(step, frees_gradients=True, never_whole=names, backwards=1 + situation.clips)
 
         # It walks the graph before each backward.
         return Setting(strategy, step=change, seconds=4 * operators * situation.launch_seconds)
@@ -88,6 +96,7 @@ class Quantizing(Offer):
     """Keeps the optimizer's state in 8 bits."""
 
     kind, rank, lasts = QuantizeOptimizer, 60, True
+    name, effect = "Quantizing", "Keeps the optimizer's state in 8 bits."
 
     def settings(self, situation: Situation) -> Iterator[Setting]:
         if (
@@ -114,6 +123,7 @@ class OffloadingState(Offer):
     """Keeps as much of the optimizer's state off the device as is needed."""
 
     kind, rank, lasts, offloads = OffloadOptimizer, 61, True, True
+    name, effect = "Offloading", "Keeps the optimizer's state off the device."
 
     def settings(self, situation: Situation) -> Iterator[Setting]:
         if (optimizer := situation.context.optimizer) is None or any(

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from lowmem.core.options import Chain, NamedSpan, Offer, Option, Reluctance, offered
+from lowmem.core.options import Chain, NamedSpan, Offer, Option, Reluctance, Remedy, Situation, offered
 from lowmem.core.strategy import Strategy
-from lowmem.strategies.checkpoint.options import snapshot_bytes
+from lowmem.strategies.checkpoint.options import Recomputing, snapshot_bytes
 from lowmem.strategies.tiles.checkpoint_tiles import CheckpointTiles
 from lowmem.strategies.tiles.choice import LONGEST_RUN, MOST_NORMS_IN_A_BLOCK
 from lowmem.strategies.tiles.tileability import MOST_TILES, TILE_SHARE
@@ -36,6 +36,18 @@ class Tiling(Offer):
     def strategy(self, names: Sequence[str], argument: int | None) -> Strategy:
         return CheckpointTiles(*names, tile_size=argument)
 
+    def remedies(self, situation: Situation, given: Sequence[Strategy]) -> Iterator[Remedy]:
+        """Without BatchNorm, micro-batches do the same more simply."""
+        if not any(call.norms for record in situation.records for call in record.timeline.calls):
+            return
+        yield Remedy(
+            _TilingUnnamed(),
+            "Tiling",
+            "Runs blocks on a few samples at a time.",
+            unnamed=CheckpointTiles(),
+            stops_compiling=bool(situation.compiled),
+        )
+
     def _option(self, chain: Chain, span: NamedSpan, samples: int, tile_size: int | None) -> Option:
         start, end, situation = span.start, span.end, chain.situation
         plain, carried = chain.plain(start, end), chain.carried[start]
@@ -59,11 +71,19 @@ class Tiling(Offer):
         busy = (1 + 1.5 * norms) * chain.busy_seconds(start, end) + copies / situation.bandwidth
         seconds = chain.added_seconds(start, end, host, busy)
         changes_masks = situation.has_users_loss and any(call.draws_noise for call in span.calls)
-        is_doubtful = changes_masks or bool(situation.compiled)
-        reluctance = Reluctance.LAST_RESORT if is_doubtful else Reluctance.NONE
+        reluctance = Reluctance.DOUBTFUL if situation.compiled else Reluctance.NONE
+        reluctance = Reluctance.LAST_RESORT if changes_masks else reluctance
         state, large_buffers = snapshot_bytes(chain, span)
         costs = inputs + state, forward + 2 * (state + large_buffers), backward + 2 * state, seconds
         return Option(start, end, *costs, span, (self,), tile_size, unsaved=state, reluctance=reluctance)
+
+
+class _TilingUnnamed(Tiling):
+    """What CheckpointTiles chooses from when it is given no names: tiles of its own size, and checkpoints."""
+
+    def options(self, chain: Chain) -> Iterator[Option]:
+        yield from (each for each in super().options(chain) if each.argument is None)
+        yield from (each._replace(offers=(self,)) for each in Recomputing().options(chain))
 
 
 def _may_tile(span: NamedSpan) -> bool:

@@ -27,7 +27,8 @@ class Reluctance(enum.IntEnum):
 
     NONE = enum.auto()
     COARSE = enum.auto()  # It acts on more blocks than it needs to.
-    LAST_RESORT = enum.auto()  # It may not work, stops compiling, or draws other dropout masks.
+    DOUBTFUL = enum.auto()  # It may turn out not to work, or stops compiling.
+    LAST_RESORT = enum.auto()  # It draws other dropout masks, or tries the user's loss.
 
 
 class NamedSpan(NamedTuple):
@@ -132,6 +133,7 @@ class StepCosts:
         update_bytes: The optimizer's temporaries.
         is_update_guessed: Whether that figure is a guess.
         is_update_chunked: Whether the update runs in row chunks.
+        between_bytes: The most that the loop takes between an update and its next call of the model.
         passes: How many micro-batches run.
         backwards: How many times backward runs for each.
         accumulates: Whether earlier gradients are there during forward.
@@ -146,6 +148,7 @@ class StepCosts:
     update_bytes: float = 0.0
     is_update_guessed: bool = False
     is_update_chunked: bool = False
+    between_bytes: float = 0.0
     update_seconds: float = 0.0
     passes: int = 1
     backwards: int = 1

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import nn
 
-_NEIGHBOURS = 2  # A module and the next are this far apart if functions lie between them.
 _MANY_READERS = 3
 
 
@@ -167,12 +166,10 @@ def _is_square(buffer: Buffer, score_sides: set[int]) -> bool:
 
 
 def _owner(buffer: Buffer) -> int:
-    """The block that is charged for keeping it, or -1. One that two neighbours save is the later one's."""
+    """The block that is charged for keeping it, or -1. Until its last saver, the code holds it anyway."""
     if not buffer.savers or (buffer.last is None and not buffer.is_output):
         return -1
-    blocks = sorted({block for block, _, _ in buffer.savers})
-    is_handed_on = blocks[0] == buffer.block and blocks[1:] and blocks[1] - blocks[0] <= _NEIGHBOURS
-    return blocks[1] if is_handed_on else blocks[0]
+    return max(block for block, _, _ in buffer.savers)
 
 
 def _is_input(buffer: Buffer, start: int) -> bool:

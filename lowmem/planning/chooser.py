@@ -74,6 +74,8 @@ class Choice(NamedTuple):
         repeats: How many times the problem's calls it leaves room for.
         is_cautious: Whether it leaves room for more than has been seen.
         spent: What earlier calls of the same forward keep.
+        key: What the planner keeps it under, if it does.
+        generation: The planner's, when it was made.
     """
 
     solution: Solution
@@ -82,6 +84,7 @@ class Choice(NamedTuple):
     repeats: float = 1.0
     is_cautious: bool = False
     spent: float = 0.0
+    key: Hashable = None
     generation: int = -1
 
     def kept_by(self, record: CallRecord) -> float:
@@ -165,14 +168,15 @@ class Chooser:
         )
         last = problem.situation.records[-1]
         working = 0 if self.corrections else _largest_bytes(last) * 3 + last.output_bytes
-        for repeats, loss in _CAUTIONS:
-            assumed = replace(known, loss_working=known.loss_working + loss * working)
-            repeats = max(repeats, calls * repeats / _CAUTIONS[0][0]) if calls else 1.0
-            if found := self.solver(problem, assumed, repeats).fastest(limit, Reluctance.COARSE):
-                return Choice(found, nominal.problem, assumed, repeats, is_cautious=True)
         solver = self.solver(problem, known)
-        frugal = solver.smallest(Reluctance.COARSE)
-        frugal = frugal if frugal.peak <= limit else solver.smallest()
+        for level in (Reluctance.COARSE, Reluctance.DOUBTFUL, Reluctance.LAST_RESORT):
+            for repeats, loss in _CAUTIONS:
+                assumed = replace(known, loss_working=known.loss_working + loss * working)
+                repeats = max(repeats, calls * repeats / _CAUTIONS[0][0]) if calls else 1.0
+                if found := self.solver(problem, assumed, repeats).fastest(limit, level):
+                    return Choice(found, nominal.problem, assumed, repeats, is_cautious=True)
+            if (frugal := solver.smallest(level)).peak <= limit:
+                break
         return Choice(frugal, nominal.problem, known, is_cautious=True)
 
     def _combines(self, choice: Choice) -> bool:

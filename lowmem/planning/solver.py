@@ -18,7 +18,7 @@ import numpy as np
 from lowmem.core.options import OFFERS, Chain, Offer, Option, Reluctance, Setting, Situation, StepCosts
 from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Strategy
-from lowmem.errors import DiskError, LowmemError
+from lowmem.errors import ConfigError, ConflictError, DiskError
 
 _WORTHWHILE = 0.1
 # How many paths go on from each block. A model with few options can afford more.
@@ -84,7 +84,9 @@ class RuledOut:
 
     def add(self, entry: Hashable, error: Exception | None = None) -> None:
         self.entries.add(entry)
-        if error is not None and (isinstance(error, DiskError) or not isinstance(error, LowmemError)):
+        if error is not None and (
+            isinstance(error, DiskError) or not isinstance(error, ConfigError | ConflictError)
+        ):
             self.failure = "".join(traceback.format_exception_only(error)).strip()
 
     def has(self, option: Option) -> bool:
@@ -187,21 +189,25 @@ def _front(paths: list[_Walk], width: int) -> list[_Walk]:
 
 
 class _GradientsHeld:
-    """The parameters' gradients during an option's backward, beyond those of earlier micro-batches."""
+    """The parameters' gradients during an option's backward, beyond those of earlier micro-batches.
+
+    Autograd sums the parts that several calls give a parameter before it adds them to an earlier gradient.
+    """
 
     def __init__(self, record: CallRecord, of_later_calls: dict[str, int], step: StepCosts) -> None:
         self._step, blocks = step, record.timeline.blocks
         # A gradient is there from the block that begins it, down to the first block or until it is used.
         self._whole, self._chunked = np.zeros((2, blocks + 1)), np.zeros((2, blocks + 1))
-        self._largest, self._base = (
-            np.zeros(blocks),
-            0.0 if step.frees_gradients else sum(of_later_calls.values()),
-        )
+        self._largest, names = np.zeros(blocks), {each.name for each in record.timeline.gradients}
+        unadded = (size for name, size in of_later_calls.items() if name in names or not step.accumulates)
+        self._base = 0.0 if step.frees_gradients else sum(unadded)
         for each in record.timeline.gradients:
             is_repeated = record.repeats > 1 or each.name in of_later_calls
             if step.accumulates or is_repeated:  # A new part is made whole before it is added.
                 self._largest[each.begun] = max(self._largest[each.begun], each.bytes)
             if each.name in of_later_calls and not step.frees_gradients:
+                continue
+            if step.accumulates and not is_repeated:
                 continue
             is_chunked = each.name in step.never_whole and each.begun == each.complete and not is_repeated
             totals = self._chunked if is_chunked else self._whole
@@ -213,12 +219,10 @@ class _GradientsHeld:
 
     def __call__(self, option: Option) -> float:
         held = float(self._largest[option.start : option.end].max())
-        if not self._step.accumulates:
-            # A strategy that runs a block again hands over all of the block's gradients at once.
-            for lasting, begun in (self._whole, *[self._chunked] * bool(option.offers)):
-                held += lasting[option.end] - begun[option.start]
-            held += self._base
-        return held * self._step.gradient_share
+        # A strategy that runs a block again hands over all of the block's gradients at once.
+        for lasting, begun in (self._whole, *[self._chunked] * bool(option.offers)):
+            held += lasting[option.end] - begun[option.start]
+        return (held + self._base) * self._step.gradient_share
 
 
 class Solver:
@@ -380,7 +384,7 @@ class Solver:
     def _update_peak(self, settings: _Settings, step: StepCosts) -> float:
         gradients = 0.0 if step.frees_gradients else self._course(settings, None).gradients
         outputs = step.holds_output * sum(each.record.output_bytes for each in self._chains_with(settings))
-        return sum(step.held.values()) + gradients + step.update_bytes + outputs
+        return sum(step.held.values()) + max(gradients + step.update_bytes + outputs, step.between_bytes)
 
     def _course(self, settings: _Settings, level: Reluctance | None) -> _Course:
         """With no `level`, it has only the options that add no strategy."""

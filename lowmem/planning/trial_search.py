@@ -180,6 +180,8 @@ class TrialSearch:
             raise error
         self._refused_by_compiler |= is_refusal_to_compile(error)
         uses = list(solution.uses)
+        if isinstance(error.__cause__, DiskError):
+            error = error.__cause__
         if isinstance(error, DiskError):
             uses = [each for each in uses if each[0].offloads] or uses
         elif isinstance(error, BlockRefused):

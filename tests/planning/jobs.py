@@ -28,7 +28,9 @@ def qlora(scale, device):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=4000, **SMALL))
     for name, layer in list(model.model.named_modules()):
         if isinstance(layer, nn.Linear):
-            packed = bitsandbytes.nn.Linear4bit(layer.in_features, layer.out_features, False, quant_type="nf4")
+            packed = bitsandbytes.nn.Linear4bit(
+                layer.in_features, layer.out_features, False, quant_type="nf4"
+            )
             packed.load_state_dict(layer.state_dict())
             model.model.set_submodule(name, packed.to(device))
     model.is_loaded_in_4bit = True
@@ -51,7 +53,10 @@ def detector(scale, device):
     anchors = detection.anchor_utils.AnchorGenerator(((16,),), ((1.0,),))
     model = detection.RetinaNet(backbone, 3, 64, 64, anchor_generator=anchors)
     boxes = [torch.tensor([[8.0, 8, 24 + index, 24]]) for index in range(4 * scale)]
-    batch = [torch.rand(3, 64, 64) for _ in boxes], [{"boxes": each, "labels": torch.tensor([1])} for each in boxes]
+    batch = (
+        [torch.rand(3, 64, 64) for _ in boxes],
+        [{"boxes": each, "labels": torch.tensor([1])} for each in boxes],
+    )
     return model, batch, lambda model, batch: sum(model(*batch).values())
 
 
@@ -80,7 +85,11 @@ def physics(scale, device):
         (curvature,) = torch.autograd.grad(slope[:, 0].sum(), points, create_graph=True)
         return (curvature[:, 0] + 1).square().mean() + model(batch["boundary"]).square().mean()
 
-    return mlp(8, 64, 2, 1), {"interior": torch.rand(1000 * scale, 2), "boundary": torch.rand(100, 2)}, residual
+    return (
+        mlp(8, 64, 2, 1),
+        {"interior": torch.rand(1000 * scale, 2), "boundary": torch.rand(100, 2)},
+        residual,
+    )
 
 
 class Graph:
@@ -115,7 +124,11 @@ class GraphNetwork(nn.Module):
 
 def graph_network(scale, device):
     count = 1000 * scale
-    graph = Graph(features=torch.randn(count, 64), edges=torch.randint(count, (2, 4 * count)), labels=torch.randint(32, (count,)))
+    graph = Graph(
+        features=torch.randn(count, 64),
+        edges=torch.randint(count, (2, 4 * count)),
+        labels=torch.randint(32, (count,)),
+    )
     return GraphNetwork(), graph, lambda model, graph: F.cross_entropy(model(graph), graph.labels)
 
 
@@ -151,7 +164,11 @@ def diffusion(scale, device):
 def distillation(scale, device):
     """The teacher runs after the student, when the student's activations are still held."""
     teacher = mlp(2, 256, outputs=32).requires_grad_(False).to(device)
-    return mlp(10, 64, outputs=32), torch.randn(2000 * scale, 8), lambda model, x: F.mse_loss(model(x), teacher(x))
+    return (
+        mlp(10, 64, outputs=32),
+        torch.randn(2000 * scale, 8),
+        lambda model, x: F.mse_loss(model(x), teacher(x)),
+    )
 
 
 JOBS = [qlora, experts, detector, packed_lstm, physics, graph_network, diffusion, distillation]

@@ -8,15 +8,12 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torchvision.models import detection, resnet
 
 import lowmem
 from lowmem import GradientAccumulation
 from lowmem.base.devices import under_container_limits
-from lowmem.trials.job import Job
 from tests import architectures
 from tests.support import (
     assert_same_state,

@@ -115,7 +115,9 @@ def test_a_strategy_from_outside_is_chosen_block_by_block():
     budget = int(0.6 * peak_of(lambda: train_plainly(reference, data)))
     options.OFFERS.append(Pocketing())
     try:
-        trainer = lowmem.Trainer(model, loss_fn=F.cross_entropy, optimizer=sgd(model), budget=budget, device="cpu")
+        trainer = lowmem.Trainer(
+            model, loss_fn=F.cross_entropy, optimizer=sgd(model), budget=budget, device="cpu"
+        )
         assert peak_of(lambda: trainer.fit(data)) <= budget
         chosen = trainer.added_strategies
     finally:
@@ -131,6 +133,8 @@ def test_only_as_much_of_the_optimizers_state_is_offloaded_as_is_needed():
 
     plain = planned(build, "1GiB").peak_bytes
     plans = [planned(build, int(share * plain)) for share in (0.6, 0.4)]
-    shares = [each.share for plan in plans for each in plan.strategies if isinstance(each, lowmem.OffloadOptimizer)]
+    shares = [
+        each.share for plan in plans for each in plan.strategies if isinstance(each, lowmem.OffloadOptimizer)
+    ]
     assert all(before < after for before, after in itertools.pairwise([0, *shares, 1.01]))
     assert len(shares) == 2

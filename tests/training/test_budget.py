@@ -89,6 +89,47 @@ def test_validation_keeps_to_the_budget():
     )
 
 
+def convolutions():
+    return nn.Sequential(nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 1, 3, padding=1))
+
+
+def test_predict_keeps_to_the_budget():
+    model, images, outputs = convolutions(), torch.randn(32, 1, 64, 64), []
+    trainer = lowmem.Trainer(model, budget="8MiB", device="cpu")
+    assert peak_of(lambda: outputs.extend(trainer.predict([images]))) <= 8 * 2**20
+    torch.testing.assert_close(outputs, [model(images).detach()])
+
+
+def test_predict_says_so_where_splitting_would_change_the_output():
+    model, images = convolutions().append(nn.Softmax(dim=0)), torch.randn(32, 1, 64, 64)
+    with pytest.warns(lowmem.LowmemWarning, match="cannot be split with the same result"):
+        outputs = list(lowmem.Trainer(model, budget="8MiB", device="cpu").predict([images]))
+    torch.testing.assert_close(outputs, [model(images).detach()])
+
+
+def test_validation_on_one_large_image_says_that_it_does_not_fit():
+    small, large = ([tuple(torch.randn(2, 1, 1, side, side))] for side in (16, 256))
+    trainer = lowmem.Trainer(convolutions(), loss_fn=F.mse_loss, budget="4MiB", device="cpu")
+    with pytest.warns(lowmem.LowmemWarning, match="over the budget of 4.0 MiB"):
+        trainer.fit(small, large)
+
+
+def test_a_function_of_the_users_is_split_where_nothing_else_fits():
+    reference, data = mlp(2, 16, outputs=512), [(torch.randn(2000, 8), torch.randn(2000))] * 2
+
+    def forward_fn(model, batch):
+        return (model(batch[0]).tanh().sum(1) - batch[1]).square().mean()
+
+    model = copy.deepcopy(reference)
+    trainer = lowmem.Trainer(
+        model, forward_fn=forward_fn, optimizer=sgd(model, 1e-4), budget="2MiB", device="cpu"
+    )
+    with pytest.warns(lowmem.LowmemWarning, match="only in micro-batches"):
+        assert peak_of(lambda: trainer.fit(data)) <= 2 * 2**20
+    train_plainly(reference, data, forward_fn, sgd(reference, 1e-4))
+    assert_same_state(model, reference, 1e-5)
+
+
 def test_a_run_with_a_budget_resumes_with_its_plans(tmp_path):
     data = [labelled(3000), labelled(2000)]
 

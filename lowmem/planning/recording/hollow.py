@@ -65,6 +65,8 @@ class Hollow:
         return func(*args, **kwargs)
 
     def _without_values(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # Faking a tensor that has a graph would make autograd nodes, whose numbers tell the blocks apart.
+        args, kwargs = map_tensors(lambda each: each if is_fake(each) else each.detach(), (args, kwargs))
         with self._mode:
             return MISSING_RULES.get(func, func)(*args, **kwargs)
 

@@ -135,14 +135,14 @@ class Tape(TorchDispatchMode):
         if written_arguments(func) and inputs and id(storage_of(inputs[0])) in self._protected:
             return args[0]
         output = self._hollow.run(func, args, kwargs, inputs)
-        if self.is_noting:
+        if self.is_noting and func is not _DETACH:  # Saving a tensor detaches it, inside another's node.
             self._note(func, args, kwargs, inputs, output)
         return output
 
     def _note(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor], output: Any) -> None:
         sequence = next_sequence_number() - 1
         if self._is_between_blocks:
-            self.begin_block(sequence + (not _has_node(func, inputs)))
+            self.begin_block(sequence + (not _has_node(inputs)))
         self.tick += 1
         block, index, is_hidden = self.blocks[-1], len(self.blocks) - 1, self.is_hidden
         keys, grows, fixed_bytes, growing_bytes = set(), not inputs, 0, 0
@@ -157,7 +157,7 @@ class Tape(TorchDispatchMode):
                 fixed_bytes += tensor.numel() * tensor.element_size()
                 if is_hidden and buffer is None:
                     self.hidden_reads[key].append(index)
-        if not grows and _has_node(func, inputs):
+        if not grows and _has_node(inputs):
             self.constant_nodes.add(sequence)
         if func.is_view:
             return
@@ -220,9 +220,9 @@ def _flat(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return found
 
 
-def _has_node(func: Any, inputs: list[Tensor]) -> bool:
+def _has_node(inputs: list[Tensor]) -> bool:
     """Whether autograd has just made a node for this operator."""
-    return func is not _DETACH and torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+    return torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
 
 
 def _has_noise(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -110,6 +110,7 @@ class Governor:
         planner = self.planner
         if optimizer is None and self._applied.step.policy.in_backward:
             return
+        self._watch.finish_gap()
         self._end_pass()
         if optimizer is not None and self.expectation is None:
             self._warn("uncalled", _never_called(self._setup.model))
@@ -130,9 +131,11 @@ class Governor:
 
     def after_update(self) -> None:
         self._watch.finish_update()
+        if self._batch is None and not self._is_own_loop:
+            self._watch.begin_gap(self.choice)
 
     def finish_batch(self) -> None:
-        self.after_update()
+        self._watch.finish_update()
         self._end_pass()
         self.planner.updates += self._applied.step.policy.in_backward
         self._watch.finish(self.choice, self._latest_size)
@@ -146,6 +149,7 @@ class Governor:
         self._batch, self._pass, self._expected = None, None, Calls()
 
     def before_call(self, scene: Scene) -> None:
+        self._watch.finish_gap()
         if self._pass is not None and self._pass.is_over:
             self._end_pass()
             if self._batch is None:
@@ -166,6 +170,7 @@ class Governor:
 
     def before_inference(self, scene: Scene) -> None:
         """A call that is no larger than those of training, or lies inside a step, needs no check."""
+        self._watch.finish_gap()
         if self._batch is not None or (self._pass is not None and not self._pass.is_over):
             return
         if (
@@ -198,8 +203,8 @@ class Governor:
         planner, choice = self.planner, self.choice
         if (failed := self.pinned[1] if self.pinned else choice and choice.solution.peak) is None:
             return False
-        planner.lowered, was_pinned, self.pinned = int(_AFTER_RUNNING_OUT * failed), self.pinned, None
-        planner.forget_plans()
+        was_pinned, self.pinned = self.pinned, None
+        planner.lower(int(_AFTER_RUNNING_OUT * failed))
         if was_pinned or choice is None:
             return True
         problem = choice.problem._replace(fixed=None)

@@ -23,7 +23,8 @@ from lowmem.planning.recording.rehearsal import Scene, scene_of_batch
 from lowmem.step.setup import Setup
 
 _MOST_CHOICES = 256
-_NOTICEABLE = 0.02  # A change of this share of the limit is worth a new calculation.
+_FASTER = 0.97
+_NOTICEABLE = 0.04  # A change of this share of the limit is worth a new calculation.
 
 
 class Surroundings(NamedTuple):
@@ -41,10 +42,10 @@ class StepPlanner:
         lasting: The strategies in use that later plans must keep.
         is_differentiated: Whether the step may differentiate through the model's backward.
         updates: How many the job has made under this budget.
-        lowered: The limit to aim for, once the device has run out of memory below the budget.
         called_beside: Modules outside the model that the loop has been seen to call.
         generation: It counts the times that all plans were dropped.
         never_refuses: Whether to go on with the smallest plan where none fits.
+        between_bytes: What another library's loop was seen to take before it called the model.
     """
 
     facts: JobFacts
@@ -54,14 +55,15 @@ class StepPlanner:
         self._setup, self._budget, self._warn = setup, budget, WarnOnce()
         self._limit: Limit | None = None if budget == "auto" else budget
         self._choices: dict[Hashable, Choice] = {}
+        self._fitted: dict[Hashable, Choice] = {}  # Those whose real step has been seen to fit.
         self._is_set_up = False
         self._holds_output: bool | None = None
         self.chooser = Chooser(given)
         self.lasting: list[Strategy] = []
         self.is_differentiated = self.never_refuses = False
-        self.lowered: int | None = None
+        self._lowered: int | None = None
         self.called_beside: list[nn.Module] = []
-        self.generation = self.updates = 0
+        self.generation = self.updates = self.between_bytes = 0
 
     def follow(self, context: Context) -> bool:
         """Start anew if the model has moved, or other parameters train. Return whether it has."""
@@ -74,13 +76,18 @@ class StepPlanner:
             JobFacts(self._setup, context, self.chooser.given, limit, self.called_beside),
             Recordings(),
         )
-        self._is_set_up = True
+        self._is_set_up, self._fitted = True, {}
         self.forget_plans()
         return True
 
     def forget_plans(self) -> None:
         self._choices.clear()
         self.generation += 1
+
+    def lower(self, limit: int) -> None:
+        """Aim for less than the budget, since the device has run out of memory."""
+        self._lowered, self._fitted = limit, {}
+        self.forget_plans()
 
     def keep(self, lasting: list[Strategy]) -> None:
         """Drop the plans that lack these strategies."""
@@ -120,7 +127,11 @@ class StepPlanner:
             self.facts.context.device.type != "cuda" and (holds or not records[-1].timeline.sees_loss)
         )
         step = replace(
-            problem.step, accumulates=around.accumulates, holds_output=holds, unseen_outputs=unseen
+            problem.step,
+            accumulates=around.accumulates,
+            holds_output=holds,
+            unseen_outputs=unseen,
+            between_bytes=self.between_bytes,
         )
         return problem._replace(step=step)
 
@@ -160,13 +171,17 @@ class StepPlanner:
 
     def for_loop(self, around: Surroundings, records: Sequence[CallRecord]) -> Choice:
         problem, key = self.problem_in_loop(around, records), (*records, around.accumulates)
-        if (known := self._choices.get(key)) is not None:
-            more = sum(problem.step.held.values()) - sum(known.problem.step.held.values())
-            if (limit := self._aim(problem)) == "min":
-                return known
-            if -2 * _NOTICEABLE * limit < more <= max(0, limit - known.solution.peak):
-                return known
+        if (known := self._choices.get(key)) is not None and self._still_serves(known, problem):
+            return known
         return self._chosen(key, problem)
+
+    def note_real_peak(self, choice: Choice, peak: float) -> None:
+        """Drop the plans, which the step has corrected."""
+        if (limit := self._aim(choice.problem)) != "min" and peak <= limit:
+            self._fitted[choice.key] = choice
+        else:
+            self._fitted.pop(choice.key, None)
+        self.forget_plans()
 
     def for_unforeseen(
         self, problem: Problem, kept: float, fixed: Mapping[Offer, Setting] | None, calls: int
@@ -207,8 +222,16 @@ class StepPlanner:
         assert limit != "min"
         return self.chooser.too_small(choice.solution, limit, minimum)
 
+    def _still_serves(self, choice: Choice, problem: Problem) -> bool:
+        """Whether it has room for what is held now, and is not much more frugal than that needs."""
+        if not set(self.lasting) <= set(choice.solution.strategies):
+            return False
+        more = sum(problem.step.held.values()) - sum(choice.problem.step.held.values())
+        limit = self._aim(problem)
+        return limit == "min" or -_NOTICEABLE * limit < more <= max(0, limit - choice.solution.peak)
+
     def _aim(self, problem: Problem) -> Limit:
-        return self.lowered or self.limit(problem)
+        return self._lowered or self.limit(problem)
 
     def _known(self, records: Sequence[CallRecord]) -> dict[str, Any]:
         is_differentiated = self.is_differentiated or any(each.timeline.is_differentiated for each in records)
@@ -217,9 +240,16 @@ class StepPlanner:
     def _chosen(self, key: Hashable, problem: Problem) -> Choice:
         if len(self._choices) > _MOST_CHOICES:
             self.forget_plans()
-        choice = self._choices[key] = self.chooser.choose(problem, aim := self._aim(problem))._replace(
-            generation=self.generation
-        )
+            self._fitted.clear()
+        choice, fitted = self.chooser.choose(problem, aim := self._aim(problem)), self._fitted.get(key)
+        # A change of plan costs trials and an observation, so it must be worth something.
+        if (
+            fitted
+            and self._still_serves(fitted, problem)
+            and choice.solution.seconds > _FASTER * fitted.solution.seconds
+        ):
+            choice = fitted
+        choice = self._choices[key] = choice._replace(key=key, generation=self.generation)
         if aim == "min" and not self.never_refuses and (advice := self.chooser.slower_than_needed(choice)):
             self._warn("slow", advice)
         return choice

@@ -1,5 +1,6 @@
 """Decides which real steps to observe, and corrects the planner from them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,7 @@ class StepWatch:
         self._count = 0
         self._observation: Observation | None = None
         self._of_update: tuple[Observation, Choice] | None = None
+        self._of_gap: tuple[Observation, Choice, int] | None = None
         self._counters: tuple[int, int] | None = None
         self._start = _Start(0, 0)
 
@@ -51,8 +53,8 @@ class StepWatch:
 
     def abandon(self) -> None:
         observation, self._observation, self._counters = self._observation, None, None
-        of_update, self._of_update = self._of_update, None
-        for each in filter(None, (observation, of_update and of_update[0])):
+        others, self._of_update, self._of_gap = (self._of_update, self._of_gap), None, None
+        for each in filter(None, (observation, *(other[0] for other in others if other))):
             each.abandon()
 
     def finish(self, choice: Choice | None, size: float) -> None:
@@ -87,7 +89,7 @@ class StepWatch:
             if highest == counters[1] or peak <= solution.peak:
                 return
             planner.chooser.add_excess(problem, peak - solution.peak)
-        planner.forget_plans()
+        planner.note_real_peak(choice, peak)
         if (limit := planner.limit(problem)) != "min" and peak > limit and not planner.never_refuses:
             self._report(choice, int(peak), limit)
 
@@ -108,6 +110,28 @@ class StepWatch:
         planner.forget_plans()
         if (limit := planner.limit(choice.problem)) != "min" and solution.floor + observed.peak > limit:
             self._report(choice, int(solution.floor + observed.peak), limit)
+
+    def begin_gap(self, choice: Choice | None) -> None:
+        """Another library's loop may run a teacher or an encoder before it calls the model again."""
+        if choice is None or self._planner.updates != 1:
+            return
+        facts = self._planner.facts
+        if can_observe(facts.context.device):
+            self._of_gap = Observation(facts.context.device), choice, facts.gradient_bytes_now
+
+    def finish_gap(self) -> None:
+        observing, self._of_gap, planner = self._of_gap, None, self._planner
+        if observing is None or (observed := observing[0].finish()) is None:
+            return
+        _, choice, gradients = observing
+        # Only CUDA's log shows the gradients being freed, which hides as much of the peak.
+        peak = observed.peak + gradients * (planner.facts.context.device.type == "cuda")
+        planner.between_bytes = max(0, int(peak - choice.problem.step.held["batch"]))
+        needed = int(sum(choice.solution.step.held.values()) + planner.between_bytes)
+        if (limit := planner.limit(choice.problem)) != "min" and needed > limit:
+            planner.note_real_peak(choice, needed)
+            step = replace(choice.problem.step, between_bytes=planner.between_bytes)
+            self._report(choice._replace(problem=choice.problem._replace(step=step)), needed, limit)
 
     def _report(self, choice: Choice, peak: int, limit: int) -> None:
         planner = self._planner

@@ -47,7 +47,7 @@ def test_profiling_does_not_cut_the_graph_of_a_compiled_forward_fn():
     ("how", "norm", "expected"),
     [
         ("wrapper", nn.LayerNorm, lowmem.GradientAccumulation),
-        pytest.param("blocks", nn.BatchNorm1d, lowmem.CheckpointBlocks, marks=pinned),
+        pytest.param("blocks", nn.BatchNorm1d, lowmem.OffloadActivations, marks=pinned),
     ],
 )
 def test_a_budget_keeps_the_model_compiled_where_it_can(how, norm, expected):

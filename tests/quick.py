@@ -5,12 +5,11 @@ from collections import defaultdict
 TESTS_PER_FILE = 5
 # Each takes over five seconds. `make quick` prints its slowest tests, to show any that belong here.
 SLOW = {
-    "test_a_tighter_budget_never_gives_a_higher_peak",
+    "test_a_budget_holds_from_the_first_step",
     "test_advice_on_splitting_follows_the_loss",
     "test_as_a_fallback_the_cuda_tests_are_skipped_with_the_reason",
     "test_batch_norm_is_tiled_only_as_far_as_the_budget_needs",
     "test_examples_run_without_a_warning",
-    "test_light_tiles_are_offloaded_before_more_is_tiled",
     "test_measured_cuts_beat_every_equal_split",
     "test_quickstart_learns_the_same_in_less_memory",
     "test_the_example_batch_is_planned_for_and_too_little_fails_before_training",

@@ -98,9 +98,12 @@ def find_module(model: nn.Module, name: str) -> nn.Module:
 
 
 def _matching(model: nn.Module, pattern: str) -> dict[str, nn.Module]:
+    named: nn.Module | None = model
+    for part in pattern.split(".") if pattern else ():
+        named = None if named is None else child_slots(named).get(part)
+    if named is not None:
+        return {pattern: named}
     modules = dict(model.named_modules(remove_duplicate=False))
-    if pattern in modules:
-        return {pattern: modules[pattern]}
     del modules[""]
     # The second form finds names under the prefix that PEFT, DDP or torch.compile adds.
     for glob in (pattern, f"*.{pattern}"):

@@ -1,5 +1,6 @@
 """Rehearses a model's forward in isolation, and makes a record of it."""
 
+import gc
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -94,7 +95,8 @@ class Rehearser:
     def record(self, scene: Scene, added: Sequence[Strategy] = ()) -> tuple[CallRecord, list[Finding]]:
         """The record, and what the strategies found. Values are made up only if the model can take that."""
         try:
-            return self._record(scene, added, self.largest)
+            with _without_garbage_collection():
+                return self._record(scene, added, self.largest)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -316,3 +318,15 @@ class _Marks:
             self._next_slots[parent] = {name: after for (name, _), after in pairwise(slots)}
         name, sibling = self._next_slots[parent].get(slot, ("", None))
         return f"{parent}{dot}{name}" if sibling is module else None
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A rehearsal's many short-lived objects would start full collections, which take longer than it does."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

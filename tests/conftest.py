@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from lowmem.measuring.calibration import rates_of
 from tests import quick
 
 settings.register_profile(
@@ -41,8 +42,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    if not item.get_closest_marker("cuda"):
+        return
+    if not torch.cuda.is_available():
         pytest.skip(f"There is no CUDA device. {os.environ.get('SIM_GPU_MISSING', 'Run make test-cuda.')}")
+    # Otherwise a test's plans and peak would depend on whether an earlier test had timed the card.
+    rates_of(torch.device("cuda", 0), 2**30)
 
 
 @pytest.fixture(autouse=True)

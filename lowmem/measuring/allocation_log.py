@@ -12,7 +12,6 @@ from lowmem._torch.modes import has_values
 from lowmem.errors import ConfigError
 
 
-
 class Allocation(NamedTuple):
     """A block of memory was allocated or freed."""
 

@@ -23,6 +23,7 @@ _MARGIN, _MARGIN_ONCE_OBSERVED = 0.08, 0.03
 _CERTAIN_SHARE = 0.8  # A real step takes at least this share of the activations that were calculated.
 # For a step that has not been seen whole: how many such calls to leave room for, and how large a loss.
 _CAUTIONS = ((4.0, 3.0), (2.0, 1.0))
+_USUAL_LOSS = 2  # Beyond the record, an everyday loss takes up to this many times the model's output.
 _SECOND_GRAPH = 16  # Differentiating a model twice saves about this many times what its forward does.
 _SLIGHTLY_LARGER, _MANY_TIMES = 1.25, 3.0
 
@@ -73,6 +74,7 @@ class Choice(NamedTuple):
     Attributes:
         repeats: How many times the problem's calls it leaves room for.
         is_cautious: Whether it leaves room for more than has been seen.
+        is_cramped: Whether it lacks room even for an everyday loss, which has not been seen yet.
         spent: What earlier calls of the same forward keep.
         key: What the planner keeps it under, if it does.
         generation: The planner's, when it was made.
@@ -83,6 +85,7 @@ class Choice(NamedTuple):
     assumed: Corrections
     repeats: float = 1.0
     is_cautious: bool = False
+    is_cramped: bool = False
     spent: float = 0.0
     key: Hashable = None
     generation: int = -1
@@ -177,7 +180,14 @@ class Chooser:
                     return Choice(found, nominal.problem, assumed, repeats, is_cautious=True)
             if (frugal := solver.smallest(level)).peak <= limit:
                 break
-        return Choice(frugal, nominal.problem, known, is_cautious=True)
+        if self.corrections or last.timeline.sees_loss:
+            return Choice(frugal, nominal.problem, known, is_cautious=True)
+        # Rather than exceed the budget with an everyday loss, the step itself may change, as by a split.
+        assumed = replace(known, loss_working=known.loss_working + _USUAL_LOSS * last.output_bytes)
+        for each in (problem, nominal.problem):
+            if found := self.solver(each, assumed).fastest(limit):
+                return Choice(found, nominal.problem, assumed, is_cautious=True)
+        return Choice(frugal, nominal.problem, known, is_cautious=True, is_cramped=True)
 
     def _combines(self, choice: Choice) -> bool:
         """Whether the strategies accept the model and each other. If not, the one at fault is ruled out."""
@@ -235,6 +245,9 @@ class Chooser:
                     return False
                 self._passed |= keys
         return True
+
+    def forget_trials(self) -> None:
+        self._passed = {each for each in self._passed if not isinstance(each, tuple)}
 
     def blame(self, offer: Offer, solution: Solution, error: Exception) -> None:
         """Rule out the block that was refused and those of its class, or else the whole offer."""

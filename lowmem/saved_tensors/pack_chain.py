@@ -80,7 +80,7 @@ class PackChain:
         self._packers = tuple(packers)
         self._selective = [packer for packer in packers if isinstance(packer, SelectivePacker)]
         self._older, self._recent = deque(self._unpacked if packers else ()), deque()
-        if active_pack_hook() == self._save and not self._in_function:
+        if packers and active_pack_hook() == self._save and not self._in_function:
             self._pack_released()
 
     def around(self, wrappers: Sequence[Wrapper]) -> list[Wrapper]:

@@ -211,7 +211,8 @@ class StateTakeover(OptimizerTakeover):
 
     def _holds_our_parameters(self, optimizer: Optimizer) -> bool:
         if given := members_of(self._given_optimizer):  # Another may rightly update some weights by itself.
-            return optimizer in given
+            # A wrapper, such as accelerate's, shows the groups of the optimizer inside it.
+            return any(each.param_groups is optimizer.param_groups for each in given)
         return super()._holds_our_parameters(optimizer)
 
     def _before_load(self, optimizer: Optimizer) -> None:

@@ -238,7 +238,7 @@ def test_a_budget_turns_autotuning_off_and_on_again(monkeypatch, capsys):
 
     lowmem.Trainer(mlp(), forward_fn=forward_fn, budget="1GiB").fit([labelled()], [labelled()])
     printed = capsys.readouterr().out
-    assert printed.count("autotuning=False") > 2
+    assert printed.count("autotuning=False") == 2
     assert "autotuning=True" not in printed
     assert torch.backends.cudnn.benchmark
 

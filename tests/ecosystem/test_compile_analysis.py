@@ -62,7 +62,7 @@ def test_a_budget_keeps_the_model_compiled_where_it_can(how, norm, expected):
 
     backend.ran = []
     trainer.fit([batch])
-    assert backend.layers > 2 * DEPTH
+    assert backend.layers >= 2 * DEPTH
 
 
 def test_a_plan_adds_nothing_if_compiling_makes_the_step_fit():

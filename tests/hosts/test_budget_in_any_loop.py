@@ -1,7 +1,9 @@
 """`apply(budget=...)` around a loop that lowmem does not run."""
 
 import copy
+import gc
 import os
+import weakref
 
 import pytest
 import torch
@@ -239,3 +241,63 @@ def test_the_users_strategies_stay_beside_a_budget():
     given = [lowmem.CheckpointBlocks("0..3")]
     assert peak_of(lambda: train(model, given, data, budget="3MiB")) <= 3 * 2**20
     assert_same_state(model, reference, 1e-6)
+
+
+class Growing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(12))
+
+    def forward(self, x, depth=12):
+        for block in self.blocks[:depth]:
+            x = block(x)
+        return x
+
+
+def deeper(model, x, step):
+    return model(x, depth=12 if step >= 2 else 2).sin().mean()
+
+
+def penalised(model, x, step):
+    output = model(x := x.detach().requires_grad_(step % 3 == 2))
+    if not x.requires_grad:
+        return output.sin().mean()
+    (gradient,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+    return output.sin().mean() + gradient.square().mean()
+
+
+@pytest.mark.parametrize("loss_at", [deeper, penalised])
+def test_work_that_begins_later_in_the_run_is_planned_for(loss_at):
+    def run(budget):
+        seed()
+        models.append(model := Growing())
+        optimizer, x = sgd(model), torch.randn(1000, 64)
+        with lowmem.apply(model, budget=budget):
+            for step in range(7):
+                train_plainly(model, [step], lambda model, step: loss_at(model, x, step), optimizer)
+
+    models = []
+    budget = int(0.6 * peak_of(lambda: run(None)))
+    assert peak_of(lambda: run(budget)) <= budget
+    assert_same_state(*models, 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:The smallest plan")
+def test_a_hook_that_is_added_later_rules_out_the_tiles_around_it():
+    model, seen = noisy().eval(), []
+    with lowmem.apply(model, budget="min") as runner:
+        train_plainly(model, [labelled(2000)] * 2)
+        assert lowmem.CheckpointTiles in map(type, runner.added_strategies)
+        model[3][2].register_forward_hook(lambda _, __, output: seen.append(len(output)))
+        train_plainly(model, [labelled(2000)])
+    assert set(seen) == {2000}
+
+
+def test_an_optimizer_that_the_loop_has_replaced_is_freed():
+    model, made = mlp(), weakref.WeakSet()
+    with lowmem.apply(model, budget="1GiB"):
+        for _ in range(4):
+            made.add(optimizer := torch.optim.Adam(model.parameters()))
+            train_plainly(model, [labelled()] * 2, optimizer=optimizer)
+        gc.collect()
+        assert list(made) == [optimizer]

@@ -487,11 +487,14 @@ def buffers_stay_equal_and_noise_stays_fresh(folder):
 
 @case
 def processes_share_one_plan(folder):
-    reference, data = mlp(6, 64), [labelled(100), labelled(3000), labelled(2000)]
-    trainer = trainer_for(copy.deepcopy(reference), forward_fn=classify, budget="2MiB")
-    trainer.fit(data)
-    train_plainly(reference, [[torch.cat(parts) for parts in zip(*data[:2], strict=True)], data[2]])
-    assert_same_weights(trainer.model, reference)
+    data = [labelled(100), labelled(3000), labelled(2000)]
+    for options in ({"forward_fn": classify}, {"loss_fn": F.cross_entropy}):
+        reference = mlp(6, 64)
+        trainer = trainer_for(copy.deepcopy(reference), budget="2MiB", **options)
+        trainer.fit(data)
+        train_plainly(reference, [[torch.cat(parts) for parts in zip(*data[:2], strict=True)], data[2]])
+        assert_same_weights(trainer.model, reference)
+    # Inside a forward_fn, a call that no plan foresaw is planned by its own process.
     assert_all_equal(trainer.added_strategies)
     assert trainer.added_strategies
 

@@ -7,12 +7,16 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
-from lowmem.base.nested import held_tensors
+from lowmem._torch.hooks import is_observer
+from lowmem._torch.modules import FORWARD_HOOKS, FORWARD_PRE_HOOKS, tree_of
+from lowmem.base.nested import held_tensors, leaves_of
 from lowmem.base.samples import count_rows
 from lowmem.core.record import CallRecord
-from lowmem.planning.recording.rehearsal import Rehearser, Scene
+from lowmem.planning.recording.rehearsal import Batch, Rehearser, Scene
 
+_LARGEST_SWITCH, _MOST_SWITCHINGS = 64, 8
 MOST_GROWTH = 2.5  # Scaling further would be too rough.
 _STEP = 1.03  # Sizes are rounded up by this factor, so that similar shapes share a plan.
 _MOST_COMPARED = 12  # More tensors than this are a list of samples, which need not line up with another.
@@ -42,6 +46,19 @@ def _rounded(factor: float) -> float:
     return _STEP ** math.ceil(math.log(factor, _STEP) - 1e-9)
 
 
+def _count_hooks(root: nn.Module) -> int:
+    """A hook that is added in a run may keep activations, or forbid tiles."""
+    tables = (vars(each)[name] for each in tree_of(root) for name in (FORWARD_HOOKS, FORWARD_PRE_HOOKS))
+    return sum(not is_observer(hook) for table in tables if table for hook in table.values())
+
+
+def _switches_in(inputs: Any) -> Hashable:
+    """The arguments that may choose what a forward does, such as a depth or `output_attentions`."""
+    arguments = leaves_of(inputs.value if isinstance(inputs, Batch) else inputs)
+    found = [each for each in arguments if isinstance(each, int) and 0 <= each <= _LARGEST_SWITCH]
+    return tuple(found) if len(found) <= _MOST_SWITCHINGS else ()
+
+
 class Recordings:
     """For each module that the step calls from outside, the records of its calls.
 
@@ -51,13 +68,24 @@ class Recordings:
 
     def __init__(self) -> None:
         self._known: defaultdict[Hashable, list[tuple[InputSize, CallRecord]]] = defaultdict(list)
+        self._switches: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
         self.scaled = lru_cache(maxsize=256)(CallRecord.scaled)
+
+    @property
+    def kinds(self) -> int:
+        """How many kinds of call there have been, whatever their sizes."""
+        return len(self._known)
 
     def record_of(self, scene: Scene, rehearser: Rehearser, *, exactly: bool = False) -> CallRecord:
         """With `exactly`, a record that is scaled from another size will not do."""
         device, size = rehearser.context.device, InputSize.of(scene.inputs)
         modes = scene.module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
-        known = self._known[scene.module, scene.forward is None, modes]
+        kind = scene.module, scene.forward is None, modes, _count_hooks(scene.module)
+        # An argument with ever new values is a counter, and not a switch.
+        values, switches = self._switches[kind], _switches_in(scene.inputs)
+        if len(values) < _MOST_SWITCHINGS:
+            values.add(switches)
+        known = self._known[kind, switches if switches in values else None]
         factors = ((record, recorded.growth_to(size)) for recorded, record in known)
         usable = [
             self.scaled(record, *growth)

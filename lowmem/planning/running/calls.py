@@ -90,6 +90,7 @@ class Pass:
     was_foreseen: bool = True
     has_reached_backward: bool = False
     is_differentiated: bool = False
+    differentiates_inputs: bool = False
     outputs: list[weakref.ref[Tensor]] = field(default_factory=list)
     watches: "weakref.WeakSet[GraphWatch]" = field(default_factory=weakref.WeakSet)
 

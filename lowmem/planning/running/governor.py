@@ -15,10 +15,11 @@ import torch
 
 from lowmem.base.findings import Finding, NoSaving, NotSplit, WarnOnce, warning_only_if
 from lowmem.base.nested import tensors_in
-from lowmem.base.optimizers import as_one_optimizer, members_of
+from lowmem.base.optimizers import as_one_optimizer, members_of, parameters_of
 from lowmem.core.options import OFFERS
 from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Strategy
+from lowmem.errors import BudgetError
 from lowmem.planning.budgets import Budget
 from lowmem.planning.chooser import Choice
 from lowmem.planning.observation import BACKWARD, ENTER, LEAVE
@@ -62,7 +63,7 @@ class Governor:
         self._around = Surroundings(0, 0, False)
         self._latest_size = 0.0
         self._inference = InferenceBudget(self.planner)
-        self.may_retry = self._is_retry = False
+        self.may_retry = self._is_retry = self._awaits_second_graph = False
 
     @contextmanager
     def governing(self, applied: AppliedStrategies, *, is_own_loop: bool = False) -> Iterator[None]:
@@ -116,9 +117,17 @@ class Governor:
             self._warn("uncalled", _never_called(self._setup.model))
             return
         if optimizer is not None and optimizer not in (known := members_of(planner.facts.context.optimizer)):
+            # One for the same parameters has been replaced, and its state must be freed.
+            trained = set(parameters_of(optimizer))
+            known = [each for each in known if trained.isdisjoint(parameters_of(each))]
             planner.facts.with_optimizer(as_one_optimizer([*known, optimizer]) or optimizer)
             planner.forget_plans()
-        self._watch.finish(self.choice, self._latest_size)
+        try:
+            self._watch.finish(self.choice, self._latest_size)
+        except BudgetError:
+            # Its forward had begun when it was planned. Later steps can still be split.
+            if self._batch is None or not self._fits_if_split(self._batch):
+                raise
         if optimizer is not None and self.expectation is not None and not self._has_planned_update(optimizer):
             around = planner.surroundings(None, self._around.batch_bytes)
             around = around._replace(accumulates=self._around.accumulates)
@@ -235,6 +244,13 @@ class Governor:
         )
         return choice
 
+    def _fits_if_split(self, batch: StepBatch) -> bool:
+        """Whether micro-batches, which must be chosen before the step begins, would fit."""
+        if (calls := self._calls_at(InputSize.of(batch.first))) is None:
+            return False
+        choice = self.planner.for_batch(batch, list(calls.records.values()))
+        return choice.solution.step.passes > 1 and self.planner.fits(choice)
+
     def _calls_at(self, size: InputSize) -> Calls | None:
         return self.expectation.at(size, self.planner.recordings) if self.expectation else None
 
@@ -242,9 +258,11 @@ class Governor:
         planner, is_first = self.planner, self._pass is None
         if is_first and self._batch is None:
             self._follow()
-        planner.is_differentiated |= self.expectation is None and scene.differentiates_inputs
+        if scene.differentiates_inputs:
+            self._note_second_graph()
         record = planner.recordings.record_of(scene, planner.facts.rehearser)
         forward = self._pass = self._pass or self._begin_pass(scene)
+        forward.differentiates_inputs |= scene.differentiates_inputs
         forward.made.add(scene.module, record)
         while not (
             self.choice is not None
@@ -259,6 +277,17 @@ class Governor:
         forward.count += 1
         if is_first and self._batch is None:
             self._watch.begin(self.choice)
+
+    def _note_second_graph(self) -> None:
+        if self.planner.is_differentiated or self.expectation is None:
+            self.planner.is_differentiated = True
+            return
+        # It has begun in the middle of the run, as a lazy gradient penalty does.
+        self.planner.note_second_graph()
+        self._watch.start_anew()
+        self._expected, self._awaits_second_graph = self._expected and Calls(), True
+        if self._pass is not None:
+            self._pass.allowed = Calls()
 
     def _begin_pass(self, scene: Scene) -> Pass:
         if self._batch is not None:
@@ -293,10 +322,13 @@ class Governor:
             self._batch is not None
             and not forward.count
             and not self._is_retry
-            and planner.is_hopeless(choice)
+            and (choice.is_cramped or not planner.fits(choice))
         ):
             self.expectation = Expectation(forward.size, Calls({scene.module: record}))
-            self.may_retry = self._batch.samples > 1
+            can_split = self._batch.samples > 1 and not planner.never_refuses
+            self.may_retry = can_split and (planner.is_hopeless(choice) or self._fits_if_split(self._batch))
+            if self.may_retry:
+                raise planner.too_small(choice, choice.solution.peak)
         self.choice, forward.was_foreseen = planner.checked(choice._replace(spent=forward.kept)), False
         forward.allowed = Calls(dict(forward.made.records))
         forward.allowed.add(scene.module, replace(record, repeats=choice.repeats - 1))
@@ -306,6 +338,8 @@ class Governor:
         self._applied.step.forward.stop_packing()
         if forward is None:
             return
+        if self._awaits_second_graph and not (forward.differentiates_inputs or forward.is_differentiated):
+            self._watch.pass_over()
         passes = self.choice.solution.step.passes if self.choice else 1
         self._latest_size = passes * sum(each.size * each.repeats for each in forward.made.records.values())
         if forward.was_foreseen:
@@ -318,7 +352,8 @@ class Governor:
         if self._pass is None:
             return
         if torch.is_grad_enabled():
-            self.planner.is_differentiated = self._pass.is_differentiated = True
+            self._note_second_graph()
+            self._pass.is_differentiated = True
         elif not self._pass.has_reached_backward:
             self._pass.has_reached_backward = True
             self._watch.mark(BACKWARD)

@@ -63,7 +63,7 @@ class StepPlanner:
         self.is_differentiated = self.never_refuses = False
         self._lowered: int | None = None
         self.called_beside: list[nn.Module] = []
-        self.generation = self.updates = self.between_bytes = 0
+        self.generation = self.updates = self.between_bytes = self._tried_kinds = 0
 
     def follow(self, context: Context) -> bool:
         """Start anew if the model has moved, or other parameters train. Return whether it has."""
@@ -83,6 +83,11 @@ class StepPlanner:
     def forget_plans(self) -> None:
         self._choices.clear()
         self.generation += 1
+
+    def note_second_graph(self) -> None:
+        """What was learned from steps without one no longer holds."""
+        self.is_differentiated, self.chooser.corrections, self._fitted = True, None, {}
+        self.forget_plans()
 
     def lower(self, limit: int) -> None:
         """Aim for less than the budget, since the device has run out of memory."""
@@ -197,6 +202,9 @@ class StepPlanner:
         return self.chooser.choose(Problem(problem.situation, step, fixed), self._aim(problem), repeats=calls)
 
     def passes_trials(self, choice: Choice, scene: Callable[[], Scene]) -> bool:
+        if self._tried_kinds != self.recordings.kinds:
+            self._tried_kinds = self.recordings.kinds
+            self.chooser.forget_trials()
         if not (passes := self.chooser.passes_trials(choice.solution, scene, self.facts.rehearser)):
             self.forget_plans()
         return passes

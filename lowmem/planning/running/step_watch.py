@@ -15,6 +15,7 @@ from lowmem.planning.running.step_planner import StepPlanner
 _WORTH_OBSERVING = 0.5  # A step that is calculated to need less of the limit than this is safe.
 _LARGER = 1.3
 _MOST_OBSERVATIONS = 8  # Each costs about as much host time as a step.
+_PASSED_OVER = 0.8  # A penalty that comes every 16 steps is then still seen.
 
 
 class _Start(NamedTuple):
@@ -30,7 +31,7 @@ class StepWatch:
     def __init__(self, planner: StepPlanner) -> None:
         self._planner, self._warn = planner, WarnOnce()
         self._observed: dict[tuple[Strategy, ...], float] = {}
-        self._count = 0
+        self._count = 0.0
         self._observation: Observation | None = None
         self._of_update: tuple[Observation, Choice] | None = None
         self._of_gap: tuple[Observation, Choice, int] | None = None
@@ -56,6 +57,15 @@ class StepWatch:
         others, self._of_update, self._of_gap = (self._of_update, self._of_gap), None, None
         for each in filter(None, (observation, *(other[0] for other in others if other))):
             each.abandon()
+
+    def start_anew(self) -> None:
+        self.abandon()
+        self._observed, self._count = {}, 0
+
+    def pass_over(self) -> None:
+        """Learn nothing from a step that lacks the costly part of others. It counts for little."""
+        self._count -= _PASSED_OVER * (self._observation is not None)
+        self.abandon()
 
     def finish(self, choice: Choice | None, size: float) -> None:
         """Raise if the step has shown that no plan fits, as long as no update has been made.

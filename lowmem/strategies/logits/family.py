@@ -118,9 +118,9 @@ class Family:
         changed = any(version(tensor) != before for tensor, before in self.versions)
         if changed or (by_value and not all(_equal(*pair) for pair in self.weight_samples)):
             raise LowmemError(
-                "These logits were never computed, because of ChunkedLoss, and now they cannot be: the "
-                "output layer's weights or input have changed since. Read them before the optimizer's "
-                "step, as in `predictions = logits.argmax(-1)`, or run forward again."
+                "These logits were never computed, because of ChunkedLoss, which a budget may have added. "
+                "Now they cannot be: the output layer's weights or input have changed since. Read them "
+                "before the optimizer's step, as in `predictions = logits.argmax(-1)`, or run forward again."
             )
 
     def materialize(self, cause: str | None) -> None:

@@ -232,7 +232,7 @@ class CallRecord:
         """All the bytes that the call makes, by which two inputs are compared."""
         return float(self.sizes.sum())
 
-    @property
+    @cached_property
     def saved_bytes(self) -> float:
         return float(self.sizes[self.timeline.owners >= 0].sum())
 

@@ -282,6 +282,24 @@ def test_work_that_begins_later_in_the_run_is_planned_for(loss_at):
     assert_same_state(*models, 1e-6)
 
 
+def test_a_gan_may_freeze_its_discriminator_for_the_generators_turn():
+    def run(budget):
+        model, x = nn.ModuleDict({"makes": mlp(4, 64, 8, 8), "judges": mlp(6, 64)}), torch.randn(2000, 8)
+        making, judging = map(sgd, model.values())
+        with lowmem.apply(model, budget=budget):
+            for _ in range(4):
+                made = model.makes(x)
+                model.judges.requires_grad_(True)
+                train_plainly(
+                    model, [x], lambda m, x: (m.judges(x) - m.judges(made.detach())).mean(), judging
+                )
+                model.judges.requires_grad_(False)
+                train_plainly(model, [made], lambda m, made: m.judges(made).mean(), making)
+
+    budget = int(0.6 * peak_of(lambda: run(None)))
+    assert peak_of(lambda: run(budget)) <= budget
+
+
 @pytest.mark.filterwarnings("ignore:The smallest plan")
 def test_a_hook_that_is_added_later_rules_out_the_tiles_around_it():
     model, seen = noisy().eval(), []

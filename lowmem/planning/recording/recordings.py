@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lowmem._torch.hooks import is_observer
-from lowmem._torch.modules import FORWARD_HOOKS, FORWARD_PRE_HOOKS, tree_of
+from lowmem._torch.modules import FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS, tree_of
 from lowmem.base.nested import held_tensors, leaves_of
 from lowmem.base.samples import count_rows
 from lowmem.core.record import CallRecord
@@ -46,10 +46,14 @@ def _rounded(factor: float) -> float:
     return _STEP ** math.ceil(math.log(factor, _STEP) - 1e-9)
 
 
-def _count_hooks(root: nn.Module) -> int:
-    """A hook that is added in a run may keep activations, or forbid tiles."""
-    tables = (vars(each)[name] for each in tree_of(root) for name in (FORWARD_HOOKS, FORWARD_PRE_HOOKS))
-    return sum(not is_observer(hook) for table in tables if table for hook in table.values())
+def _condition_of(root: nn.Module) -> Hashable:
+    """What a loop may change between two calls. A new hook may keep activations, or forbid tiles."""
+    parts = [vars(each) for each in tree_of(root)]
+    hooks = (
+        hook for each in parts for name in (FORWARD_HOOKS, FORWARD_PRE_HOOKS) for hook in each[name].values()
+    )
+    weights = (weight for each in parts for weight in each[PARAMETERS].values() if weight is not None)
+    return sum(not is_observer(each) for each in hooks), sum(each.requires_grad for each in weights)
 
 
 def _switches_in(inputs: Any) -> Hashable:
@@ -80,7 +84,7 @@ class Recordings:
         """With `exactly`, a record that is scaled from another size will not do."""
         device, size = rehearser.context.device, InputSize.of(scene.inputs)
         modes = scene.module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
-        kind = scene.module, scene.forward is None, modes, _count_hooks(scene.module)
+        kind = scene.module, scene.forward is None, modes, _condition_of(scene.module)
         # An argument with ever new values is a counter, and not a switch.
         values, switches = self._switches[kind], _switches_in(scene.inputs)
         if len(values) < _MOST_SWITCHINGS:

@@ -12,6 +12,11 @@ from lowmem.planning.recording.recordings import MOST_GROWTH, InputSize, Recordi
 _TOLERANCE = 1.1  # Sizes are rounded when they are scaled.
 
 
+def _weight(record: CallRecord) -> float:
+    """A frozen module makes the same tensors as one that trains, and saves fewer."""
+    return record.size + record.saved_bytes
+
+
 @dataclass
 class Calls:
     """For each module, its largest call, whose `repeats` stand for all of them."""
@@ -20,7 +25,7 @@ class Calls:
 
     def add(self, module: nn.Module, record: CallRecord) -> None:
         earlier = self.records.get(module, replace(record, repeats=0.0))
-        largest = max(earlier, record, key=lambda each: each.size)
+        largest = max(earlier, record, key=_weight)
         total = earlier.size * earlier.repeats + record.size * record.repeats
         self.records[module] = replace(largest, repeats=total / largest.size if largest.size else 1.0)
 
@@ -28,6 +33,7 @@ class Calls:
         return all(
             (ours := self.records.get(module)) is not None
             and theirs.size <= _TOLERANCE * ours.size
+            and theirs.saved_bytes <= _TOLERANCE * ours.saved_bytes
             and theirs.size * theirs.repeats <= _TOLERANCE * ours.size * ours.repeats
             for module, theirs in other.records.items()
         )
@@ -36,7 +42,7 @@ class Calls:
         larger = {key: each for key, each in other.records.items() if not self.covers(Calls({key: each}))}
         for module in larger.keys() & self.records.keys():
             ours, theirs = self.records[module], larger[module]
-            largest = max(ours, theirs, key=lambda each: each.size)
+            largest = max(ours, theirs, key=_weight)
             total = max(each.size * each.repeats for each in (ours, theirs))
             larger[module] = replace(largest, repeats=total / largest.size)
         return Calls(self.records | larger)

@@ -291,7 +291,7 @@ def test_a_gan_may_freeze_its_discriminator_for_the_generators_turn():
                 made = model.makes(x)
                 model.judges.requires_grad_(True)
                 train_plainly(
-                    model, [x], lambda m, x: (m.judges(x) - m.judges(made.detach())).mean(), judging
+                    model, [made], lambda m, y: (m.judges(x) - m.judges(y.detach())).mean(), judging
                 )
                 model.judges.requires_grad_(False)
                 train_plainly(model, [made], lambda m, made: m.judges(made).mean(), making)

@@ -93,6 +93,7 @@ def test_step_stages_recipe():
     assert (rmsprop - sgd, adam - sgd, inference) == pytest.approx((45, 90, sgd), abs=1)
 
 
+@pytest.mark.long
 def test_image_recipe_resumes(tmp_path):
     run("recipes/image_classification.py", "--epochs", 1, "--out", tmp_path)
     printed = run("recipes/image_classification.py", "--epochs", 2, "--out", tmp_path)
@@ -119,6 +120,7 @@ def test_untouched_loop_recipe():
     assert all(float(peak) < 0.5 * float(plain[1]) for _, peak in others)
 
 
+@pytest.mark.long
 def test_two_process_recipe_under_accelerate():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

@@ -33,6 +33,7 @@ def test_the_first_examples_keep_their_budgets_beside_the_largest_workspaces(pag
     assert int(printed.split()[-1]) <= budget * 2**20
 
 
+@pytest.mark.long
 def test_make_gpu_writes_where_it_is_told(tmp_path):
     assert run("-m", "benchmarks.gpu", "rates", "--quick", LOWMEM_RESULTS=str(tmp_path)) == "rates: passed\n"
     assert json.loads((tmp_path / "rates" / "rates.json").read_text())["results"]["reading a number"] > 0

@@ -189,4 +189,4 @@ def with_diffusers(around, device, size):
     return unet
 
 
-LOOPS = [plain_loop, with_accelerate, with_lightning, with_transformers, with_sft, with_dpo, with_diffusers]
+LOOPS = [plain_loop, with_accelerate, with_lightning, with_transformers, with_sft, with_dpo]

@@ -21,7 +21,7 @@ def weights_after(loop, budget, device, size):
 
 
 @pytest.mark.xdist_group("transformers")
-@pytest.mark.parametrize("loop", loops.LOOPS)
+@pytest.mark.parametrize("loop", [*loops.LOOPS, *long_cases(loops.with_diffusers)])
 def test_it_trains_the_same_in_little_more_than_half_the_memory(loop):
     found = []
     plain = peak_of(lambda: found.append(weights_after(loop, None, "cpu", 4)))

@@ -284,7 +284,8 @@ def test_work_that_begins_later_in_the_run_is_planned_for(loss_at):
 
 def test_a_gan_may_freeze_its_discriminator_for_the_generators_turn():
     def run(budget):
-        model, x = nn.ModuleDict({"makes": mlp(4, 64, 8, 8), "judges": mlp(6, 64)}), torch.randn(2000, 8)
+        model = nn.ModuleDict({"makes": mlp(2, 64, 8, 8), "judges": mlp(8, 64, activation=nn.GELU)})
+        x = torch.randn(2000, 8)
         making, judging = map(sgd, model.values())
         with lowmem.apply(model, budget=budget):
             for _ in range(4):

@@ -88,6 +88,7 @@ class Situation:
         can_split: Proves that micro-batches are exact, which takes some seconds.
         may_try_loss: Whether that proof would run no code of the user's, or the user has asked for trials.
         has_users_loss: Whether code of the user's, which is not rehearsed, gets the model's output.
+        drops_output: Whether that code has been seen to let go of the output before backward.
         is_differentiated: Whether the step may differentiate through the model's backward.
         compiled: The modules inside compiled code, which a wrapper would make run uncompiled.
         is_one_graph: Whether one compiled graph holds all the activations at once.
@@ -109,6 +110,7 @@ class Situation:
     may_try_loss: bool = False
     clips: bool = False
     has_users_loss: bool = True
+    drops_output: bool = False
     is_differentiated: bool = False
     compiled: frozenset[nn.Module] = frozenset()
     is_one_graph: bool = False

@@ -320,3 +320,23 @@ def test_an_optimizer_that_the_loop_has_replaced_is_freed():
             train_plainly(model, [labelled()] * 2, optimizer=optimizer)
         gc.collect()
         assert list(made) == [optimizer]
+
+
+class WithLoss(nn.Sequential):
+    def forward(self, inputs, labels):
+        logits = super().forward(inputs)
+        return {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+
+@pytest.mark.parametrize("keeps_logits", [True, False])
+def test_logits_that_the_loop_keeps_are_chunked_only_if_nothing_else_fits(keeps_logits):
+    model, batch = WithLoss(*mlp(12, 128, outputs=1000, activation=nn.GELU)), labelled(4000)
+    optimizer = sgd(model)
+    with lowmem.apply(model, budget="92MiB") as runner:
+        for _ in range(3):
+            output = model(*batch) if keeps_logits else {"loss": model(*batch)["loss"]}
+            output["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert runner.added_strategies
+    assert (lowmem.ChunkedLoss() in runner.added_strategies) != keeps_logits

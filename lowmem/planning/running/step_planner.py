@@ -243,7 +243,11 @@ class StepPlanner:
 
     def _known(self, records: Sequence[CallRecord]) -> dict[str, Any]:
         is_differentiated = self.is_differentiated or any(each.timeline.is_differentiated for each in records)
-        return {"lasting": tuple(self.lasting), "is_differentiated": is_differentiated}
+        return {
+            "lasting": tuple(self.lasting),
+            "is_differentiated": is_differentiated,
+            "drops_output": self._holds_output is False,
+        }
 
     def _chosen(self, key: Hashable, problem: Problem) -> Choice:
         if len(self._choices) > _MOST_CHOICES:

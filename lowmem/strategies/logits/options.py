@@ -51,7 +51,8 @@ class Chunking(Offer):
                 chunks += math.ceil(rows / rows_per_chunk(None, rows, logits.classes)) - 1
         if chunks:
             # A loss that lowmem has not seen may read the logits whole.
-            is_doubtful = situation.has_users_loss or bool(situation.compiled)
+            is_unread = situation.drops_output and all(each.timeline.sees_loss for each in situation.records)
+            is_doubtful = (situation.has_users_loss and not is_unread) or bool(situation.compiled)
             yield Setting(
                 ChunkedLoss(),
                 record=partial(_chunked, found),

@@ -12,6 +12,7 @@ Budget = int | Literal["auto", "min"]
 # What is left for the allocator's gaps, and on a CPU for Python and the kernels' own buffers.
 _USABLE_SHARE = {"cpu": 0.8}
 _USABLE_ELSEWHERE = 0.9
+_LEAST_GAPS = 40 * 2**20  # Two of the segments in which CUDA's allocator keeps tensors of a few MiB.
 
 
 def parse_budget(budget: object) -> Budget:
@@ -30,4 +31,6 @@ def usable_bytes(device: torch.device) -> int:
     """What more a job may take of the device's memory."""
     if device.type == "cpu":
         torch.ones(256, 256).mm(torch.ones(256, 256))  # The kernels' threads take their stacks now.
-    return int(_USABLE_SHARE.get(device.type, _USABLE_ELSEWHERE) * free_bytes(device))
+    free = free_bytes(device)
+    usable = int(_USABLE_SHARE.get(device.type, _USABLE_ELSEWHERE) * free)
+    return min(usable, max(free // 2, free - _LEAST_GAPS)) if device.type == "cuda" else usable

@@ -83,9 +83,12 @@ class PackChain:
         if packers and active_pack_hook() == self._save and not self._in_function:
             self._pack_released()
 
-    def around(self, wrappers: Sequence[Wrapper]) -> list[Wrapper]:
-        """Outermost, so that a checkpoint's hooks take over inside it and hand back only its inputs."""
-        return [self._with_hooks, *wrappers, self._then_pack] if self._packers else list(wrappers)
+    def around(self, wrappers: Sequence[Wrapper], *, always: bool = False) -> list[Wrapper]:
+        """Outermost, so that a checkpoint's hooks take over inside it and hand back only its inputs.
+
+        With `always`, the hooks are entered even while there are no packers, ready for a later `use`.
+        """
+        return [self._with_hooks, *wrappers, self._then_pack] if self._packers or always else list(wrappers)
 
     @stops_compiling
     def _with_hooks(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

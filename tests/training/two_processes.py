@@ -487,9 +487,9 @@ def buffers_stay_equal_and_noise_stays_fresh(folder):
 
 @case
 def processes_share_one_plan(folder):
-    data = [labelled(100), labelled(3000), labelled(2000)]
+    start, data = mlp(6, 64), [labelled(100), labelled(3000), labelled(2000)]
     for options in ({"forward_fn": classify}, {"loss_fn": F.cross_entropy}):
-        reference = mlp(6, 64)
+        reference = copy.deepcopy(start)
         trainer = trainer_for(copy.deepcopy(reference), budget="2MiB", **options)
         trainer.fit(data)
         train_plainly(reference, [[torch.cat(parts) for parts in zip(*data[:2], strict=True)], data[2]])

@@ -111,6 +111,7 @@ def test_profile_works_inside_the_users_profiler_and_memory_history():
         torch.cuda.memory._record_memory_history(None)
 
 
+@pytest.mark.filterwarnings("ignore:Update 1 fits the budget only in micro-batches")
 @pytest.mark.parametrize("build", [chain, weights])
 def test_a_budget_holds_from_the_first_byte_with_or_without_workspaces_in_place(build):
     budget = workspace_bytes() + (8 if build is chain else 30) * MIB

@@ -11,19 +11,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import NamedTuple
-
-import numpy as np
 
 from lowmem.core.options import OFFERS, Chain, Offer, Option, Reluctance, Setting, Situation, StepCosts
-from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Strategy
 from lowmem.errors import ConfigError, ConflictError, DiskError
+from lowmem.planning.course import Course, Walk
 
 _WORTHWHILE = 0.1
-# How many paths go on from each block. A model with few options can afford more.
-_FEWEST_PATHS, _MOST_PATHS, _STEPS_OF_A_WALK = 8, 96, 20_000
-_PRECISION = 0.005
 _UPDATE_TRAFFIC = 10  # An update reads and writes about this many times the gradients' bytes.
 
 _Settings = tuple[tuple[Offer, Setting], ...]
@@ -96,135 +90,6 @@ class RuledOut:
         return any((offer, module) in self.entries for offer in option.offers for module in modules)
 
 
-class _Move(NamedTuple):
-    """An option, with the gradients in its peak. `lasting` bytes count at every block, also earlier ones."""
-
-    end: int
-    kept: float
-    lasting: float
-    peak: float
-    gradients: float
-    option: Option
-
-
-class _Walk(NamedTuple):
-    """The moves up to some block, as a linked list, with their totals."""
-
-    kept: float
-    lasting: float
-    peak: float
-    seconds: float
-    reserve: float
-    move: _Move | None
-    before: "_Walk | None"
-
-
-class _Course:
-    """The blocks of all calls in a row, with the moves that begin at each."""
-
-    def __init__(self, chains: list[Chain], options: list[list[Option]], step: StepCosts) -> None:
-        self.moves: list[list[_Move]] = []
-        sizes = [{each.name: each.bytes for each in chain.record.timeline.gradients} for chain in chains]
-        self.gradients = step.gradient_share * sum({k: v for each in sizes for k, v in each.items()}.values())
-        for index, (chain, of_chain) in enumerate(zip(chains, options, strict=True)):
-            later = {name: size for each in sizes[index + 1 :] for name, size in each.items()}
-            held, first = _GradientsHeld(chain.record, later, step), len(self.moves)
-            self.moves += [[] for _ in range(chain.record.timeline.blocks)]
-            for option in of_chain:
-                gradients = self.gradients * step.accumulates + held(option)
-                backward = option.backward_peak + gradients + step.update_bytes * step.frees_gradients
-                forward = option.forward_peak + self.gradients * step.accumulates
-                # A backward that only measures frees nothing.
-                kept = option.kept * (step.backwards == 1)
-                lasting = option.kept * chain.record.repeats - kept
-                at_peak = gradients if backward > forward else self.gradients * step.accumulates
-                move = _Move(first + option.end, kept, lasting, max(forward, backward), at_peak, option)
-                self.moves[first + option.start].append(move)
-
-    def fastest(self, room: float, width: int | None = None) -> _Walk | None:
-        width = width or min(max(_STEPS_OF_A_WALK // sum(map(len, self.moves)), _FEWEST_PATHS), _MOST_PATHS)
-        reached: list[list[_Walk]] = [[] for _ in range(len(self.moves) + 1)]
-        reached[0].append(_Walk(0.0, 0.0, 0.0, 0.0, 0.0, None, None))
-        for start, moves in enumerate(self.moves):
-            paths, reached[start] = _front(reached[start], width), []
-            for move in moves if paths else ():
-                option, onward = move.option, reached[move.end]
-                for path in paths:
-                    peak = max(path.peak, path.kept + move.peak)
-                    lasting = path.lasting + move.lasting + max(0.0, option.reserve - path.reserve)
-                    if peak + lasting <= room:
-                        seconds, reserve = path.seconds + option.seconds, max(path.reserve, option.reserve)
-                        onward.append(
-                            _Walk(path.kept + move.kept, lasting, peak, seconds, reserve, move, path)
-                        )
-        return min(reached[-1], key=lambda path: path.seconds, default=None)
-
-    def plain(self) -> _Walk:
-        """Each block's first move is the one that adds no strategy."""
-        path = _Walk(0.0, 0.0, 0.0, 0.0, 0.0, None, None)
-        for move, *_ in self.moves:
-            reserve, peak = max(path.reserve, move.option.reserve), max(path.peak, path.kept + move.peak)
-            lasting, seconds = path.lasting + move.lasting + reserve - path.reserve, move.option.seconds
-            path = _Walk(path.kept + move.kept, lasting, peak, path.seconds + seconds, reserve, move, path)
-        return path
-
-    def lowest(self) -> _Walk:
-        best, low = self.plain(), 0.0
-        while (high := best.peak + best.lasting) - low > max(1.0, _PRECISION * high):
-            found = self.fastest(middle := (low + high) / 2, width=2)
-            best, low = (best, middle) if found is None else (found, low)
-        return best
-
-
-def _front(paths: list[_Walk], width: int) -> list[_Walk]:
-    """An even spread of the paths that no other beats, and the one with the most room below its peak."""
-    front: list[_Walk] = []
-    for path in sorted(paths, key=lambda path: (path.kept + path.lasting, path.seconds)):
-        if not front or path.seconds < front[-1].seconds:
-            front.append(path)
-    if len(front) > width:
-        front = [front[index * (len(front) - 1) // (width - 1)] for index in range(width)]
-    roomiest = min(paths, key=lambda path: (path.peak + path.lasting, path.kept), default=None)
-    return front if roomiest is None or any(each is roomiest for each in front) else [*front, roomiest]
-
-
-class _GradientsHeld:
-    """The parameters' gradients during an option's backward, beyond those of earlier micro-batches.
-
-    Autograd sums the parts that several calls give a parameter before it adds them to an earlier gradient.
-    """
-
-    def __init__(self, record: CallRecord, of_later_calls: dict[str, int], step: StepCosts) -> None:
-        self._step, blocks = step, record.timeline.blocks
-        # A gradient is there from the block that begins it, down to the first block or until it is used.
-        self._whole, self._chunked = np.zeros((2, blocks + 1)), np.zeros((2, blocks + 1))
-        self._largest, names = np.zeros(blocks), {each.name for each in record.timeline.gradients}
-        unadded = (size for name, size in of_later_calls.items() if name in names or not step.accumulates)
-        self._base = 0.0 if step.frees_gradients else sum(unadded)
-        for each in record.timeline.gradients:
-            is_repeated = record.repeats > 1 or each.name in of_later_calls
-            if step.accumulates or is_repeated:  # A new part is made whole before it is added.
-                self._largest[each.begun] = max(self._largest[each.begun], each.bytes)
-            if each.name in of_later_calls and not step.frees_gradients:
-                continue
-            if step.accumulates and not is_repeated:
-                continue
-            is_chunked = each.name in step.never_whole and each.begun == each.complete and not is_repeated
-            totals = self._chunked if is_chunked else self._whole
-            totals[0, each.complete + 1 if step.frees_gradients and not is_repeated else 0] += each.bytes
-            totals[1, blocks - 1 if is_repeated else each.begun + 1] += each.bytes
-        self._whole, self._chunked = (
-            np.cumsum(each, axis=1).tolist() for each in (self._whole, self._chunked)
-        )
-
-    def __call__(self, option: Option) -> float:
-        held = float(self._largest[option.start : option.end].max())
-        # A strategy that runs a block again hands over all of the block's gradients at once.
-        for lasting, begun in (self._whole, *[self._chunked] * bool(option.offers)):
-            held += lasting[option.end] - begun[option.start]
-        return (held + self._base) * self._step.gradient_share
-
-
 class Solver:
     """The plans for one situation.
 
@@ -260,8 +125,8 @@ class Solver:
                 ]
         self._chains: dict[Hashable, list[Chain]] = {}
         self._options: dict[Hashable, list[list[Option]]] = {}
-        self._courses: dict[Hashable, _Course] = {}
-        self._too_little: dict[_Course, float] = {}
+        self._courses: dict[Hashable, Course] = {}
+        self._too_little: dict[Course, float] = {}
 
     def plain(self) -> Solution:
         """The step with nothing added that can be left out."""
@@ -291,7 +156,7 @@ class Solver:
 
     def smallest(self, most: Reluctance = Reluctance.LAST_RESORT) -> Solution:
         """The lowest peak. Only the strongest setting of each offer can give that."""
-        lowest: dict[_Course, _Walk] = {}
+        lowest: dict[Course, Walk] = {}
         found = []
         for settings in self._combinations(most, strongest_only=True):
             if (course := self._course(settings, most)) not in lowest:
@@ -312,7 +177,7 @@ class Solver:
             [each for each in found if not each.span or (each.span.name, each.argument, *each.offers) in left]
             for found in (self._options_of(chain, settings, Reluctance.LAST_RESORT) for chain in chains)
         ]
-        return self._solution(settings, _Course(chains, options, self._step_with(settings)).lowest()).peak
+        return self._solution(settings, Course(chains, options, self._step_with(settings)).lowest()).peak
 
     def _fastest_with(self, settings: _Settings, level: Reluctance, limit: float) -> Solution | None:
         step = self._step_with(settings)
@@ -386,7 +251,7 @@ class Solver:
         outputs = step.holds_output * sum(each.record.output_bytes for each in self._chains_with(settings))
         return sum(step.held.values()) + max(gradients + step.update_bytes + outputs, step.between_bytes)
 
-    def _course(self, settings: _Settings, level: Reluctance | None) -> _Course:
+    def _course(self, settings: _Settings, level: Reluctance | None) -> Course:
         """With no `level`, it has only the options that add no strategy."""
         step = self._step_with(settings)
         of_forward = self._of_forward(settings), level
@@ -395,7 +260,7 @@ class Solver:
             chains = self._chains_with(settings)
             if of_forward not in self._options:
                 self._options[of_forward] = [self._options_of(each, settings, level) for each in chains]
-            self._courses[key] = _Course(chains, self._options[of_forward], step)
+            self._courses[key] = Course(chains, self._options[of_forward], step)
         return self._courses[key]
 
     def _options_of(self, chain: Chain, settings: _Settings, level: Reluctance | None) -> list[Option]:
@@ -413,9 +278,9 @@ class Solver:
             options = [setting.option(chain, each) for each in options] if setting.option else options
         return options
 
-    def _solution(self, settings: _Settings, path: _Walk) -> Solution:
+    def _solution(self, settings: _Settings, path: Walk) -> Solution:
         step, links = self._step_with(settings), []
-        link: _Walk | None = path
+        link: Walk | None = path
         while link is not None and link.move is not None and link.before is not None:
             links.append((link.before.kept + link.move.peak, link.move))
             link = link.before

@@ -14,7 +14,7 @@ from torch import nn
 import lowmem
 from lowmem.core import options
 from lowmem.core.options import Reluctance
-from lowmem.planning.solver import _Course
+from lowmem.planning.course import Course
 from tests import architectures
 from tests.planning.test_plan import language, planned, with_batch_norm
 from tests.support import assert_same_state, classify, labelled, mlp, peak_of, sgd, train_plainly
@@ -71,7 +71,7 @@ def test_the_walk_finds_the_fastest_of_all_paths(solver, share):
             if kept + move.peak <= room:
                 yield from (move.option.seconds + rest for rest in times(move.end, kept + move.kept))
 
-    found = _Course.fastest(course, room)
+    found = Course.fastest(course, room)
     assert (found and found.seconds) == pytest.approx(min(times(0, 0.0), default=None))
 
 

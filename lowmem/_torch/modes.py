@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lowmem._torch.lookup import private
@@ -18,6 +19,7 @@ current_function_mode = private("torch.overrides:_get_current_function_mode", _W
 without_top_function_mode = private("torch.overrides:_pop_mode_temporarily", _WATCHING)
 DisableTorchFunction = private("torch._C:DisableTorchFunction", _WATCHING)
 DisableTorchFunctionSubclass = private("torch._C:DisableTorchFunctionSubclass", "tiles and ChunkedLoss")
+no_dispatch = private("torch._C:_DisableTorchDispatch", "OffloadWeights")
 
 FakeTensor = private(f"{_FAKE}:FakeTensor", _DRY_RUNS)
 FakeTensorMode = private(f"{_FAKE}:FakeTensorMode", _DRY_RUNS)
@@ -40,6 +42,12 @@ def is_fake(tensor: object) -> bool:
 def has_values(tensor: Tensor) -> bool:
     """False in a dry run, and on the meta device."""
     return not (is_fake(tensor) or tensor.is_meta)
+
+
+def active_fake_mode_for(tensors: list[Tensor]) -> Any:
+    """The fake mode that is on, or else that of one of these tensors. It is quick enough for each operator."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return mode or next((each.fake_mode for each in tensors if isinstance(each, FakeTensor)), None)
 
 
 def fake_mode() -> Any:

@@ -92,6 +92,10 @@ LOSSES = COUNTING_LOSSES | _named(
     "mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits "
     "soft_margin_loss multi_margin_loss"
 )
+# They change each element of some lists of tensors by itself.
+FUSED_OVER_LISTS = _named(
+    "fused_adam fused_adamw fused_sgd fused_adagrad amp_foreach_non_finite_check_and_unscale"
+)
 # The arguments that say how large a tensor is, and so may follow the batch's size.
 SIZE_ARGUMENTS = _named("size shape stride repeats start end split_size split_sizes N")
 
@@ -106,6 +110,31 @@ def name_of(operator: Any) -> str:
 
 def is_pointwise(operator: Any) -> bool:
     return torch.Tag.pointwise in operator.tags
+
+
+@cache
+def is_view(operator: Any) -> bool:
+    """Whether its result shares the memory of its first argument, and no value is touched."""
+    is_unmarked = operator.overloadpacket.__name__.startswith(("_unsafe_view", "unsafe_split"))
+    return operator.is_view or is_unmarked or torch.Tag.inplace_view in operator.tags
+
+
+@cache
+def is_composite(operator: Any) -> bool:
+    """Whether torch defines it by other operators."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return operator.namespace != "prim" and torch._C._dispatch_has_kernel_for_dispatch_key(
+        operator.name(), key
+    )
+
+
+def result_count(operator: Any) -> int:
+    return len(operator._schema.returns)
+
+
+def one_tensor_at_a_time(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a foreach operator as torch's loop over its lists."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
 
 @cache

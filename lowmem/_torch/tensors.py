@@ -1,6 +1,6 @@
 """Facts about tensors and storages that torch keeps in private attributes."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,65 @@ _storage_use_count = private("torch._C:_storage_Use_Count", "compressing and off
 
 # What autograd reads or sets on any tensor, as `__torch_function__` names it. None of it needs values.
 AUTOGRAD_ATTRIBUTES = frozenset({"_version", "_base", "_backward_hooks ="})
+
+
+class OffDevice(Tensor):
+    """The base of tensors that belong to a device, while their values are elsewhere."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def host_storage(self) -> torch.UntypedStorage:
+        """The memory that holds its values, perhaps in another dtype."""
+        raise NotImplementedError
+
+
+def is_streamed(tensor: object) -> TypeGuard[Any]:
+    return isinstance(tensor, OffDevice)
+
+
+def as_class(tensor: Tensor, kind: type[Tensor]) -> Tensor:
+    """The same object, as an instance of a class that dispatches as its own does."""
+    tensor.__class__ = kind
+    return tensor
+
+
+def become(tensor: Tensor, other: Tensor, kind: type[Tensor] | None = None, without: str = "") -> None:
+    """Give a leaf the memory, device and class of `other`, which is used up. `kind` overrides the class.
+
+    The object stays the same, with its hooks, its gradient and its attributes, apart from `without`.
+    """
+    gradient, trains, is_read = tensor.grad, tensor.requires_grad, tensor._use_count() > 2
+    kind = kind or (type(tensor) if type(other) is Tensor and not is_streamed(tensor) else type(other))
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    tensor.grad = None
+    own, tensor.__dict__ = vars(tensor), {**vars(tensor), **vars(other)}
+    vars(tensor).pop(without, None)
+    other.__dict__ = own
+    tensor.__class__, other.__class__ = kind, type(tensor)
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.requires_grad = trains
+    if hooks[0] is not None:
+        tensor._backward_hooks = hooks[0]
+    if hooks[1] is not None:
+        tensor._post_accumulate_grad_hooks = hooks[1]
+    if gradient is not None and (gradient.shape, gradient.dtype) == (tensor.shape, tensor.dtype):
+        tensor.grad = gradient.to(tensor.device)
+    if trains and other._use_count() > 1:
+        _hand_gradients_on(other, tensor, is_read)
+
+
+def _hand_gradients_on(old: Tensor, new: Tensor, is_read: bool) -> None:
+    """A graph from before still ends in the old tensor. It must neither lose a gradient nor keep memory."""
+
+    def hand_on(leaf: Tensor) -> None:
+        gradient, leaf.grad = leaf.grad, None
+        if gradient is not None:
+            torch.autograd.backward(new, gradient.to(new.device))
+
+    old._backward_hooks = {}
+    old._post_accumulate_grad_hooks = {0: hand_on}
+    if not (is_read or is_streamed(old)):
+        Tensor.data.__set__(old, old.new_empty(()).detach().expand(old.shape))  # type: ignore[attr-defined]
 
 
 def version(tensor: Tensor) -> int:
@@ -31,8 +90,8 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def is_weight(tensor: Tensor) -> bool:
-    """A parameter, or a view of one such as a Linear's transposed weight."""
-    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+    """A parameter, or a view of one such as a Linear's transposed weight. A streamed cast counts too."""
+    return isinstance(tensor, nn.Parameter | OffDevice) or isinstance(tensor._base, nn.Parameter)
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from lowmem._torch.modes import has_values
-from lowmem._torch.tensors import is_sharded
+from lowmem._torch.tensors import OffDevice, is_sharded
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     """The memory behind a tensor, which its views share. Sparse and opaque tensors show none."""
+    if isinstance(tensor, OffDevice):
+        return tensor.host_storage()
     try:
         return tensor.untyped_storage()
     except (RuntimeError, NotImplementedError):

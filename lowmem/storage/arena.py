@@ -141,6 +141,12 @@ class Arena:
         self._contiguous_bytes += size
         return self._cut(index, size)
 
+    def growth_for(self, size: int) -> int:
+        """The bytes of the slab that `take_contiguous` would add, or 0."""
+        self._gather_returned()
+        size += -size % self._alignment
+        return 0 if any(gap.end - gap.start >= size for gap in self._free) else self._slab_size_for(size)
+
     def give_back(self, extents: list[Extent]) -> None:
         self._returned.extend(extents)
 

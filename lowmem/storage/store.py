@@ -147,7 +147,7 @@ class SideCopy:
     """A copy to or from a store that may still be running, and the tensor at the device's end of it."""
 
     def __init__(self, on_device: Tensor, side: Any, copy: Callable[[Tensor], object]) -> None:
-        self._on_device, self._done = on_device, None
+        self._on_device, self.done = on_device, None
         if side is None:
             copy(on_device)
             return
@@ -156,20 +156,20 @@ class SideCopy:
         side.wait_stream(self._compute)
         with self._streams.stream(side):
             copy(on_device)
-        self._done = side.record_event()
+        self.done = side.record_event()
 
     def result(self) -> Tensor:
         """Work that is queued after this sees the finished copy. The host does not wait."""
-        if self._done is not None:
+        if self.done is not None:
             reader = self._streams.current_stream(self._on_device.device)
-            reader.wait_event(self._done)
+            reader.wait_event(self.done)
             if reader != self._compute:
                 self._on_device.record_stream(reader)
         return self._on_device
 
     def __del__(self) -> None:
-        if self._done is not None:
-            self._compute.wait_event(self._done)
+        if self.done is not None:
+            self._compute.wait_event(self.done)
 
 
 def is_offloaded(value: object) -> bool:

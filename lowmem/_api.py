@@ -20,6 +20,7 @@ from lowmem.strategies.optimizer.state import OffloadOptimizer, QuantizeOptimize
 from lowmem.strategies.optimizer.step_in_backward import StepInBackward
 from lowmem.strategies.precision import Autocast, Half
 from lowmem.strategies.tiles.checkpoint_tiles import CheckpointTiles
+from lowmem.strategies.weights.offload_weights import OffloadWeights
 from lowmem.strategies.weights.shard import Shard
 from lowmem.training.callbacks import Callback, EarlyStopping, LogTo, SaveBest, SaveState
 from lowmem.training.history import History
@@ -51,6 +52,7 @@ __all__ = [
     "NoGrad",
     "OffloadActivations",
     "OffloadOptimizer",
+    "OffloadWeights",
     "Plan",
     "QuantizeOptimizer",
     "Runner",

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 _Class = TypeVar("_Class", bound=type)
@@ -118,3 +118,13 @@ def _advice_on_positions(name: str, by_position: list[str], by_name: list[str], 
         calls.append([f"{by_name[1]}={extra[0]}"])
     fixes = " or ".join(f"{name}({', '.join([*first, *call])})" for call in calls)
     return f"{name} takes {', '.join(by_name)} by name only. Write {fixes}."
+
+
+def require_share(share: object, what: str) -> float:
+    """It is returned as a float, since NumPy's numbers have a repr that cannot be pasted."""
+    if isinstance(share, bool) or not (isinstance(share, Real) and 0 < float(share) <= 1):
+        raise ConfigError(
+            f"share is {share!r}. Give the part of the {what} to offload, above 0 and at most 1, or "
+            "leave it out to offload all."
+        )
+    return float(share)

@@ -45,7 +45,7 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def active_fake_mode_for(tensors: list[Tensor]) -> Any:
-    """The fake mode that is on, or else that of one of these tensors. It is quick enough for each operator."""
+    """The fake mode that is on, or else that of one of these tensors."""
     mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
     return mode or next((each.fake_mode for each in tensors if isinstance(each, FakeTensor)), None)
 

@@ -13,12 +13,15 @@ _storage_use_count = private("torch._C:_storage_Use_Count", "compressing and off
 
 # What autograd reads or sets on any tensor, as `__torch_function__` names it. None of it needs values.
 AUTOGRAD_ATTRIBUTES = frozenset({"_version", "_base", "_backward_hooks ="})
+HOME = "_lowmem_home"  # The attribute in which a streamed tensor keeps its values.
 
 
 class OffDevice(Tensor):
     """The base of tensors that belong to a device, while their values are elsewhere."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    plain_class: type[Tensor] = Tensor  # What it was before it left the device.
 
     def host_storage(self) -> torch.UntypedStorage:
         """The memory that holds its values, perhaps in another dtype."""
@@ -29,13 +32,18 @@ def is_streamed(tensor: object) -> TypeGuard[Any]:
     return isinstance(tensor, OffDevice)
 
 
+def own_attributes(tensor: Tensor) -> dict[str, Any]:
+    """Those that the user or a quantizer has given it."""
+    return {name: value for name, value in vars(tensor).items() if name != HOME}
+
+
 def as_class(tensor: Tensor, kind: type[Tensor]) -> Tensor:
     """The same object, as an instance of a class that dispatches as its own does."""
     tensor.__class__ = kind
     return tensor
 
 
-def become(tensor: Tensor, other: Tensor, kind: type[Tensor] | None = None, without: str = "") -> None:
+def become(tensor: Any, other: Any, kind: type[Tensor] | None = None, without: str = "") -> None:
     """Give a leaf the memory, device and class of `other`, which is used up. `kind` overrides the class.
 
     The object stays the same, with its hooks, its gradient and its attributes, apart from `without`.

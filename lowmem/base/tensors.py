@@ -35,6 +35,11 @@ def is_plain(tensor: object) -> TypeGuard[Tensor]:
     return not tensor.is_quantized and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
+def is_ordinary_parameter(tensor: Tensor) -> bool:
+    """Whether it is torch's own kind of parameter, on the device or streamed, and not a quantizer's."""
+    return (tensor.plain_class if isinstance(tensor, OffDevice) else type(tensor)) is nn.Parameter
+
+
 def small_chunks(tensor: Tensor) -> list[slice]:
     """Row chunks that keep temporaries small. Those of a flat tensor start at multiples of 8."""
     elements = 2**18 if tensor.is_cpu else 2**22  # They fit a CPU's cache, or hide a kernel's launch.

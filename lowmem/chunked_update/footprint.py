@@ -35,6 +35,7 @@ _BLOCK = 512  # CUDA's allocator hands out multiples of this.
 _SCALARS = 8 * _BLOCK  # For the few numbers that a step makes tensors of.
 _GUESSED_MOMENTS = 2
 _IN_TRANSIT = 3  # One row chunk's state arrives, one is in use and one leaves.
+_FETCHED = 2  # A streamed weight and its gradient.
 
 
 class _Temporaries(NamedTuple):
@@ -87,13 +88,16 @@ def plain_scratch_bytes(optimizer: Optimizer, device: torch.device) -> int:
     return max(_step_bytes(_whole(member), device) for member in _members(optimizer))
 
 
-def chunked_scratch_bytes(optimizer: Optimizer, device: torch.device, *, offloads: bool) -> int:
+def chunked_scratch_bytes(
+    optimizer: Optimizer, device: torch.device, *, offloads: bool, window: int = 0
+) -> int:
     """The temporaries of a chunked update, with the state that it has brought to the device.
 
-    It holds for any share that is offloaded, in pinned memory or in files, and for the first step.
+    It holds for any share that is offloaded, in pinned memory or in files, and for the first step. `window`
+    is the size of the window of streamed weights, if they train.
     """
     sizes = {param: each for member in _members(optimizer) for param, each in _moment_bytes(member).items()}
-    limit, most = chunk_limit(optimizer, device), 0
+    limit, most = chunk_limit(optimizer, device, window), 0
 
     def state_of(portion: _Portion) -> int:
         if portion.size == size_in_bytes(portion.param) and (
@@ -105,7 +109,7 @@ def chunked_scratch_bytes(optimizer: Optimizer, device: torch.device, *, offload
         )
         return sum(_allocated(size, device) for size in parts)
 
-    steps = list(_chunk_steps(optimizer, device))
+    steps = list(_chunk_steps(optimizer, device, window))
     states = [sum(map(state_of, step)) for step in steps]
     for index, step in enumerate(steps):
         is_small = sum(each.size // each.param.element_size() for each in step) <= 2 * limit
@@ -115,6 +119,7 @@ def chunked_scratch_bytes(optimizer: Optimizer, device: torch.device, *, offload
             # Its state is packed again once the optimizer has moved on.
             largest = sorted(map(state_of, step))[-2:]
             held = min(held, sum(largest) + _GUESSED_MOMENTS * limit * step[0].param.element_size())
+        held += _FETCHED * sum(each.size for each in step) * bool(window)
         most = max(most, held + _step_bytes(step, device))
     return most
 
@@ -124,9 +129,9 @@ def is_scratch_guessed(optimizer: Optimizer) -> bool:
     return not all(kind in (optim.Adam, optim.AdamW, optim.SGD) for kind in kinds)
 
 
-def row_chunk_count(optimizer: Optimizer, device: torch.device) -> int:
+def row_chunk_count(optimizer: Optimizer, device: torch.device, window: int = 0) -> int:
     """How many times a chunked update runs the optimizer's step."""
-    return sum(1 for _ in _chunk_steps(optimizer, device))
+    return sum(1 for _ in _chunk_steps(optimizer, device, window))
 
 
 def _members(optimizer: Optimizer) -> list[Optimizer]:
@@ -174,9 +179,9 @@ def _whole(optimizer: Optimizer) -> list[_Portion]:
     return [_Portion(param, size_in_bytes(param), optimizer, group) for param, group in _trained(optimizer)]
 
 
-def _chunk_steps(optimizer: Optimizer, device: torch.device) -> Iterator[list[_Portion]]:
+def _chunk_steps(optimizer: Optimizer, device: torch.device, window: int) -> Iterator[list[_Portion]]:
     """What each step of `ChunkedOptimizerStep` holds, if every trained parameter has a gradient."""
-    limit = chunk_limit(optimizer, device)
+    limit = chunk_limit(optimizer, device, window)
     for member in _members(optimizer):
         found, waiting, size = granularity(member), list[_Portion](), 0
         for whole in _whole(member):

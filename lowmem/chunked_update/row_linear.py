@@ -14,10 +14,11 @@ from lowmem._torch.autograd import in_function_transform
 from lowmem._torch.cpu import cpu_emulates_bf16
 from lowmem._torch.modes import is_fake
 from lowmem._torch.modules import PARAMETERS
-from lowmem._torch.tensors import base_of, is_weight
+from lowmem._torch.tensors import base_of, is_streamed, is_weight
 from lowmem.base.graph import LayerFunction
 from lowmem.base.tensors import is_plain
 from lowmem.chunked_update.state_codec import Rows, cut_rows, rows_of
+from lowmem.storage.by_rows import is_large, row_chunks
 
 LARGEST_EMULATED = 2**21  # A CPU that emulates bf16 sums a product in fp32, in scratch of twice its size.
 
@@ -34,11 +35,18 @@ class Factors:
         return (rows_of(self.output_gradient.T, rows) @ self.inputs).to(self.dtype)
 
     def whole(self, weight: Tensor) -> Tensor:
+        if is_large(weight) and not torch.is_grad_enabled():
+            return self._streamed(torch.empty_like(weight))
         if not (weight.is_cpu and weight.dtype == torch.bfloat16 and cpu_emulates_bf16()):
             return self.rows(None)
         gradient = self.output_gradient.new_empty(weight.shape, dtype=self.dtype)
         for rows in cut_rows(weight, LARGEST_EMULATED, aligned=False):
             gradient[rows or ...] = self.rows(rows)
+        return gradient
+
+    def _streamed(self, gradient: Any) -> Tensor:
+        for rows in row_chunks(gradient, 0):
+            gradient[rows].store(self.rows(rows))
         return gradient
 
 
@@ -96,7 +104,7 @@ def large_layers(model: nn.Module, limit: int) -> list[nn.Linear]:
         for module in model.modules()
         if isinstance(module, nn.Linear)
         and (weight := vars(module)[PARAMETERS].get("weight")) is not None
-        and (is_plain(weight) or is_fake(weight))
+        and (is_plain(weight) or is_fake(weight) or is_streamed(weight))
         and (nn.parameter.is_lazy(weight) or weight.numel() > limit)
     ]
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lowmem._torch.modes import is_fake
-from lowmem._torch.tensors import holders_of, is_sharded, local
+from lowmem._torch.tensors import holders_of, is_sharded, is_streamed, local
 from lowmem.base.gradients import HALF_DTYPES, parameters_of
-from lowmem.base.tensors import is_plain
+from lowmem.base.tensors import is_plain, storage_of
 from lowmem.chunked_update.known_optimizers import known_class, packs_own_state
 from lowmem.chunked_update.offloaded_share import SMALLEST_PACKED, staying_moments
 from lowmem.chunked_update.optimizer_traits import USUAL_MOMENTS, moments
@@ -19,6 +19,7 @@ from lowmem.storage import eight_bit
 from lowmem.storage.optimizer_state import is_per_element
 from lowmem.storage.rounding import StochasticRounder
 from lowmem.storage.store import Store, drop_pages, is_offloaded
+from lowmem.storage.streamed import on_device
 from lowmem.storage.transfers import DIRECT, Transfers
 
 # Its range holds the squares of small gradients, which fp16 would flush to zero.
@@ -259,7 +260,7 @@ class StateCodec:
         """The empty entries of one moment. In 8 bits, those are its codes and its (blocks,) scales."""
         dtype, signed, offloaded = self._form(name, param, dtype)
         if signed is None and not offloaded:
-            return {name: torch.empty_like(param.detach(), dtype=dtype)}
+            return {name: _empty_on_device(param.detach(), dtype)}
         values = torch.empty_like(param.detach(), dtype=dtype, device="meta")
         scales = torch.empty(-(-param.numel() // eight_bit.BLOCK), dtype=torch.float32, device="meta")
         layouts = zip(eight_bit.keys_for(name, signed), (values, scales), strict=False)
@@ -272,13 +273,13 @@ class StateCodec:
     ) -> Tensor:
         """A moment's rows on the device. Where nothing needs converting, a view of the stored tensor."""
         stored, *scales = (state[key] for key in eight_bit.keys_of(state, name))
-        value = transfers.fetch(stored, rows, param.device)
+        value = on_device(transfers.fetch(stored, rows, param.device))
         if (signed := eight_bit.signedness(state, name)) is None:
             return value.float() if self.widens(param) and value.dtype in HALF_DTYPES else value
         block_scales = transfers.fetch(scales[0], _blocks_of(param, rows), param.device)
         value = eight_bit.decode(value, block_scales, signed)
         dtype, like = torch.float32 if self.widens(param) else param.dtype, rows_of(param.detach(), rows)
-        return value.to(dtype) if like.is_contiguous() else torch.empty_like(like, dtype=dtype).copy_(value)
+        return value.to(dtype) if like.is_contiguous() else _empty_on_device(like, dtype).copy_(value)
 
     def _encode(
         self,
@@ -299,10 +300,17 @@ class StateCodec:
             transfers.send(block_scales, scales[0], _blocks_of(param, rows))
         elif self._half_rounder is not None and value.dtype == torch.float32 != stored.dtype and not exactly:
             value = self._half_rounder.rounded(value, stored.dtype)
-        if value.untyped_storage() is not local(stored).untyped_storage():
+        if storage_of(value) is not storage_of(local(stored)):
             transfers.send(value, stored, rows)
         for each in (stored, *scales):
             drop_pages(each)
+
+
+def _empty_on_device(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """A tensor that is made like a large streamed one would be streamed too."""
+    if not is_streamed(like):
+        return torch.empty_like(like, dtype=dtype)
+    return torch.empty_like(torch.empty_like(like, device="meta"), dtype=dtype, device=like.device)
 
 
 def _move(source: Tensor, target: Tensor) -> None:
@@ -315,7 +323,7 @@ def _move(source: Tensor, target: Tensor) -> None:
 
 def _is_moment(key: str, value: Any, param: Tensor) -> bool:
     """False also for a tensor that packs its values itself, as torchao's state does."""
-    readable = is_plain(value) or is_sharded(value) or is_fake(value)
+    readable = is_plain(value) or is_sharded(value) or is_fake(value) or is_streamed(value)
     return readable and is_per_element(value, param) and not eight_bit.is_scales(key)
 
 

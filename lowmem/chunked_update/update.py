@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from lowmem._torch.hooks import has_users_step_hooks
 from lowmem._torch.modes import has_values, is_fake
 from lowmem._torch.optimizers import bare_step, has_replaced_step, run_as_step
-from lowmem._torch.tensors import local
+from lowmem._torch.tensors import is_streamed, local
 from lowmem.base.findings import WarnOnce
 from lowmem.base.gradients import multiply, parameters_of
 from lowmem.base.nested import tensors_in
@@ -34,11 +34,13 @@ from lowmem.errors import HALF_UPDATED, ConflictError, LowmemError
 from lowmem.storage.optimizer_state import await_state, awaiting_before_saves, loading_unchanged
 from lowmem.storage.rounding import StochasticRounder
 from lowmem.storage.store import Store, is_offloaded
+from lowmem.storage.streamed import on_device
 from lowmem.storage.transfers import DIRECT, OverlappedTransfers
 
 _ROLES = ("half_rounder", "quantizer", "store", "in_backward")
 _CHUNKS_PER_UPDATE = 64
 _SMALLEST_CHUNK = 2**15
+_WINDOW_BYTES_PER_ELEMENT = 32  # A row chunk in fp32 takes an eighth of the window.
 
 # It is called with a parameter, some of its rows, and the gradient of those rows.
 GradientUser = Callable[[Tensor, Rows, Tensor], None]
@@ -92,6 +94,10 @@ class ChunkedUpdate:
     def needs_runner(self) -> bool:
         """False if it only stores the state differently, which it can do in place of any loop's step."""
         return self.half_rounder is not None or self.in_backward is not None
+
+    @property
+    def stores_state(self) -> bool:
+        return self.store is not None or self.quantizer is not None
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -163,10 +169,17 @@ def stepped_whole(optimizer: Optimizer | None) -> list[Optimizer]:
     return [each for each in members_of(optimizer) if granularity(each) is Granularity.WHOLE]
 
 
-def chunk_limit(optimizer: Optimizer, device: torch.device) -> int:
-    """The elements of a row chunk. A CPU is fastest within its cache, and a GPU with few launches."""
-    total = sum(param.numel() for param in parameters_of(optimizer) if not is_lazy(param))
-    return min(max(total // _CHUNKS_PER_UPDATE, _SMALLEST_CHUNK), 2**21 if device.type == "cpu" else 2**24)
+def chunk_limit(optimizer: Optimizer, device: torch.device, window: int | None = None) -> int:
+    """The elements of a row chunk. A CPU is fastest within its cache, and a GPU with few launches.
+
+    Streamed weights come in chunks that suit their window. `window` is its size, if it is only planned.
+    """
+    params = [param for param in parameters_of(optimizer) if not is_lazy(param)]
+    share = sum(param.numel() for param in params) // _CHUNKS_PER_UPDATE
+    windows = (param.window.size for param in params if is_streamed(param) and param.requires_grad)
+    window = min(windows, default=None) if window is None else window
+    most = window // _WINDOW_BYTES_PER_ELEMENT if window else share
+    return min(max(min(share, most), _SMALLEST_CHUNK), 2**21 if device.type == "cpu" else 2**24)
 
 
 class _RowChunk(NamedTuple):
@@ -256,7 +269,9 @@ class ChunkedOptimizerStep:
         if self._waiting_size + gradient.numel() > self._limit:
             self._flush()
         is_last = rows is not None and rows.stop == len(local(param))
-        if is_last and self._transfers is not DIRECT and not self._keeps_gradients:
+        if is_streamed(gradient):
+            gradient.prefetch()
+        elif is_last and self._transfers is not DIRECT and not self._keeps_gradients:
             gradient = gradient.clone()  # A view would keep the whole gradient while it is held back.
         self._waiting.append(_RowChunk(param, rows, gradient))
         self._waiting_size += gradient.numel()
@@ -309,7 +324,7 @@ class ChunkedOptimizerStep:
         state.pack()
         if update.store is not None:
             await_state(optimizer)  # Its code is unknown, and may read the state on the host.
-        if update.store is None and update.quantizer is None:
+        if not update.stores_state:
             return
         sizes = [param.numel() for param in params if param in optimizer.state]
         if codec.has_packed_nothing():
@@ -369,11 +384,12 @@ class ChunkedOptimizerStep:
             self._copy_back(stand_in, chunk.param, chunk.rows)
 
     def _stand_in(self, param: Tensor, rows: Rows, gradient: Tensor) -> Tensor:
+        gradient = on_device(gradient)
         if self._codec(param).widens(param):
-            stand_in = rows_of(param.detach(), rows).float().requires_grad_()
+            stand_in = on_device(rows_of(param.detach(), rows)).float().requires_grad_()
             gradient = gradient.float() if gradient.is_sparse else torch.empty_like(stand_in).copy_(gradient)
-        elif rows is not None or local(param) is not param:
-            stand_in = rows_of(param.detach(), rows).detach().requires_grad_()
+        elif rows is not None or local(param) is not param or is_streamed(param):
+            stand_in = on_device(rows_of(param.detach(), rows)).detach().requires_grad_()
         else:
             stand_in = param
         stand_in.grad = gradient
@@ -401,7 +417,9 @@ class ChunkedOptimizerStep:
     def _copy_back(self, stand_in: Tensor, param: Tensor, rows: Rows) -> None:
         if (rounder := self._update.half_rounder) is not None and self._codec(param).widens(param):
             rows_of(param.detach(), rows).copy_(rounder.rounded(stand_in.detach(), param.dtype))
+        elif is_streamed(target := rows_of(param.detach(), rows)):
+            target.store(stand_in.detach())
         elif stand_in.untyped_storage() is not local(param).untyped_storage():  # It assigned to `.data`.
-            rows_of(param.detach(), rows).copy_(stand_in)
+            target.copy_(stand_in)
         # Fused kernels and writes to `.data` leave the version alone, and a late reader must see the change.
         torch.autograd.graph.increment_version(param)

@@ -11,7 +11,7 @@ from torch import nn
 from lowmem._torch.compiling import COMPILED_CALL
 from lowmem.chunked_update.row_linear import by_rows
 from lowmem.chunked_update.update import ChunkedUpdate
-from lowmem.core.strategy import Context, Hooks, Stateful, Strategy, Target
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Stateful, Strategy, Target
 from lowmem.errors import ConfigError, ConflictError, require_instance
 from lowmem.model.patching import Wrapper
 from lowmem.saved_tensors.packing import Packer
@@ -25,6 +25,7 @@ _SINGLE_PARTS = {
     "weight_fn": "give the loss's denominator",
     "loss_scale": "scale the loss",
     "update": "update the weights",
+    "placement": "keep weights off the device",
 }
 _PARTS_OF_A_STEP = ("split", "batches_per_update", "loss_scale", "update", "shard")
 
@@ -60,7 +61,7 @@ class Claims:
         self.hooks = [(each, given.get(id(each)) or _hooks_of(each, context)) for each in ordered]
         self._check_exclusions()
         self._check_recomputed(context.model)
-        self.parts = Hooks(**{part: self._single(part) for part in _SINGLE_PARTS})
+        self.parts = InternalHooks(**{part: self._single(part) for part in _SINGLE_PARTS})
         self.packers = self._packers()
 
     def claimant(self, *parts: str) -> Strategy | None:

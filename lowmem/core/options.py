@@ -23,7 +23,7 @@ _Value = TypeVar("_Value")
 
 
 class Reluctance(enum.IntEnum):
-    """A plan uses a higher level only if none fits with the lower ones."""
+    """A plan uses a higher level only if none fits with the lower ones, or only a very slow one."""
 
     NONE = enum.auto()
     COARSE = enum.auto()  # It acts on more blocks than it needs to.
@@ -119,6 +119,10 @@ class Situation:
     lossy: bool = False
     known: dict[Hashable, Any] = field(default_factory=dict)
 
+    def together(self, first: float, second: float) -> float:
+        """A GPU computes while the host launches or a copy runs, so the longer of two times counts most."""
+        return first + second if self.context.device.type == "cpu" else math.hypot(first, second)
+
     def once(self, key: Hashable, calculate: Callable[[], _Value]) -> _Value:
         """For a figure that depends on the model and the optimizer alone, and takes a walk over them."""
         if key not in self.known:
@@ -142,6 +146,11 @@ class StepCosts:
         gradient_share: The gradients' size, against that in the records.
         frees_gradients: Whether each gradient is used and freed during backward.
         never_whole: The names of the parameters whose gradient then takes no memory of its own.
+        parked: The names of the parameters whose gradient leaves the device once it is complete.
+        never_formed: Those among them whose gradient is never on the device whole.
+        window_bytes: The part of the held weights that is room for visiting ones.
+        update_window: The same, if the update brings weights through it.
+        streaming_seconds: The time that weights take to travel, for each micro-batch.
         holds_output: Whether the caller keeps the model's output through backward and the update.
         unseen_outputs: How many tensors like that output it holds throughout, which `held` leaves out.
     """
@@ -158,6 +167,11 @@ class StepCosts:
     gradient_share: float = 1.0
     frees_gradients: bool = False
     never_whole: frozenset[str] = frozenset()
+    parked: frozenset[str] = frozenset()
+    never_formed: frozenset[str] = frozenset()
+    window_bytes: int = 0
+    update_window: int = 0
+    streaming_seconds: float = 0.0
     holds_output: bool = False
     unseen_outputs: int = 0
 
@@ -175,6 +189,7 @@ class Setting:
         option: Changes every option.
         seconds: Time that it adds beyond those changes.
         check: Says whether it really works. It is called only for a setting that has been chosen.
+        comes_last: Whether it is worth a try only once all else that `lasts` is at its strongest.
     """
 
     strategy: Strategy
@@ -184,6 +199,7 @@ class Setting:
     seconds: float = 0.0
     check: Callable[[], bool] | None = None
     reluctance: Reluctance = Reluctance.NONE
+    comes_last: bool = False
 
 
 class Chain:
@@ -263,7 +279,7 @@ class Chain:
 
     def seconds(self, start: int, end: int) -> float:
         """The time of the blocks' forward, with their launches."""
-        return self._together(
+        return self.situation.together(
             self.operators(start, end) * self.situation.launch_seconds, self.busy_seconds(start, end)
         )
 
@@ -273,11 +289,7 @@ class Chain:
             3 * self.operators(start, end) * self.situation.launch_seconds,
             3 * self.busy_seconds(start, end),
         )
-        return self._together(launches + host, own + busy) - self._together(launches, own)
-
-    def _together(self, host: float, busy: float) -> float:
-        """A GPU computes while the host launches, so the longer of the two counts for most."""
-        return host + busy if self.situation.context.device.type == "cpu" else math.hypot(host, busy)
+        return self.situation.together(launches + host, own + busy) - self.situation.together(launches, own)
 
     def _curve(self, lives: np.ndarray) -> np.ndarray:
         curve = self.record.curve(lives)
@@ -372,6 +384,10 @@ class Offer:
     def settings(self, situation: Situation) -> Iterable[Setting]:
         """From the weakest to the strongest. A plan has at most one, and then none of its options."""
         return ()
+
+    def opening(self, context: Context, limit: int | None) -> Strategy | None:
+        """What a job needs before its first plan, to reach the device at all. "min" has no `limit`."""
+        return None
 
     def setting_for(self, strategy: Strategy, situation: Situation) -> Setting | None:
         """The effect of an instance that the user gave, unless a rehearsal under it shows that."""

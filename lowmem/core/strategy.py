@@ -4,6 +4,7 @@ import dataclasses
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -39,6 +40,34 @@ class Context:
     def in_step(self) -> bool:
         """Whether a `Runner.step` is running now."""
         return activity.in_step()
+
+
+@dataclass(frozen=True, kw_only=True)
+class InternalContext(Context):
+    """The further facts that lowmem's own strategies read.
+
+    Attributes:
+        beside: Gives the job's other modules, such as a teacher. Finding them takes a walk.
+    """
+
+    beside: Callable[[], Sequence[nn.Module]]
+
+
+class Placement(Protocol):
+    """A part that keeps some weights off the device."""
+
+    @property
+    def moved_bytes(self) -> int: ...
+
+    @property
+    def visiting_bytes(self) -> int:
+        """Those of them that are on the device for the moment."""
+
+    def move_out(self, keeps_gradients: bool) -> set[Tensor]:
+        """Check that there is room, move them, and return them. It is never undone."""
+
+    def attached(self, keeps_gradients: bool) -> AbstractContextManager[None]:
+        """Inside, their gradients leave the device too, if those are kept beyond backward."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,11 +119,13 @@ class InternalHooks(Hooks):
         row_layers: Linear layers whose weight gradient is formed in row chunks.
         output_layers: Wrappers that may replace a layer's product. They go inside all others. Each is first
             given the layer if it is among any strategy's `row_layers`, and otherwise None.
+        placement: Keeps weights off the device.
         on_exit: Is called when the strategies have come off the model.
     """
 
     row_layers: Sequence[nn.Linear] = ()
     output_layers: Mapping[nn.Linear, Wrapper] = field(default_factory=dict)
+    placement: Placement | None = None
     on_exit: Callable[[], None] | None = None
 
 

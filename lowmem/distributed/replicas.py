@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lowmem._torch.modules import BatchNorm, is_persistent
-from lowmem._torch.tensors import is_sharded
+from lowmem._torch.tensors import is_sharded, is_streamed
 from lowmem.base.tensors import size_in_bytes
 from lowmem.distributed.processes import Processes
 from lowmem.errors import ConfigError
 from lowmem.model.snapshot import has_lazy_parameters
+from lowmem.storage.by_rows import outer_dim, row_chunks
+from lowmem.storage.streamed import on_device, parked
 
 _LARGEST_BUCKET = 16 * 2**20
 _FEWEST_BUCKETS = 32
@@ -85,6 +87,8 @@ def sum_gradients(
             weight.grad = _sum_sparse(weight, present[0], processes)
         elif present:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+            # Every process must cut it in the same way.
+            weight.grad = parked(weight.grad, weight) if is_streamed(weight) else weight.grad
             dense.append(weight.grad)
     sum_in_place(dense, processes)
 
@@ -109,7 +113,12 @@ def _group(tensor: Tensor, processes: Processes) -> Any:
 
 
 def _in_buckets(tensors: Sequence[Tensor], communicate: Callable[[Tensor], Any]) -> None:
-    for bucket in _buckets([tensor.detach() for tensor in tensors if tensor.numel()]):
+    for streamed in (tensor.detach() for tensor in tensors if is_streamed(tensor)):
+        dim = outer_dim(streamed)
+        for part in streamed.split(row_chunks(streamed, dim)[0].stop, dim):
+            communicate((values := on_device(part).contiguous()).view(-1))
+            part.copy_(values)
+    for bucket in _buckets([each.detach() for each in tensors if each.numel() and not is_streamed(each)]):
         if len(bucket) == 1 and bucket[0].is_contiguous():
             communicate(bucket[0].view(-1))
             continue

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, cast
 
 from torch import nn
 
+from lowmem.base.devices import Device, choose_device
 from lowmem.base.optimizers import OptimizerArgument, as_one_optimizer, as_one_scheduler
 from lowmem.core.claims import as_strategies
 from lowmem.core.strategy import Strategy
@@ -45,6 +46,7 @@ def apply(
     strategies: Iterable[Strategy] = (),
     *,
     budget: int | str | None = None,
+    device: Device = None,
     optimizer: OptimizerArgument = None,
     loss_fn: Callable[..., Any] | None = None,
     forward_fn: Callable[[Any, Any], Any] | None = None,
@@ -63,12 +65,16 @@ def apply(
             for batch in loader:
                 loss = runner.step(batch)
 
-    It moves batches to the model's device. The model's device and modes are left alone, and the
-    scheduler steps once per update. A clean exit updates from a part-filled accumulation window.
+    It moves batches to the model's device. The model's modes are left alone, and the scheduler steps
+    once per update. A clean exit updates from a part-filled accumulation window.
+
+    With `device`, the model is moved there, but for the weights that a budget or `OffloadWeights` keeps off
+    it. Use that for a model that `model.to(device)` would not fit.
     """
     optimizer, scheduler = as_one_optimizer(optimizer), as_one_scheduler(scheduler)
     setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, scheduler, max_grad_norm)
-    resolved = AppliedStrategies(setup, given := as_strategies(strategies))
+    move_to = None if device is None else choose_device(device)
+    resolved = AppliedStrategies(setup, given := as_strategies(strategies), move_to)
     check_before_casting(model, optimizer, resolved.claims)
     open_runner = resolved.applied if budget is None else BudgetedLoop(resolved, given, budget).applied
     return cast(AbstractContextManager[Runner], _Application(open_runner))

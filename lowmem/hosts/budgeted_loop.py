@@ -13,7 +13,7 @@ from lowmem.base.sizes import format_size
 from lowmem.core.strategy import Strategy
 from lowmem.errors import ConfigError
 from lowmem.model.compiling import has_compiled_parts
-from lowmem.planning.budgets import parse_budget
+from lowmem.planning.budgets import opening_strategies, parse_budget
 from lowmem.planning.running.governor import Governor
 from lowmem.step.applied import AppliedStrategies, Runner
 
@@ -27,13 +27,15 @@ class BudgetedLoop:
         self._applied, self._model = applied, applied.setup.model
         if (sharding := applied.given.claimant("shard")) is not None:
             raise ConfigError(f"A budget cannot be planned for {sharding!r}. Leave one of the two out.")
-        self._governor = Governor(applied.setup, given, parse_budget(budget))
+        self._given, self._budget = given, parse_budget(budget)
+        self._governor = Governor(applied.setup, given, self._budget)
 
     @contextmanager
     def applied(self) -> Iterator[Runner]:
         governor = self._governor
         with ExitStack() as undo:
             undo.enter_context(without_autotuning())
+            self._applied.add(opening_strategies(self._applied.context, self._given, self._budget))
             runner = undo.enter_context(self._applied.applied(listener=governor, in_any_loop=True))
             undo.enter_context(governor.governing(self._applied))
             if device_of(self._model).type != "cuda" and not has_compiled_parts(self._model):

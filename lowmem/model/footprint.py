@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lowmem._torch.modes import DisableTorchFunction, is_fake
 from lowmem._torch.modules import FORWARD_HOOKS, FORWARD_PRE_HOOKS, child_slots, tree_of
-from lowmem._torch.tensors import sparse_parts, storage_id
+from lowmem._torch.tensors import is_streamed, own_attributes, sparse_parts, storage_id
 from lowmem.base.nested import held_tensors
 from lowmem.base.tensors import is_plain, size_in_bytes, storage_of
 from lowmem.model.reach import is_followed, is_from_user, reach_of
@@ -83,7 +83,7 @@ def bytes_on(device: torch.device, *holders: Any) -> int:
     opaque = []
     with DisableTorchFunction():
         for tensor in memory_of(*holders):
-            if not _is_on(tensor, device) or not tensor.numel():
+            if not _is_on(tensor, device) or not tensor.numel() or is_streamed(tensor):
                 continue
             if (storage := storage_of(tensor)) is None:
                 opaque.append(size_in_bytes(tensor))
@@ -91,6 +91,15 @@ def bytes_on(device: torch.device, *holders: Any) -> int:
                 views[storage_id(storage)].add(_extent(tensor, storage))
     block = _CUDA_BLOCK if device.type == "cuda" else 1
     return sum(size + -size % block for size in (*opaque, *map(_covered, views.values())))
+
+
+def streamed_for(model: nn.Module, *holders: Any) -> list[Any]:
+    """Their streamed tensors, but for those that a strategy on another model is using."""
+    return [each for each in memory_of(*holders) if is_streamed(each) and not is_anothers(each, model)]
+
+
+def is_anothers(tensor: Tensor, model: nn.Module) -> bool:
+    return is_streamed(tensor) and not any(tensor.window.used_for is each for each in (None, model))
 
 
 def memory_of(*holders: Any) -> list[Tensor]:
@@ -103,7 +112,7 @@ def memory_of(*holders: Any) -> list[Tensor]:
         seen.add(id(tensor))
         inner = _inner_tensors(tensor)
         met += inner
-        if is_plain(tensor) or not inner:
+        if is_plain(tensor) or is_streamed(tensor) or not inner:
             found.append(tensor)
     return found
 
@@ -117,7 +126,8 @@ def tensors_of(*holders: Any) -> list[Tensor]:
 def _inner_tensors(tensor: Tensor) -> list[Tensor]:
     if hasattr(tensor, "__tensor_flatten__"):
         return held_tensors([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
-    attributes = {} if is_fake(tensor) else vars(tensor)  # A fake tensor refers to all others of its mode.
+    # A fake tensor refers to all others of its mode.
+    attributes = {} if is_fake(tensor) else own_attributes(tensor)
     return sparse_parts(tensor) or (held_tensors(attributes) if attributes else [])
 
 

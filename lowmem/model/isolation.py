@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from lowmem._torch.loaders import LoaderIterator
 from lowmem._torch.modes import active_fake_mode, has_values, without_dispatch_modes
+from lowmem._torch.tensors import is_streamed
 from lowmem.base.nested import rebuild, tensors_in
 from lowmem.base.randomness import RandomState, generator_types, global_generators
 from lowmem.base.tensors import is_plain, storage_of
@@ -164,7 +165,7 @@ class Isolation:
         if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
             lazy: Any = type(tensor)
             return lazy(tensor.requires_grad, tensor.device, tensor.dtype)
-        if not (is_plain(tensor) and has_values(tensor)) or tensor.is_inference():
+        if not (is_streamed(tensor) or (is_plain(tensor) and has_values(tensor))) or tensor.is_inference():
             return tensor
         self.devices.add(tensor.device)
         is_small = tensor.nbytes <= min(_LARGEST_COPY, self._room)

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lowmem._torch.modules import BUFFERS, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS, tree_of
-from lowmem._torch.tensors import version
+from lowmem._torch.tensors import is_streamed, version
 from lowmem.base.nested import blank_like, tensors_in
 from lowmem.base.randomness import generator_types, global_generators, has_cudnn_dropout
-from lowmem.base.tensors import size_in_bytes, storage_of
+from lowmem.base.tensors import is_ordinary_parameter, size_in_bytes, storage_of
 from lowmem.model.leaks import Leaks
 from lowmem.model.mutation_scan import may_write_weights
 from lowmem.model.patching import beneath
@@ -181,7 +181,8 @@ class Snapshot:
             if isinstance(value, nn.Parameter):
                 # Some layers keep their running state in small frozen parameters.
                 is_state = not value.requires_grad and size_in_bytes(value) <= _SMALL_BYTES
-                if not (type(value) is nn.Parameter and replaceable and (is_state or value in self._written)):
+                is_ordinary = replaceable and is_ordinary_parameter(value)
+                if not (is_ordinary and (value in self._written or (is_state and not is_streamed(value)))):
                     return value
             if id(value) not in self._tensors:
                 self._tensors[id(value)] = _TensorState(value)
@@ -225,7 +226,7 @@ def copied_bytes(root: nn.Module) -> tuple[int, int]:
         for module in tree_of(root)
         for table in (BUFFERS, PARAMETERS)
         for each in vars(module)[table].values()
-        if each is not None and not (nn.parameter.is_lazy(each) or each.requires_grad)
+        if each is not None and not (nn.parameter.is_lazy(each) or each.requires_grad or is_streamed(each))
     }
     sizes = [(size_in_bytes(each), isinstance(each, nn.Parameter)) for each in tensors.values()]
     large = sum(size for size, is_weight in sizes if size > _SMALL_BYTES and not is_weight)

@@ -6,4 +6,5 @@ import lowmem.strategies.checkpoint.options
 import lowmem.strategies.logits.options
 import lowmem.strategies.optimizer.options
 import lowmem.strategies.options
-import lowmem.strategies.tiles.options  # noqa: F401
+import lowmem.strategies.tiles.options
+import lowmem.strategies.weights.options  # noqa: F401

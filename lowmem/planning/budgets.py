@@ -1,12 +1,16 @@
 """A budget as the user writes it, and the bytes that it stands for."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 
 from lowmem.base.devices import free_bytes
 from lowmem.base.sizes import parse_size
+from lowmem.core.options import OFFERS
+from lowmem.core.strategy import Context, Strategy
 from lowmem.errors import ConfigError
+from lowmem.model.footprint import bytes_on
 
 Budget = int | Literal["auto", "min"]
 # What is left for the allocator's gaps, and on a CPU for Python and the kernels' own buffers.
@@ -34,3 +38,12 @@ def usable_bytes(device: torch.device) -> int:
     free = free_bytes(device)
     usable = int(_USABLE_SHARE.get(device.type, _USABLE_ELSEWHERE) * free)
     return min(usable, max(free // 2, free - _LEAST_GAPS)) if device.type == "cuda" else usable
+
+
+def opening_strategies(context: Context, given: Sequence[Strategy], budget: Budget) -> list[Strategy]:
+    """What a job needs before its first plan, so that the budget holds from the first byte."""
+    limit = None if budget == "min" else budget
+    if limit == "auto":
+        limit = usable_bytes(context.device) + bytes_on(context.device, context.model)
+    offers = (offer for offer in OFFERS if not any(isinstance(each, offer.kind) for each in given))
+    return [strategy for offer in offers if (strategy := offer.opening(context, limit)) is not None]

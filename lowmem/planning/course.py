@@ -40,7 +40,14 @@ class Course:
 
     def __init__(self, chains: list[Chain], options: list[list[Option]], step: StepCosts) -> None:
         self.moves: list[list[Move]] = []
-        sizes = [{each.name: each.bytes for each in chain.record.timeline.gradients} for chain in chains]
+        sizes = [
+            {
+                each.name: each.bytes
+                for each in chain.record.timeline.gradients
+                if each.name not in step.parked
+            }
+            for chain in chains
+        ]
         self.gradients = step.gradient_share * sum({k: v for each in sizes for k, v in each.items()}.values())
         for index, (chain, of_chain) in enumerate(zip(chains, options, strict=True)):
             later = {name: size for each in sizes[index + 1 :] for name, size in each.items()}
@@ -118,16 +125,18 @@ class _GradientsHeld:
         unadded = (size for name, size in of_later_calls.items() if name in names or not step.accumulates)
         self._base = 0.0 if step.frees_gradients else sum(unadded)
         for each in record.timeline.gradients:
-            is_repeated = record.repeats > 1 or each.name in of_later_calls
-            if step.accumulates or is_repeated:  # A new part is made whole before it is added.
-                self._largest[each.begun] = max(self._largest[each.begun], each.bytes)
-            if each.name in of_later_calls and not step.frees_gradients:
+            if each.name in step.never_formed:
                 continue
-            if step.accumulates and not is_repeated:
+            is_repeated = record.repeats > 1 or each.name in of_later_calls
+            is_freed = step.frees_gradients or each.name in step.parked
+            is_added = step.accumulates and each.name not in step.parked
+            if is_added or is_repeated:  # A new part is made whole before it is added.
+                self._largest[each.begun] = max(self._largest[each.begun], each.bytes)
+            if (each.name in of_later_calls and not is_freed) or (is_added and not is_repeated):
                 continue
             is_chunked = each.name in step.never_whole and each.begun == each.complete and not is_repeated
             totals = self._chunked if is_chunked else self._whole
-            totals[0, each.complete + 1 if step.frees_gradients and not is_repeated else 0] += each.bytes
+            totals[0, each.complete + 1 if is_freed and not is_repeated else 0] += each.bytes
             totals[1, blocks - 1 if is_repeated else each.begun + 1] += each.bytes
         self._whole, self._chunked = (
             np.cumsum(each, axis=1).tolist() for each in (self._whole, self._chunked)

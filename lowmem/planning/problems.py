@@ -1,6 +1,7 @@
 """Describes a job to the solver: what it holds on the device, and what its loop allows."""
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,20 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from lowmem._torch.tensors import is_streamed
 from lowmem.base.nested import held_tensors, tensors_in
 from lowmem.base.samples import count_samples
 from lowmem.base.tensors import size_in_bytes
 from lowmem.chunked_update.footprint import is_scratch_guessed, plain_scratch_bytes, state_bytes
 from lowmem.core.options import Situation, StepCosts
 from lowmem.core.record import CallRecord
-from lowmem.core.strategy import Context, Strategy
+from lowmem.core.strategy import Context, Placement, Strategy
 from lowmem.loss.probe import Adding
 from lowmem.loss.split_proof import prove_split
 from lowmem.measuring.calibration import rates_of
 from lowmem.measuring.workspaces import cublas_workspaces
 from lowmem.model.buffers import BufferGuard
 from lowmem.model.compiling import inside_compiled_code, is_one_graph
-from lowmem.model.footprint import bytes_on, other_modules
+from lowmem.model.footprint import bytes_on, other_modules, streamed_for
 from lowmem.planning.budgets import usable_bytes
 from lowmem.planning.chooser import Problem
 from lowmem.planning.recording.rehearsal import Rehearser
@@ -45,6 +47,7 @@ class JobFacts:
 
     Args:
         called: The modules outside the model that the loop calls. The list may grow.
+        placement: Gives the one that is in use.
     """
 
     def __init__(
@@ -54,18 +57,20 @@ class JobFacts:
         given: Sequence[Strategy],
         limit: int | None,
         called: list[nn.Module],
+        placement: Callable[[], Placement | None] = lambda: None,
     ) -> None:
         self._setup, self.context, device = setup, context, context.device
-        self._called = called
+        self._called, self._placement = called, placement
+        self._limit = math.inf if limit is None else limit
         self._reached = other_modules(setup.model, setup.objective.user_code(setup.model)[1:])
         self._weights = setup.weights
         self._trained = self._trained_now()
         self.seen_update_bytes: dict[bool, int] = {}
         self._known: dict[Hashable, Any] = {}
-        self._model_bytes = bytes_on(device, *setup.modules, setup.outside_parameters)
+        self._model_bytes = self._if_resident(*setup.modules, setup.outside_parameters)
         self._beside_bytes = -1, 0
         self.workspace_bytes = sum(cublas_workspaces(device)) if device.type == "cuda" else 0
-        in_use = torch.cuda.memory_allocated(device) if device.type == "cuda" else self.weight_bytes
+        in_use = torch.cuda.memory_allocated(device) if device.type == "cuda" else self.weight_bytes_now
         room = usable_bytes(device) if limit is None else max(0, limit - in_use - 2 * self.workspace_bytes)
         self._rates = rates_of(device, room if limit is not None else min(room, _ROOM_WITHOUT_A_LIMIT))
         largest = min(max(_REAL_SHARE * room, _SMALLEST_HOLLOW), _LARGEST_REAL)
@@ -80,17 +85,30 @@ class JobFacts:
 
     @property
     def weight_bytes(self) -> int:
+        """What the weights take if none is offloaded."""
         if self._beside_bytes[0] != len(self._called):
-            self._beside_bytes = (
-                len(self._called),
-                bytes_on(self.context.device, *self._reached, *self._called),
-            )
+            self._beside_bytes = len(self._called), self._if_resident(*self._reached, *self._called)
         return self._model_bytes + self._beside_bytes[1]
+
+    @property
+    def weight_bytes_now(self) -> int:
+        """Those that are on the device under the present plan, with the ones that are visiting."""
+        placement = self._placement()
+        return self.weight_bytes - (placement.moved_bytes - placement.visiting_bytes if placement else 0)
+
+    @property
+    def visiting_bytes(self) -> int:
+        return placement.visiting_bytes if (placement := self._placement()) else 0
+
+    def _if_resident(self, *holders: Any) -> int:
+        streamed = streamed_for(self._setup.model, *holders)
+        return bytes_on(self.context.device, *holders) + sum(map(size_in_bytes, streamed))
 
     @property
     def gradient_bytes_now(self) -> int:
         gradients = (each.grad for each in self._weights if each.requires_grad and each.is_leaf)
-        return sum(size_in_bytes(each) for each in gradients if each is not None and not each.is_sparse)
+        dense = (each for each in gradients if each is not None and not each.is_sparse)
+        return sum(size_in_bytes(each) for each in dense if not is_streamed(each))
 
     @property
     def state_bytes_now(self) -> int:
@@ -124,7 +142,7 @@ class JobFacts:
             known=self._known,
             **known,
         )
-        other += spare_bytes(self.context.device, self.weight_bytes + batch_bytes)
+        other += spare_bytes(self.context.device, min(self.weight_bytes, self._limit) + batch_bytes)
         held = {"weights": self.weight_bytes, "optimizer": state, "batch": batch_bytes, "other": other}
         return Problem(situation, StepCosts(held, scratch, is_guessed))
 

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
+from typing import Any
 
 from lowmem.core.options import OFFERS, Chain, Offer, Option, Reluctance, Setting, Situation, StepCosts
 from lowmem.core.strategy import Strategy
@@ -18,6 +19,8 @@ from lowmem.errors import ConfigError, ConflictError, DiskError
 from lowmem.planning.course import Course, Walk
 
 _WORTHWHILE = 0.1
+# A plan that is this slow gives way to a more doubtful one that takes this share of its time.
+_SLOW, _MUCH_FASTER = 3.0, 0.6
 _UPDATE_TRAFFIC = 10  # An update reads and writes about this many times the gradients' bytes.
 
 _Settings = tuple[tuple[Offer, Setting], ...]
@@ -137,22 +140,29 @@ class Solver:
         """None if nothing fits."""
         if (plain := self.plain()).peak <= limit:
             return plain
+        best = None
         for level in (each for each in Reluctance if each <= most):
-            best = None
-            fitted: dict[Hashable, float] = {}
-            for seconds, settings in sorted(self._timed(level), key=lambda pair: pair[0]):
-                if best is not None and seconds >= best.seconds:
-                    break
-                # Where a plan fits already, a setting that frees only a little more is not worth its time.
-                of_forward, fixed = self._of_forward(settings), self._fixed_bytes(settings)
-                if fitted.get(of_forward, math.inf) - fixed < _WORTHWHILE * (limit - fixed):
-                    continue
-                if (found := self._fastest_with(settings, level, limit)) is not None:
-                    fitted[of_forward] = fixed
-                best = found if found and (best is None or found.seconds < best.seconds) else best
-            if best is not None:
-                return best
-        return None
+            if best is not None and (best.seconds < _SLOW * plain.seconds or level > Reluctance.DOUBTFUL):
+                break
+            to_beat = math.inf if best is None else _MUCH_FASTER * best.seconds
+            best = self._fastest_at(level, limit, to_beat) or best
+        return best
+
+    def _fastest_at(self, level: Reluctance, limit: float, to_beat: float) -> Solution | None:
+        best = None
+        fitted: dict[Hashable, float] = {}
+        for seconds, settings in sorted(self._timed(level), key=lambda pair: pair[0]):
+            if seconds >= to_beat:
+                break
+            # Where a plan fits already, a setting that frees only a little more is not worth its time.
+            of_forward, fixed = self._of_forward(settings), self._fixed_bytes(settings)
+            if fitted.get(of_forward, math.inf) - fixed < _WORTHWHILE * (limit - fixed):
+                continue
+            if (found := self._fastest_with(settings, level, limit)) is not None:
+                fitted[of_forward] = fixed
+                if found.seconds < to_beat:
+                    best, to_beat = found, found.seconds
+        return best
 
     def smallest(self, most: Reluctance = Reluctance.LAST_RESORT) -> Solution:
         """The lowest peak. Only the strongest setting of each offer can give that."""
@@ -200,8 +210,20 @@ class Solver:
             choices.append([*[None] * (not is_needed), *allowed[-1 if strongest_only else 0 :]])
         for combination in product(*choices):
             settings = tuple(filter(None, combination))
+            if any(each.comes_last for _, each in settings) and not self._is_spent(combination, choices):
+                continue
             if not ((step := self._step_with(settings)).accumulates and step.frees_gradients and settings):
                 yield settings
+
+    def _is_spent(self, combination: Sequence[Any], choices: Sequence[Sequence[Any]]) -> bool:
+        """Whether each offer that offloads for good is at its strongest, but for one that comes last."""
+        return all(
+            chosen is offered[-1]
+            or not offer.offloads
+            or not offer.lasts
+            or (chosen and chosen[1].comes_last)
+            for offer, chosen, offered in zip(self._offers, combination, choices, strict=True)
+        )
 
     def _timed(self, level: Reluctance) -> Iterator[tuple[float, _Settings]]:
         return ((self._seconds(settings), settings) for settings in self._combinations(level))
@@ -231,14 +253,13 @@ class Solver:
         forward = sum(each.seconds(0, each.record.timeline.blocks) * each.record.repeats for each in chains)
         gradients = sum(each.gradient_bytes(0, each.record.timeline.blocks) for each in chains)
         update = step.update_seconds + _UPDATE_TRAFFIC * gradients / self._situation.bandwidth
-        return (
-            step.passes * forward * (1 + 2 * step.backwards)
-            + update
-            + sum(each.seconds for each in self._all(settings))
-        )
+        one_pass = forward * (1 + 2 * step.backwards)
+        if step.streaming_seconds:
+            one_pass = self._situation.together(one_pass, step.streaming_seconds)
+        return step.passes * one_pass + update + sum(each.seconds for each in self._all(settings))
 
-    def _of_forward(self, settings: _Settings) -> tuple[Setting, ...]:
-        return tuple(each for each in self._all(settings) if each.record or each.option)
+    def _of_forward(self, settings: _Settings) -> Hashable:
+        return tuple((each.record, each.option) for each in self._all(settings) if each.record or each.option)
 
     def _fixed_bytes(self, settings: _Settings) -> float:
         step = self._step_with(settings)
@@ -255,7 +276,13 @@ class Solver:
         """With no `level`, it has only the options that add no strategy."""
         step = self._step_with(settings)
         of_forward = self._of_forward(settings), level
-        key = of_forward, step.accumulates, step.frees_gradients and step.update_bytes, step.gradient_share
+        key: Hashable = (
+            of_forward,
+            step.accumulates,
+            step.frees_gradients and step.update_bytes,
+            step.gradient_share,
+        )
+        key = key, step.parked, step.never_formed
         if key not in self._courses:
             chains = self._chains_with(settings)
             if of_forward not in self._options:

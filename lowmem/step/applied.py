@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from lowmem.base.devices import device_of
 from lowmem.base.tensors import has_shards
 from lowmem.core.claims import Claims, as_strategies
-from lowmem.core.strategy import Context, Hooks, InternalHooks, Strategy
+from lowmem.core.strategy import Context, Hooks, InternalContext, InternalHooks, Strategy
 from lowmem.distributed import launching, replicas
 from lowmem.distributed.processes import ALONE, Processes
 from lowmem.errors import ConfigError
@@ -21,7 +20,7 @@ from lowmem.step.foreign_loops import UpdateWatch, entry_points
 from lowmem.step.optimizer_takeover import StateTakeover
 from lowmem.step.setup import Setup
 from lowmem.step.step import Step, StepListener
-from lowmem.storage.optimizer_state import beside
+from lowmem.step.weight_mover import WeightMover
 
 STEP_DOES_BACKWARD = (
     "runner.step(batch) has already run backward and, when it was due, the update, so the loss that it "
@@ -82,6 +81,7 @@ class AppliedStrategies:
         self, setup: Setup, strategies: Any, move_to: torch.device | None = None, processes: Processes = ALONE
     ) -> None:
         self.setup, self._move_to = setup, move_to
+        self._weights = WeightMover(setup)
         device = (context := self.context).device
         self.claims = self.given = Claims(as_strategies(strategies), context)
         self.parts = self.claims.parts
@@ -103,11 +103,12 @@ class AppliedStrategies:
     def context(self) -> Context:
         """The device is looked up each time, since another library's loop may move the model."""
         setup, device = self.setup, self._move_to or device_of(self.setup.model)
-        return Context(
+        return InternalContext(
             model=setup.model,
             device=device,
             optimizer=setup.optimizer,
             forward_fn=setup.objective.outer_function(setup.model),
+            beside=self._weights.beside,
         )
 
     def add(self, strategies: Sequence[Strategy]) -> None:
@@ -156,8 +157,10 @@ class AppliedStrategies:
             self._settle_state()
         if self.parts.shard is not None:
             self.parts.shard(self.claims.recomputed)
+        self._weights.move_out(self.parts.placement, policy.in_backward)
         if self._move_to is not None:
-            _move(setup, self._move_to)
+            self._weights.move_in(self._move_to)
+            self._weights.move_the_rest(self._move_to)
         self._is_prepared = True
 
     @contextmanager
@@ -185,6 +188,7 @@ class AppliedStrategies:
             if (in_any_loop or self.given.storing_state) and self.given.needing_step is None:
                 self._takeover = StateTakeover(model, lambda: self.claims, listener if in_any_loop else None)
                 undo.enter_context(self._takeover.watching())
+            undo.callback(self._weights.detach)
             self._undo = undo
             undo.callback(setattr, self, "_undo", None)
             self._switch(is_new_update=False)
@@ -198,8 +202,15 @@ class AppliedStrategies:
         for name in entry_points(self.setup.model) if self._wraps_model else ():
             wrappers.setdefault((self.setup.model, name), []).insert(0, self.step.forward)
         self.patches.use(wrappers)
-        if not is_new_update:
-            return
+        # What leaves the device goes before anything comes back.
+        has_moved = self._weights.attach(self.parts.placement, policy.in_backward)
+        if is_new_update:
+            self._switch_update()
+        if has_moved:
+            self._weights.move_in(self.context.device)
+
+    def _switch_update(self) -> None:
+        policy = self.step.policy
         self._attached.close()
         if self.setup.optimizer is not None:
             if policy.chunked is not None:
@@ -223,18 +234,3 @@ class AppliedStrategies:
 
 def _updating(claims: Claims) -> list[Strategy]:
     return [strategy for strategy, hooks in claims.hooks if hooks.update is not None]
-
-
-def _move(setup: Setup, device: torch.device) -> None:
-    before = {weight: weight.device for weight in setup.weights}
-    for module in setup.modules:
-        if any(tensor.device != device for tensor in chain(module.parameters(), module.buffers())):
-            module.to(device)
-    if setup.optimizer is None:
-        return
-    for group in setup.optimizer.param_groups:
-        for weight in group["params"]:
-            has_moved = before.get(weight, weight.device) != weight.device
-            if has_moved and (state := setup.optimizer.state.get(weight)):
-                tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-                state.update({name: beside(value, name, weight, group) for name, value in tensors.items()})

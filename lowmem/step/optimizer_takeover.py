@@ -227,7 +227,8 @@ class StateTakeover(OptimizerTakeover):
         params, name = parameters_of(optimizer), type(optimizer).__name__
         if needs_closure(optimizer):
             reason = f"{name} works on all its state at once. Remove the strategy, or use AdamW."
-            self._warn(name, NoSaving(strategies[0], reason))
+            if given.stores_state:
+                self._warn(name, NoSaving(strategies[0], reason))
             return None
         # A host may move the model after `apply`, and pinned memory only serves the device it was made for.
         device = next((param.device for param in params if not param.is_cpu), torch.device("cpu"))
@@ -242,12 +243,12 @@ class StateTakeover(OptimizerTakeover):
             )
         if given.optimizer is not None and given.device == device:
             return given
-        if given.optimizer is None and moments(optimizer) == {}:
+        if given.optimizer is None and given.stores_state and moments(optimizer) == {}:
             reason = f"{name} keeps no state of the weights' size. Remove the strategy."
             self._warn(name, NoSaving(strategies[0], reason))
         self._made_from[optimizer] = given
         claims = Claims(strategies, Context(model=self._model, device=device, optimizer=optimizer))
-        update = claims.parts.update
+        update = claims.parts.update or ChunkedUpdate(optimizer, device)
         assert isinstance(update, ChunkedUpdate)
         update.quantizer = given.quantizer  # The runner's state holds this one's.
         attachment = self._attach(optimizer, update)

@@ -11,7 +11,7 @@ from torch import nn
 
 from lowmem.base.gradients import parameters_of
 from lowmem.base.optimizers import members_of
-from lowmem.base.tensors import is_plain
+from lowmem.base.tensors import is_ordinary_parameter, is_plain
 from lowmem.chunked_update.known_optimizers import needs_closure
 from lowmem.errors import ConfigError, require_instance
 from lowmem.loss.objective import Objective
@@ -119,7 +119,7 @@ def default_optimizer(setup: Setup, device: torch.device) -> torch.optim.Optimiz
 def _suits_fused_kernels(weight: torch.Tensor) -> bool:
     if nn.parameter.is_lazy(weight):
         return not weight.is_complex()
-    if not is_plain(weight):
+    if not (is_plain(weight) or is_ordinary_parameter(weight)):
         return not weight.requires_grad
     # They need a gradient with the weight's own strides, also for a few of its rows.
     layouts = {4: torch.channels_last, 5: torch.channels_last_3d}

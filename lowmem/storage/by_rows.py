@@ -129,7 +129,7 @@ def _product(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     chunks = _in_turn(row_chunks(right, dim), lambda rows: [_narrowed(right, dim - 2, rows)])
     if dim == 1:
-        multiply = torch.addmm if bias else torch.mm
+        multiply: Any = torch.addmm if bias else torch.mm
         for rows in chunks:
             multiply(*(each[:, rows] for each in bias), left, right[:, rows], **kwargs, out=target[:, rows])
         return result

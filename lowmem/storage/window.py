@@ -77,12 +77,13 @@ class Window:
     Attributes:
         largest: The bytes of the largest tensor that visits whole. Larger ones come by rows where they can.
         held: The bytes that are on the device now.
-        is_in_use: Whether its strategy is on. Weights then stay streamed when the model is moved.
+        used_for: The model, while its strategy is on. Weights then stay streamed when that is moved.
     """
 
     def __init__(self, device: torch.device, size: int, directory: files.Directory = None) -> None:
         self.device, self.size, self.largest, self._directory = device, size, size // PARTS, directory
-        self.held, self.is_in_use = 0, False
+        self.held = 0
+        self.used_for: object = None
         self._visits: dict[_Key, tuple[SideCopy, int]] = {}  # The longest unused comes first.
         self._awaited: set[_Key] = set()
         self._leaving: tuple[SideCopy, int] | None = None
@@ -90,36 +91,30 @@ class Window:
         self._latest: tuple[_Read | None, _Read | None] = None, None
         self._staged: deque[tuple[Any, int]] = deque()
         self._stores: dict[bool, Store] = {}
-        self._siblings = {device: self}
+        self.siblings = {device: self}
         self._expected_bytes = 0
 
     def on(self, device: torch.device) -> "Window":
         """One like it, for a model that has been moved."""
-        if device not in self._siblings:
-            self._siblings[device] = Window(device, self.size, self._directory)
-            self._siblings[device]._siblings = self._siblings
-            self._siblings[device].is_in_use = self.is_in_use
-        return self._siblings[device]
-
-    def open(self) -> None:
-        for window in self._siblings.values():
-            window.is_in_use = True
+        if device not in self.siblings:
+            other = self.siblings[device] = Window(device, self.size, self._directory)
+            other.siblings, other.used_for = self.siblings, self.used_for
+        return self.siblings[device]
 
     def close(self) -> None:
         """Give back the device memory, and the host memory that is free. The window stays usable."""
-        for window in self._siblings.values():
-            window.is_in_use = False
-            window._make_room(window.size + 1)
-            while window._stores:
-                window._stores.popitem()[1].arena.close()
+        self.used_for = None
+        self._make_room(self.size + 1)
+        while self._stores:
+            self._stores.popitem()[1].arena.close()
 
     @property
     def pins(self) -> bool:
         return self.device.type == "cuda" and self._directory is None
 
-    def expect(self, size: int, freed: int = 0) -> None:
-        """Raise unless there is room for this many bytes, once the host has got `freed` bytes back."""
-        self._expected_bytes = size
+    def expect(self, now: int, later: int, freed: int) -> None:
+        """Raise unless there is room for these bytes, once the host has got `freed` bytes back."""
+        self._expected_bytes, size = now or later, now + later
         short = size - max(0, free_host_bytes() + freed - _HOST_RESERVE) if self.pins else size
         if short > 0:
             self._store(pinned=False).arena.require_room(short)
@@ -236,7 +231,7 @@ class Window:
 
     def _finish_sending(self) -> None:
         if self._leaving is not None:
-            self._leaving, self.held = None, self.held - self._leaving[1]
+            self.held, self._leaving = self.held - self._leaving[1], None
 
     def _fetch(self, memory: HostMemory, start: int, end: int) -> SideCopy:
         memory.windows.add(self)

@@ -12,6 +12,7 @@ from lowmem._torch.tensors import is_sharded
 from lowmem.base.devices import fast_low_precision
 from lowmem.base.gradients import HALF_DTYPES
 from lowmem.base.optimizers import members_of
+from lowmem.base.tensors import is_ordinary_parameter
 from lowmem.chunked_update.row_linear import LARGEST_EMULATED, large_layers
 from lowmem.chunked_update.update import stepped_whole, update_part
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
@@ -137,8 +138,8 @@ class Half(Strategy):
                 )
             if self.dtype != torch.float16 or param.dtype == self.dtype:
                 continue
-            if type(param) is nn.Parameter and param.numel() and not param.is_meta:
-                low, high = param.detach().aminmax()
+            if is_ordinary_parameter(param) and param.numel() and not param.is_meta:
+                low, high = param.detach().min(), param.detach().max()
                 if largest < max(-low, high) < torch.inf:
                     raise ConfigError(
                         f"The weight {name!r} has values beyond ±{largest:g}, which fp16 would turn into "

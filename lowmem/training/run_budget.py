@@ -7,11 +7,11 @@ import torch
 
 from lowmem.base.nested import tensors_in
 from lowmem.base.tensors import size_in_bytes
-from lowmem.core.strategy import Strategy
+from lowmem.core.strategy import Context, Strategy
 from lowmem.distributed.processes import Processes
 from lowmem.errors import BudgetError
 from lowmem.model.buffers import BufferGuard
-from lowmem.planning.budgets import parse_budget
+from lowmem.planning.budgets import opening_strategies, parse_budget
 from lowmem.planning.chooser import Corrections
 from lowmem.planning.planner import plan_job
 from lowmem.planning.running.governor import Governor
@@ -45,13 +45,17 @@ class RunBudget:
         self.added: list[Strategy] = []
         self._known: list[KnownPlan] = []
         self._calculated: dict[tuple[BatchSize, ...], tuple[int, KnownPlan]] = {}
-        self._has_checked = False
+        self._has_checked = self._has_plan = False
 
     def follow(self, given: list[Strategy]) -> None:
         """Drop all that was learned beside other strategies, or for other parameters."""
         if (signature := self._signature(given)) != self._made_for:
             self._made_for, self._given = signature, given
             self._start_anew()
+
+    def to_begin_with(self, context: Context) -> list[Strategy]:
+        """The latest plan's strategies, or those without which the model might not reach the device."""
+        return self.added if self._has_plan else opening_strategies(context, self._given, self._budget)
 
     def added_to(self, given: list[Strategy]) -> list[Strategy]:
         """Return `added`, or nothing if the plans were made beside other strategies."""
@@ -75,7 +79,7 @@ class RunBudget:
             found = self._tried(self._job(tried)) if self._processes.rank == planner else None
             strategies, peak, slowdown = self._processes.exchange(found)[planner]
             self._known.append(KnownPlan(sizes, strategies, peak, slowdown, is_measured=True))
-            self.added = list(self._known[-1].strategies)
+            self.added, self._has_plan = list(self._known[-1].strategies), True
         self._has_checked = True
 
     def before_step(self, batch: Any) -> None:
@@ -97,7 +101,7 @@ class RunBudget:
         self.governor.pinned = best and (best.strategies, best.peak)
 
     def after_step(self, added: list[Strategy]) -> None:
-        self.added, choice = added, self.governor.choice
+        self.added, self._has_plan, choice = added, True, self.governor.choice
         if choice is not None and not choice.is_cautious and len(self._calculated) < _MOST_SAVED:
             plan = KnownPlan(self._sizes, tuple(added), choice.solution.peak, 1.0, is_measured=False)
             self._calculated[tuple(self._sizes)] = choice.generation, plan
@@ -132,6 +136,7 @@ class RunBudget:
         )
         latest = self._known[-1].strategies if self._known else ()
         self.added = list((loaded_strategies(state["added"]) if "added" in state else latest) or ())
+        self._has_plan = bool(self.added)
         self.governor.note_in_use(self.added)
         if corrections := state.get("corrections"):
             self.governor.planner.chooser.corrections = Corrections(**corrections)

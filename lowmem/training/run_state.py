@@ -76,7 +76,7 @@ class RunState:
         applied = AppliedStrategies(self.setup, given, self.device, ALONE if alone else self.processes)
         if self.budget is not None:
             self.budget.follow(given)
-            applied.add(self.budget.added)
+            applied.add(self.budget.to_begin_with(applied.context))
         return applied
 
     @contextmanager

@@ -69,6 +69,7 @@ class Governor:
     def governing(self, applied: AppliedStrategies, *, is_own_loop: bool = False) -> Iterator[None]:
         """Enter it while the strategies are applied."""
         self._applied, self._is_own_loop = applied, is_own_loop
+        self.planner.placement = lambda: applied.parts.placement
         try:
             with (
                 Gates(self._setup.model, applied, self).installed(),
@@ -89,7 +90,7 @@ class Governor:
         if batch is not NO_BATCH:
             self._batch = self.step_batch(batch)
             self.choice = self._choice_before(self._batch)
-        own = self.planner.lasting if self.choice is None else self.choice.solution.strategies
+        own = _lasting(self._applied.added) if self.choice is None else self.choice.solution.strategies
         # All processes must update in the same way, so the one with the largest batch decides.
         size = 0 if self._batch is None else sum(InputSize.of(self._batch.first).elements)
         plans = self._applied.sync.processes.exchange((size, own, self.choice is not None))
@@ -368,8 +369,7 @@ class Governor:
             self.note_in_use(strategies)
 
     def note_in_use(self, strategies: Sequence[Strategy]) -> None:
-        lasting = [each for each in strategies if any(o.lasts and isinstance(each, o.kind) for o in OFFERS)]
-        if lasting and lasting != self.planner.lasting:
+        if (lasting := _lasting(strategies)) and lasting != self.planner.lasting:
             self.planner.keep(lasting)
 
     def _concerns_the_user(self, finding: Finding) -> bool:
@@ -384,6 +384,10 @@ class Governor:
                 self.planner.chooser.ruled_out.add(offer)
                 self.planner.forget_plans()
         return False
+
+
+def _lasting(strategies: Sequence[Strategy]) -> list[Strategy]:
+    return [each for each in strategies if any(o.lasts and isinstance(each, o.kind) for o in OFFERS)]
 
 
 def _never_called(model: object) -> str:

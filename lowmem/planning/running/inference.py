@@ -70,7 +70,10 @@ class InferenceBudget:
     def _held(self) -> float:
         facts = self._planner.facts
         return (
-            facts.weight_bytes + facts.state_bytes_now + facts.gradient_bytes_now + 2 * facts.workspace_bytes
+            facts.weight_bytes_now
+            + facts.state_bytes_now
+            + facts.gradient_bytes_now
+            + 2 * facts.workspace_bytes
         )
 
 

@@ -12,7 +12,7 @@ from lowmem.base.findings import WarnOnce
 from lowmem.core.claims import Claims
 from lowmem.core.options import Offer, Setting
 from lowmem.core.record import CallRecord
-from lowmem.core.strategy import Context, Strategy
+from lowmem.core.strategy import Context, Placement, Strategy
 from lowmem.model.footprint import bytes_on
 from lowmem.planning.budgets import Budget, usable_bytes
 from lowmem.planning.chooser import Choice, Chooser, Limit, Problem, is_hopeless
@@ -43,6 +43,7 @@ class StepPlanner:
         is_differentiated: Whether the step may differentiate through the model's backward.
         updates: How many the job has made under this budget.
         called_beside: Modules outside the model that the loop has been seen to call.
+        placement: Gives the one that is in use.
         generation: It counts the times that all plans were dropped.
         never_refuses: Whether to go on with the smallest plan where none fits.
         between_bytes: What another library's loop was seen to take before it called the model.
@@ -62,6 +63,7 @@ class StepPlanner:
         self.lasting: list[Strategy] = []
         self.is_differentiated = self.never_refuses = False
         self._lowered: int | None = None
+        self.placement: Callable[[], Placement | None] = lambda: None
         self.called_beside: list[nn.Module] = []
         self.generation = self.updates = self.between_bytes = self._tried_kinds = 0
 
@@ -73,7 +75,9 @@ class StepPlanner:
             context = replace(context, optimizer=self.facts.context.optimizer)
         limit = self._budget if isinstance(self._budget, int) else None
         self.facts, self.recordings = (
-            JobFacts(self._setup, context, self.chooser.given, limit, self.called_beside),
+            JobFacts(
+                self._setup, context, self.chooser.given, limit, self.called_beside, lambda: self.placement()
+            ),
             Recordings(),
         )
         self._is_set_up, self._fitted = True, {}
@@ -113,7 +117,7 @@ class StepPlanner:
         """The budget as a number. "auto" is what was there for the job when it first asked."""
         if self._limit is None:
             facts, device = self.facts, self.facts.context.device
-            now: float = facts.weight_bytes + facts.state_bytes_now
+            now: float = facts.weight_bytes_now + facts.state_bytes_now
             if problem is not None:
                 now += problem.step.held["batch"] - problem.situation.moved_bytes
             if device.type == "cuda" and (problem is None or not problem.situation.runs_backward):
@@ -151,7 +155,7 @@ class StepPlanner:
             return Surroundings(batch, 0, bool(gradients))
         other = (
             torch.cuda.memory_allocated(device)
-            - facts.weight_bytes
+            - facts.weight_bytes_now
             - facts.state_bytes_now
             - gradients
             - batch

@@ -23,6 +23,7 @@ class _Start(NamedTuple):
 
     gradient_bytes: int
     state_bytes: int
+    visiting_bytes: int
 
 
 class StepWatch:
@@ -36,14 +37,15 @@ class StepWatch:
         self._of_update: tuple[Observation, Choice] | None = None
         self._of_gap: tuple[Observation, Choice, int] | None = None
         self._counters: tuple[int, int] | None = None
-        self._start = _Start(0, 0)
+        self._start = _Start(0, 0, 0)
 
     def begin(self, choice: Choice | None) -> None:
         """`choice` is None if the step will be planned as it runs."""
         self.abandon()
         facts = self._planner.facts
+        self._start = self._start._replace(visiting_bytes=facts.visiting_bytes)
         if self._is_due(choice) and can_observe(facts.context.device):
-            self._start = _Start(facts.gradient_bytes_now, facts.state_bytes_now)
+            self._start = _Start(facts.gradient_bytes_now, facts.state_bytes_now, facts.visiting_bytes)
             self._observation, self._count = Observation(facts.context.device), self._count + 1
         elif facts.context.device.type == "cuda" and self._planner.updates:
             self._counters = _counters(facts.context.device)
@@ -83,6 +85,7 @@ class StepWatch:
             return
         solution, problem, size = choice.solution, choice.problem, max(size, choice.problem.size)
         held = sum(solution.step.held.values()) - choice.assumed.ahead - choice.assumed.excess - choice.spent
+        held -= solution.step.window_bytes - self._start.visiting_bytes  # The rest arrived within the step.
         # The plan counts the batch as held, though it is moved within the step.
         moved = problem.situation.moved_bytes + solution.step.held["batch"] - problem.step.held["batch"]
         if observed:

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from lowmem._torch.autograd import active_pack_hook, in_custom_function, in_function_transform
 from lowmem._torch.compiling import never_compiled
 from lowmem._torch.modes import FakeTensor
-from lowmem._torch.tensors import is_weight
+from lowmem._torch.tensors import is_streamed, is_weight
 from lowmem.base.nested import map_tensors
 from lowmem.chunked_update.row_linear import InPlaceOfLinear, weight_by_rows
 from lowmem.core import deferred
@@ -260,7 +260,7 @@ def _formula(
 def _is_ordinary(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         all(
-            type(each) in (Tensor, nn.Parameter, FakeTensor)
+            (type(each) in (Tensor, nn.Parameter, FakeTensor) or is_streamed(each))
             and each.layout == torch.strided
             and each.is_floating_point()
             and not each.is_nested

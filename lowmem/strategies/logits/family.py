@@ -15,9 +15,10 @@ from torch import Tensor
 from lowmem._torch.autograd import active_pack_hook
 from lowmem._torch.hooks import is_from_torch
 from lowmem._torch.modes import is_fake
-from lowmem._torch.tensors import version
+from lowmem._torch.tensors import is_streamed, version
 from lowmem.base.tensors import storage_of
 from lowmem.errors import LowmemError
+from lowmem.storage.streamed import on_device
 from lowmem.strategies.checkpoint.scope import current_scope
 from lowmem.strategies.logits.chunk_pass import unseen_by_hooks
 from lowmem.strategies.logits.formula import with_present_autocast
@@ -66,9 +67,11 @@ class Family:
         self.followers: weakref.WeakSet[Family] = weakref.WeakSet()
         self._pack_hook = active_pack_hook()
         self.versions: list[tuple[Tensor, int]] = []
-        parts = [weight.detach()[:, 0], *([] if bias is None else [bias.detach()])]
+        # Every row of a streamed weight would have to travel for its first column.
+        sample = weight.detach()[0] if is_streamed(weight) else weight.detach()[:, 0]
+        parts = [sample, *([] if bias is None else [bias.detach()])]
         # Fused optimizers and writes to `.data` do not show in a version.
-        self.weight_samples = [(part, part.clone()) for part in parts]
+        self.weight_samples = [(part, on_device(part).clone()) for part in parts]
         self.depend_on([hidden, *parts])
 
     @property

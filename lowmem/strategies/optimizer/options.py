@@ -1,11 +1,13 @@
 """What StepInBackward, OffloadOptimizer and QuantizeOptimizer offer to a budget."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from torch.optim import Optimizer
 
+from lowmem.base.devices import free_host_bytes
 from lowmem.base.gradients import parameters_of
 from lowmem.base.optimizers import members_of
 from lowmem.chunked_update.footprint import chunked_scratch_bytes, row_chunk_count, state_bytes
@@ -14,6 +16,8 @@ from lowmem.chunked_update.row_linear import large_layers
 from lowmem.chunked_update.update import chunk_limit, stepped_whole
 from lowmem.core.options import Offer, Setting, Situation, StepCosts, offered
 from lowmem.core.strategy import Strategy
+from lowmem.errors import DiskError
+from lowmem.storage.files import scratch_folder
 from lowmem.strategies.optimizer.state import OffloadOptimizer, QuantizeOptimizer
 from lowmem.strategies.optimizer.step_in_backward import StepInBackward
 
@@ -21,6 +25,7 @@ _CHUNK_SECONDS, _CHUNK_LAUNCHES = 1e-4, 10  # Python's time for each row chunk, 
 _NOTICEABLE_SHARE = 0.02  # Of the weights and the activations.
 _MOST_SHARES = 32
 _QUANTIZED_SHARE = 0.26
+_PINNED_SHARE = 0.6  # Of the free host memory. Slabs come in powers of two, and weights may follow.
 
 
 def in_chunks(situation: Situation, step: StepCosts, *, offloads: bool = False) -> StepCosts:
@@ -30,10 +35,10 @@ def in_chunks(situation: Situation, step: StepCosts, *, offloads: bool = False) 
         return step
     each = _CHUNK_SECONDS + _CHUNK_LAUNCHES * situation.launch_seconds
     scratch, chunks = situation.once(
-        (in_chunks, offloads),
+        (in_chunks, offloads, window := step.update_window),
         lambda: (
-            chunked_scratch_bytes(optimizer, device, offloads=offloads),
-            row_chunk_count(optimizer, device),
+            chunked_scratch_bytes(optimizer, device, offloads=offloads, window=window),
+            row_chunk_count(optimizer, device, window),
         ),
     )
     return replace(step, update_bytes=scratch, is_update_chunked=True, update_seconds=chunks * each)
@@ -45,6 +50,18 @@ def _noticeable_bytes(situation: Situation) -> float:
 
 def _state_bytes(situation: Situation, optimizer: Optimizer, share: float) -> int:
     return situation.once((state_bytes, share), partial(state_bytes, optimizer, share))
+
+
+def _folder_for(situation: Situation, size: float) -> str | None:
+    """A folder for state that the host could not pin beside the weights, and otherwise None."""
+    given = [each.directory for each in situation.lasting if isinstance(each, OffloadOptimizer)]
+    if situation.context.device.type != "cuda" or any(given):
+        return next(map(str, filter(None, given)), None)
+    if size <= _PINNED_SHARE * situation.once(free_host_bytes, free_host_bytes):
+        return None
+    with suppress(DiskError):  # The strategy then names the lack of host memory.
+        return str(scratch_folder(None))
+    return None
 
 
 @offered
@@ -70,7 +87,7 @@ class SteppingInBackward(Offer):
     def setting_for(self, strategy: Strategy, situation: Situation) -> Setting:
         context = situation.context
         assert context.optimizer is not None
-        layers = large_layers(context.model, chunk_limit(context.optimizer, context.device))
+        layers = large_layers(context.model, chunk_limit(context.optimizer, context.device, 0))
         # Any other optimizer is given each gradient whole.
         members = map(beneath_accelerate, members_of(context.optimizer))
         by_rows = [each for each in members if granularity(each) is Granularity.ROWS]
@@ -138,7 +155,9 @@ class OffloadingState(Offer):
         count = min(_MOST_SHARES, int(4 * whole / max(1, _noticeable_bytes(situation))))
         shares = {round(step / count, 2) for step in range(1, count + 1)} | {least}
         for share in sorted(each for each in shares if each and each >= least):
-            if setting := self.setting_for(OffloadOptimizer(share=share), situation):
+            if setting := self.setting_for(
+                OffloadOptimizer(_folder_for(situation, share * whole), share=share), situation
+            ):
                 yield setting
 
     def setting_for(self, strategy: Strategy, situation: Situation) -> Setting | None:

@@ -1,13 +1,12 @@
 """OffloadOptimizer and QuantizeOptimizer: keep optimizer state off the device, or in 8 bits."""
 
 from dataclasses import dataclass, field
-from numbers import Real
 
 from lowmem.base.optimizers import members_of
 from lowmem.chunked_update.known_optimizers import packs_own_state
 from lowmem.chunked_update.update import update_part
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
-from lowmem.errors import ConfigError, ConflictError, explains_positions
+from lowmem.errors import ConfigError, ConflictError, explains_positions, require_share
 from lowmem.storage.files import Directory, check_directory
 from lowmem.storage.rounding import StochasticRounder
 from lowmem.storage.store import open_store
@@ -34,13 +33,7 @@ class OffloadOptimizer(Strategy):
 
     def __post_init__(self) -> None:
         check_directory(self.directory)
-        share: object = self.share
-        if isinstance(share, bool) or not (isinstance(share, Real) and 0 < float(share) <= 1):
-            raise ConfigError(
-                f"share is {share!r}. Give the part of the state to offload, above 0 and at most 1, or "
-                "leave it out to offload all."
-            )
-        object.__setattr__(self, "share", float(share))  # NumPy's numbers have a repr that cannot be pasted.
+        object.__setattr__(self, "share", require_share(self.share, "state"))
 
     def hooks(self, context: Context) -> Hooks:
         store = open_store(context.device, self.directory, "OffloadOptimizer")

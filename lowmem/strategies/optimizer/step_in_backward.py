@@ -34,6 +34,7 @@ from lowmem.distributed.processes import Processes, announced
 from lowmem.errors import ConflictError, explains_positions
 from lowmem.model.snapshot import awaiting_replay
 from lowmem.saved_tensors.packing import SavedSlot
+from lowmem.storage.streamed import on_device
 from lowmem.strategies.savings_check import LARGEST_GRAPH_SHARE, SavingsCheck
 
 _COMPILED = (
@@ -208,11 +209,11 @@ class _UpdatingBackward:
             return
         for rows in self._cut(param):
             if gradient is None:
-                chunk = torch.zeros_like(rows_of(param, rows))
+                chunk = on_device(torch.zeros_like(rows_of(param, rows)))
             elif isinstance(gradient, Factors):
                 chunk = gradient.rows(rows)
             else:
-                chunk = rows_of(gradient.to_dense(), rows)
+                chunk = on_device(rows_of(gradient.to_dense(), rows))
             if several:
                 replicas.sum_in_place([chunk], self._processes)
             visit(chunk)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lowmem._torch.modes import has_values
-from lowmem._torch.tensors import is_weight
+from lowmem._torch.tensors import is_streamed, is_weight
 from lowmem.base.devices import is_out_of_memory, without_tf32
 from lowmem.base.nested import leaves_of
 from lowmem.base.samples import count_rows
@@ -214,7 +214,8 @@ class _Trials:
     def _nonzero(self, index: int, weight: Tensor) -> Tensor:
         """Replace a parameter near zero, since a branch that it scales would hide what it mixes."""
         if index not in self._near_zero:
-            readable = self._numeric and type(weight) is nn.Parameter and weight.is_floating_point()
+            readable = self._numeric and weight.is_floating_point()
+            readable = readable and (type(weight) is nn.Parameter or is_streamed(weight))
             self._near_zero[index] = (
                 readable
                 and bool(weight.numel())

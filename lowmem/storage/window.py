@@ -7,7 +7,7 @@ wrong guess only costs time. Device memory is allocated on the compute stream, a
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from functools import cached_property, partial
 from itertools import count
 from typing import Any
@@ -71,6 +71,34 @@ class HostMemory:
             window.forget(self, 0, self.length)
 
 
+class _ReadOrder:
+    """Learns which part follows each pair of parts, and how often the second of them is read before that."""
+
+    def __init__(self) -> None:
+        self._followers: dict[tuple[_Read | None, _Read | None], tuple[_Read, int]] = {}
+        self._latest: tuple[_Read | None, _Read | None] = None, None
+        self._times = 0
+
+    def note(self, key: _Key) -> None:
+        if (read := (key, in_backward())) == self._latest[1]:
+            self._times += 1
+            return
+        if len(self._followers) > _MOST_LEARNED:
+            self._followers.clear()
+        self._followers[self._latest] = read, self._times
+        self._latest, self._times = (self._latest[1], read), 1
+
+    def expected(self) -> Iterator[_Key]:
+        latest = self._latest
+        if latest[1] is not None and self._times != self._followers.get(latest, (None, 0))[1]:
+            yield latest[1][0]
+        for _ in range(_HORIZON):
+            if (following := self._followers.get(latest)) is None:
+                return
+            latest = latest[1], following[0]
+            yield following[0][0]
+
+
 class Window:
     """At most `size` bytes of one device, for the parts of streamed tensors that are in use or expected.
 
@@ -87,8 +115,7 @@ class Window:
         self._visits: dict[_Key, tuple[SideCopy, int]] = {}  # The longest unused comes first.
         self._awaited: set[_Key] = set()
         self._leaving: tuple[SideCopy, int] | None = None
-        self._followers: dict[tuple[_Read | None, _Read | None], _Read] = {}
-        self._latest: tuple[_Read | None, _Read | None] = None, None
+        self._order = _ReadOrder()
         self._staged: deque[tuple[Any, int]] = deque()
         self._stores: dict[bool, Store] = {}
         self.siblings = {device: self}
@@ -131,7 +158,9 @@ class Window:
 
     def read(self, memory: HostMemory, start: int, end: int) -> Tensor:
         """These elements on the device. The caller must not write to them, and must call `look_ahead`."""
-        key = self._note(memory, start, end)
+        self._awaited.discard(key := (memory.number, start, end))
+        if memory.is_weight:
+            self._order.note(key)
         if (visit := self._visits.pop(key, None)) is None:
             self._make_room(size := (end - start) * memory.item_bytes)
             visit = self._fetch(memory, start, end), size
@@ -182,11 +211,8 @@ class Window:
             return
         wanted: dict[_Key, HostMemory | None] = dict.fromkeys(self._awaited)
         room = self.size - self.largest - sum(self._visits[key][1] for key in wanted)
-        room, latest = room - (self._leaving[1] if self._leaving else 0), self._latest
-        for _ in range(_HORIZON):
-            if (following := self._followers.get(latest)) is None:
-                break
-            latest, key = (latest[1], following), following[0]
+        room -= self._leaving[1] if self._leaving else 0
+        for key in self._order.expected():
             if key not in wanted and (memory := _memories.get(key[0])) is not None:
                 if (room := room - (key[2] - key[1]) * memory.item_bytes) < 0:
                     break
@@ -204,15 +230,6 @@ class Window:
 
     def _has(self, key: _Key, memory: HostMemory) -> bool:
         return key in self._visits or (memory.number, 0, memory.length) in self._visits
-
-    def _note(self, memory: HostMemory, start: int, end: int) -> _Key:
-        key, latest = (memory.number, start, end), self._latest
-        self._awaited.discard(key)
-        if memory.is_weight and (read := (key, in_backward())) != latest[1]:
-            if len(self._followers) > _MOST_LEARNED:
-                self._followers.clear()
-            self._followers[latest], self._latest = read, (latest[1], read)
-        return key
 
     def _make_room(self, size: int, wanted: Container[_Key] = (), *, keeps_leaving: bool = False) -> None:
         room = self.size - self.largest - size

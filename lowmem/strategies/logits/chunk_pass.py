@@ -196,6 +196,16 @@ def fused_kernel_serves(formula: Formula, target: Tensor, label_smoothing: float
     )
 
 
+def read_labels(
+    target: Tensor, ignore_index: int, class_weights: Sequence[Tensor], dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Whether each row is ignored, a valid label for it, and its share of the loss. Each is (rows, 1)."""
+    is_ignored = (target == ignore_index)[:, None]
+    labels = target[:, None].masked_fill(is_ignored, 0)
+    shares = class_weights[0][labels] if class_weights else torch.ones_like(labels, dtype=dtype)
+    return is_ignored, labels, shares.masked_fill(is_ignored, 0)
+
+
 def fused_sum_and_gradients(
     ignore_index: int, chunk_size: int, inputs: PassTensors, wanted: PassTensors
 ) -> tuple[Tensor, PassTensors]:
@@ -204,10 +214,7 @@ def fused_sum_and_gradients(
     It needs one buffer of logits where autograd needs three, and passes over it half as often.
     """
     hidden, weight, bias, target, class_weights = inputs
-    is_ignored = target == ignore_index
-    labels = target.masked_fill(is_ignored, 0)[:, None]
-    shares = class_weights[0][labels] if class_weights else hidden.new_ones(labels.shape)
-    shares = shares.masked_fill(is_ignored[:, None], 0)
+    is_ignored, labels, shares = read_labels(target, ignore_index, class_weights, hidden.dtype)
     picked = torch.empty_like(shares)
     of_hidden = hidden.new_empty(hidden.shape) if wanted.hidden else None
     of_weight = weight.new_empty(weight.shape) if wanted.weight else None
@@ -227,5 +234,5 @@ def fused_sum_and_gradients(
             if of_bias is not None:
                 of_bias.addmv_(values.T, shares[rows, 0])
             del values
-    loss = -(picked.masked_fill_(is_ignored[:, None], 0) * shares).sum()
+    loss = -(picked.masked_fill_(is_ignored, 0) * shares).sum()
     return loss, PassTensors(of_hidden, of_weight, of_bias, None, [None] * len(class_weights))

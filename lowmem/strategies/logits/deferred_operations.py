@@ -157,7 +157,7 @@ def _converted(formula: Formula, call: LogitsCall) -> Formula | None:
     if sample.device != formula.hidden.device or call.kwargs.get("copy"):
         return None
     dtype = sample.dtype
-    return formula if dtype == formula.dtype else formula.then(lambda chunk, *_: chunk.to(dtype))
+    return formula if dtype == formula.dtype else formula.cast(dtype)
 
 
 def _normalised(formula: Formula, call: LogitsCall) -> Formula | None:

@@ -50,6 +50,7 @@ class Arithmetic:
         through_fp16: Whether gradients pass through fp16, and so underflow until the loss is scaled.
         early_gradients: Gradients that were computed with a loss and wait for backward, by the weight's id.
         steps: What is done to the layer's output.
+        widening_steps: How many of them only cast it to a wider dtype.
     """
 
     chunk_size: int
@@ -58,6 +59,7 @@ class Arithmetic:
     through_fp16: bool
     early_gradients: EarlyGradients
     steps: tuple[RowStep, ...] = ()
+    widening_steps: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +123,11 @@ class Formula:
         return replace(
             self, classes=sample.shape[1], dtype=sample.dtype, arithmetic=arithmetic, operands=operands
         )
+
+    def cast(self, dtype: torch.dtype) -> Self:
+        changed = self.then(lambda chunk, *_: chunk.to(dtype))
+        count = self.arithmetic.widening_steps + (dtype.itemsize > self.dtype.itemsize)
+        return replace(changed, arithmetic=replace(changed.arithmetic, widening_steps=count))
 
     def detached(self) -> Self:
         return replace(

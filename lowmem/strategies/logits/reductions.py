@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lowmem.strategies.logits import by_classes
 from lowmem.strategies.logits.chunk_pass import (
     ChunkPass,
     Finish,
@@ -64,7 +65,9 @@ def _loss(formula: Formula, call: LogitsCall) -> Tensor | None:
         return function(logits, target, operands[-1] if is_weighted else None, reduction="none", **settings)
 
     faster = None
-    if function is F.cross_entropy and fused_kernel_serves(formula, target, settings["label_smoothing"]):
+    if function is F.cross_entropy and by_classes.serves(formula, target, settings["label_smoothing"]):
+        faster = partial(by_classes.sum_and_gradients, ignore_index, formula.arithmetic, formula.dtype)
+    elif function is F.cross_entropy and fused_kernel_serves(formula, target, settings["label_smoothing"]):
         faster = partial(fused_sum_and_gradients, ignore_index, formula.arithmetic.chunk_size)
     denominator = _denominator(formula, target, class_weights, ignore_index) if kind == "mean" else None
     operands = [class_weights] if is_weighted else []

@@ -52,6 +52,9 @@ class _TensorState:
         live, copy = self.live, self.copy
         if live is None or copy is None:
             return
+        if is_streamed(copy):  # It borrows the weight's memory until that is written to.
+            self.live, self.copy = (None, copy) if copy.home.lender is None else (live, None)
+            return
         # Comparing waits for the device, so it is only worth it for a large table or mask.
         comparable = type(copy) is Tensor and copy.layout == torch.strided and not copy.is_meta
         seems_same = self.is_large and version(live) == self.version
@@ -129,7 +132,9 @@ class Snapshot:
     def watching_writes(self) -> AbstractContextManager[Any]:
         """Around the forward, where it spares `after_forward` from waiting for a GPU to compare tensors."""
         large = [
-            each for each in self._tensors.values() if each.is_large and getattr(each.live, "is_cuda", False)
+            each
+            for each in self._tensors.values()
+            if each.is_large and getattr(each.live, "is_cuda", False) and not is_streamed(each.live)
         ]
         return _UncountedWrites(large) if large else nullcontext()
 
@@ -182,7 +187,7 @@ class Snapshot:
                 # Some layers keep their running state in small frozen parameters.
                 is_state = not value.requires_grad and size_in_bytes(value) <= _SMALL_BYTES
                 is_ordinary = replaceable and is_ordinary_parameter(value)
-                if not (is_ordinary and (value in self._written or (is_state and not is_streamed(value)))):
+                if not (is_ordinary and (is_state or value in self._written)):
                     return value
             if id(value) not in self._tensors:
                 self._tensors[id(value)] = _TensorState(value)

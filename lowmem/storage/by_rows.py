@@ -52,10 +52,10 @@ def outer_dim(tensor: Tensor) -> int:
 def row_chunks(large: Any, dim: int, at_once: int = 1) -> list[slice]:
     """Slices along `dim`, of which `at_once` make up one part of the window."""
     length, row_bytes = large.shape[dim], large.stride(dim) * large.item_bytes
-    rows = max(1, large.window.largest // at_once // max(1, row_bytes))
-    count = -(-length // rows)
-    rows = -(-length // count)
-    rows += -rows % 8 if rows > 256 else 0  # Tensor cores need multiples of 8.
+    most = max(1, large.window.largest // at_once // max(1, row_bytes))
+    multiple = 8 if most > 256 else 1  # Tensor cores need multiples of 8.
+    count = -(-length // (most - most % multiple))
+    rows = -(-length // count // multiple) * multiple
     return [slice(start, min(start + rows, length)) for start in range(0, length, rows)]
 
 

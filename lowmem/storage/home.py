@@ -36,7 +36,7 @@ class Home:
     def copy_memory(self) -> None:
         """Move to new memory, of its own dtype and window."""
         old, self.memory = self.memory, self.window.allocate(self.memory.length, self.dtype, self.memory.flat)
-        self.memory.is_weight = old.is_weight
+        self.memory.is_weight = old.is_weight and self.lender is None
         copy_on_host(self.memory.flat, old.flat, self.memory, old)
         if self.lender is not None:
             self.lender.borrowers.discard(self)

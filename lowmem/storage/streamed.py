@@ -176,8 +176,6 @@ class Streamed(OffDevice):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         home = self.home.borrowed(self.window, self.dtype)
-        if home.memory.is_writable:  # A file that is only read can serve both.
-            home.copy_memory()
         other = _dressed(Streamed.over(home, self, int(self.storage_offset())), self, type(self))
         memo[id(self)] = other
         vars(other).update(copy.deepcopy(own_attributes(self), memo))

@@ -140,7 +140,7 @@ def _factory(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _converted_copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`to` and `clone`. A cast waits until it is read, and a copy of a whole weight stays off the device."""
+    """`to` and `clone`. A cast, or a copy of a whole weight, borrows its memory until either is written to."""
     source = args[0]
     dtype, device = kwargs.get("dtype") or source.dtype, kwargs.get("device") or source.device
     device = torch.empty(0, device=device).device
@@ -154,10 +154,7 @@ def _converted_copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if can_wait and (moves_model if device != source.device else dtype != source.dtype):
         return source.over(source.home.borrowed(source.window.on(device), dtype), source, start)
     if is_whole and name_of(func) == "clone":
-        home = source.home.borrowed(source.window, dtype)
-        home.copy_memory()
-        home.memory.is_weight = False
-        return source.over(home, source)
+        return source.over(source.home.borrowed(source.window, dtype), source)
     if name_of(func) == "clone" or (device == source.device and not source.is_cpu):
         return NotImplemented
     if device.type == "meta":

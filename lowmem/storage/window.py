@@ -5,6 +5,7 @@ drops first what it does not expect soon, so a recomputed block's weights stay f
 wrong guess only costs time. Device memory is allocated on the compute stream, as in the store.
 """
 
+import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterator
@@ -85,12 +86,15 @@ class _ReadOrder:
             return
         if len(self._followers) > _MOST_LEARNED:
             self._followers.clear()
-        self._followers[self._latest] = read, self._times
+        self._followers[self._latest] = (
+            read,
+            max(self._times, self._followers.get(self._latest, (None, 0))[1]),
+        )
         self._latest, self._times = (self._latest[1], read), 1
 
     def expected(self) -> Iterator[_Key]:
         latest = self._latest
-        if latest[1] is not None and self._times != self._followers.get(latest, (None, 0))[1]:
+        if latest[1] is not None and self._times < self._followers.get(latest, (None, math.inf))[1]:
             yield latest[1][0]
         for _ in range(_HORIZON):
             if (following := self._followers.get(latest)) is None:

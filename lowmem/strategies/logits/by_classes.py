@@ -40,12 +40,18 @@ def sum_and_gradients(
     tiles = [slice(start, start + height) for start in range(0, len(labels), height)]
     hidden = inputs.hidden.to(narrow)
 
-    def visits() -> Iterator[tuple[slice, Tensor, Tensor | None, Tensor, Tensor]]:
+    def visits(order: list[slice]) -> Iterator[tuple[slice, Tensor, Tensor | None, Tensor, Tensor]]:
         """Some classes, their weight and bias, each label's place among them, and whether it is there."""
-        for classes in chunks:
+        for classes in order:
             places = (labels - classes.start).clamp_(0, classes.stop - classes.start - 1)
             of_bias = None if bias is None else on_device(bias[classes]).to(narrow)
-            yield classes, weight[classes].to(narrow), of_bias, places, places + classes.start == labels
+            yield (
+                classes,
+                on_device(weight[classes]).to(narrow),
+                of_bias,
+                places,
+                places + classes.start == labels,
+            )
 
     normalizer = torch.full_like(shares, -torch.inf, dtype=dtype)
     picked = torch.full_like(normalizer, torch.nan)  # A label beyond the classes then spoils the loss.
@@ -53,13 +59,15 @@ def sum_and_gradients(
     of_weight = torch.empty_like(weight) if wanted.weight else None
     of_bias = torch.zeros(len(weight), dtype=dtype, device=hidden.device) if wanted.bias else None
     with without_autocast_or_hooks(hidden.device):
-        for _, part, shift, places, is_here in visits():
+        for _, part, shift, places, is_here in visits(chunks):
             for rows in tiles:
                 values = F.linear(hidden[rows], part, shift).to(dtype)
                 picked[rows] = values.gather(1, places[rows]).where(is_here[rows], picked[rows])
                 normalizer[rows] = normalizer[rows].logaddexp(_logsumexp_in_place(values))
                 del values
-        for classes, part, shift, places, is_here in visits():
+            del part
+        # In the same order, the window could not tell the end of this pass from that of the first.
+        for classes, part, shift, places, is_here in visits(chunks[::-1]):
             total = None
             for rows in tiles:
                 values = F.linear(hidden[rows], part, shift).to(dtype).sub_(normalizer[rows]).exp_()
@@ -75,6 +83,7 @@ def sum_and_gradients(
                 del values
             if of_weight is not None:
                 of_weight[classes].store(total.to(weight.dtype))  # type: ignore[attr-defined, union-attr]
+            del part, total
     loss = ((normalizer - picked).masked_fill_(is_ignored, 0) * shares).sum()
     return loss, PassTensors(
         None if of_hidden is None else of_hidden.to(inputs.hidden.dtype),

@@ -134,3 +134,6 @@ def hook_counts(model, optimizer):
         for attribute in ("_backward_hooks", "_post_accumulate_grad_hooks"):
             tables[name, attribute] = getattr(parameter, attribute)
     return {key: len(table) for key, table in tables.items() if table}
+
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

@@ -128,8 +128,9 @@ def is_composite(operator: Any) -> bool:
     )
 
 
-def result_count(operator: Any) -> int:
-    return len(operator._schema.returns)
+@cache
+def returns_one_tensor(operator: Any) -> bool:
+    return [str(each.type) for each in operator._schema.returns] == ["Tensor"]
 
 
 def one_tensor_at_a_time(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from lowmem._torch.tensors import is_streamed
+from lowmem.base.devices import free_host_bytes
+from lowmem.base.sizes import format_size
+from lowmem.base.tensors import size_in_bytes
 from lowmem.core.strategy import Placement
+from lowmem.errors import ConfigError
 from lowmem.model.footprint import other_modules, streamed_for
 from lowmem.step.setup import Setup
 from lowmem.storage.optimizer_state import beside
@@ -56,9 +60,19 @@ class WeightMover:
     def move_in(self, device: torch.device) -> None:
         """Make ordinary tensors of the streamed weights that the placement does not keep."""
         own = streamed_for(self._setup.model, *self._setup.modules)
-        for weight in dict.fromkeys([*own, *self._ever_moved]):
-            if weight not in self._off_device and not _is_in_use(weight):
-                restore(weight, device)
+        coming = [
+            weight
+            for weight in dict.fromkeys([*own, *self._ever_moved])
+            # A Trainer may run inside `apply`, whose window is then in use.
+            if is_streamed(weight) and weight not in self._off_device and weight.window.used_for is None
+        ]
+        if coming and device.type == "cpu" and (size := sum(map(size_in_bytes, coming))) > free_host_bytes():
+            raise ConfigError(
+                f"{format_size(size)} of the model's weights lie in files, and would not fit in memory. "
+                "Add OffloadWeights() to the strategies, or give a budget."
+            )
+        for weight in coming:
+            restore(weight, device)
 
     def move_the_rest(self, device: torch.device) -> None:
         setup = self._setup
@@ -75,11 +89,6 @@ class WeightMover:
                     state.update(
                         {name: beside(value, name, weight, group) for name, value in tensors.items()}
                     )
-
-
-def _is_in_use(weight: Tensor) -> bool:
-    """A Trainer may run inside `apply`, which then keeps its weights off the device."""
-    return is_streamed(weight) and weight.window.used_for is not None
 
 
 def _modules_beside(setup: Setup) -> list[nn.Module]:

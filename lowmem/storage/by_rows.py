@@ -15,7 +15,7 @@ from lowmem._torch.operators import (
     is_pointwise,
     name_of,
     one_tensor_at_a_time,
-    result_count,
+    returns_one_tensor,
     written_arguments,
 )
 from lowmem._torch.tensors import is_streamed
@@ -82,7 +82,7 @@ def _element_wise(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     dim, writes = outer_dim(large) - large.ndim, bool(written_arguments(func))
     is_broadcast = large.shape != torch.broadcast_shapes(*(each.shape for each in tensors))
-    if is_broadcast or large.shape[dim] == 1 or (not writes and result_count(func) != 1):
+    if is_broadcast or large.shape[dim] == 1 or not (writes or returns_one_tensor(func)):
         return NotImplemented
     read = tensors[1:] if name_of(func) in ("copy", "fill", "zero") else tensors
     result = None

@@ -220,10 +220,7 @@ def _as_plain(method: str) -> Callable[..., Tensor]:
 
 def stream(tensor: Tensor, window: Window) -> None:
     """Move the tensor's values off the device, in place. It then belongs to the window's device."""
-    if isinstance(tensor, Streamed) and tensor.device == window.device:
-        tensor.home.window = window
-    else:
-        _adopt(tensor, _for_window(tensor.detach(), window))
+    _adopt(tensor, _for_window(tensor.detach(), window))
 
 
 def restore(tensor: Tensor, device: torch.device) -> None:

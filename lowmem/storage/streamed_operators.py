@@ -140,7 +140,7 @@ def _factory(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _converted_copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`to` and `clone`. A cast, or a copy of a whole weight, borrows its memory until either is written to."""
+    """`to` and `clone`. A cast or a whole copy borrows the memory until either is written to."""
     source = args[0]
     dtype, device = kwargs.get("dtype") or source.dtype, kwargs.get("device") or source.device
     device = torch.empty(0, device=device).device

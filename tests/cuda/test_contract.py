@@ -18,7 +18,12 @@ from tests.strategies.usage import Case
 from tests.support import classify, labelled, train
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("repeatable")]
-FOR_WEIGHTS = (lowmem.StepInBackward, lowmem.OffloadOptimizer, lowmem.QuantizeOptimizer)
+FOR_WEIGHTS = (
+    lowmem.StepInBackward,
+    lowmem.OffloadOptimizer,
+    lowmem.QuantizeOptimizer,
+    lowmem.OffloadWeights,
+)
 
 
 def convolutions(samples=16, channels=8, side=24, classes=5):

@@ -6,9 +6,10 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch.cuda._sanitizer import CUDASanitizerErrors
+from torch.cuda._sanitizer import CUDASanitizerDispatchMode, CUDASanitizerErrors
 
 import lowmem
+from lowmem.storage.streamed import Streamed
 from tests.support import classify, labelled, mlp, train_plainly
 
 OFFLOAD = lowmem.OffloadActivations()
@@ -35,6 +36,26 @@ def loop():
         train_plainly(model, batches, optimizer=torch.optim.Adam(model.parameters()))
 
 
+def with_streamed_weights(*strategies, **options):
+    blocks = [nn.Sequential(nn.Linear(64, 96), nn.Tanh(), nn.Linear(96, 64)) for _ in range(2)]
+    model = nn.Sequential(nn.Embedding(300, 64), *blocks, nn.Linear(64, 300))
+    model[-1].weight = model[0].weight
+    strategies = [lowmem.OffloadWeights(window="128KiB", **options), *strategies]
+    batch = torch.randint(300, (2, 32)).unbind()
+    lowmem.Trainer(model, strategies, forward_fn=classify, max_grad_norm=1.0).fit([batch] * 2)
+
+
+def see_inside_streamed_tensors():
+    """The sanitizer would see only the operator that a streamed tensor is given to, and not its copies."""
+    check = CUDASanitizerDispatchMode.__torch_dispatch__
+
+    def dispatch(self, func, types, args=(), kwargs=None):
+        is_streamed = any(issubclass(each, Streamed) for each in types)
+        return NotImplemented if is_streamed else check(self, func, types, args, kwargs)
+
+    CUDASanitizerDispatchMode.__torch_dispatch__ = dispatch
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore", lowmem.LowmemWarning)
     for strategies in SETS:
@@ -42,7 +63,11 @@ if __name__ == "__main__":
     loop()
     with torch.cuda.stream(torch.cuda.Stream()):  # The user may compute on a stream of their own.
         fit([OFFLOAD])
-    for run in (partial(fit, [OFFLOAD]), loop):
+    see_inside_streamed_tensors()
+    with_streamed_weights(lowmem.CheckpointBlocks(), lowmem.StepInBackward(), lowmem.OffloadOptimizer())
+    with_streamed_weights(lowmem.GradientAccumulation(micro_batch_size=16), lowmem.ChunkedLoss(4))
+    with_streamed_weights(directory=".")
+    for run in (partial(fit, [OFFLOAD]), loop, with_streamed_weights):
         try:
             with mock.patch("torch.cuda.Stream.wait_stream"):
                 run()

@@ -172,6 +172,13 @@ ENROLLED = {
     lowmem.QuantizeOptimizer: Enrolment(
         [lowmem.QuantizeOptimizer()], lowers("state_bytes", 0.9), 0.7, where_weights_dominate
     ),
+    lowmem.OffloadWeights: Enrolment(
+        [lowmem.OffloadWeights()],
+        lowers("device_parameter_bytes", 0.9),
+        0.7,
+        where_weights_dominate,
+        reorders_sums=True,
+    ),
 }
 NEED_SEVERAL_PROCESSES = [lowmem.Shard]  # Held to the same promises in tests/training/two_processes.py.
 EVERY = [strategy for entry in ENROLLED.values() for strategy in entry.strategies]

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowmem
+from lowmem._torch.tensors import is_streamed
 from tests.support import fingerprint, seed, sgd
 
 _PRODUCTS = {"mm", "addmm", "bmm", "convolution"}
@@ -27,6 +28,7 @@ class Usage:
         kept_bytes: What it held on the device when a backward began.
         gradient_bytes: Those of the gradients at the end of backward.
         parameter_bytes: Those of the parameters.
+        device_parameter_bytes: Those of the parameters that are not offloaded.
         state_bytes: Those of the optimizer's state, wherever it is.
         device_state_bytes: Those of the optimizer's state that the device's allocator holds.
     """
@@ -36,6 +38,7 @@ class Usage:
     kept_bytes: int = 0
     gradient_bytes: int = 0
     parameter_bytes: int = 0
+    device_parameter_bytes: int = 0
     state_bytes: int = 0
     device_state_bytes: int = 0
 
@@ -143,6 +146,7 @@ def _count_parameters_and_state(usage, model, optimizer):
     # A tensor in a mapped file is on the CPU too, but its storage cannot be resized.
     held = [each for each in state if each.device == _device_of(model) and each.untyped_storage().resizable()]
     usage.parameter_bytes = sum(each.nbytes for each in model.parameters())
+    usage.device_parameter_bytes = sum(each.nbytes for each in model.parameters() if not is_streamed(each))
     usage.state_bytes = sum(each.nbytes for each in state)
     usage.device_state_bytes = sum(each.nbytes for each in held)
 

@@ -15,7 +15,7 @@ from lowmem.base.tensors import size_in_bytes
 from lowmem.chunked_update.known_optimizers import needs_closure
 from lowmem.chunked_update.update import update_part
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy, as_code
-from lowmem.errors import ConfigError, ConflictError, explains_positions, require_share
+from lowmem.errors import ConfigError, ConflictError, require_share
 from lowmem.model.blocks import BlockName, block_names
 from lowmem.storage.files import Directory, check_directory, scratch_folder
 from lowmem.storage.streamed import parked, stream
@@ -37,7 +37,6 @@ _NOTHING_TO_MOVE = (
 )
 
 
-@explains_positions
 @dataclass(frozen=True, init=False, repr=False)
 class OffloadWeights(Strategy):
     """Keeps weights off the device, and brings each one in just before it is used. Exact.

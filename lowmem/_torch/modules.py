@@ -15,6 +15,9 @@ PARAMETERS, BUFFERS = "_parameters", "_buffers"
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 LIGHTNING_DEVICE, LIGHTNING_TRAINER = "_device", "_trainer"  # Only a LightningModule has these.
+# transformers' patterns for a file's obsolete entries and for those it never writes, and diffusers' renaming.
+HF_OBSOLETE, HF_UNSAVED = "_keys_to_ignore_on_load_unexpected", "_keys_to_ignore_on_save"
+HF_RENAME = "_fix_state_dict_keys_on_load"
 EXTRA_STATE = "_extra_state"  # How the key of `get_extra_state` ends in a state dict.
 
 

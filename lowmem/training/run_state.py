@@ -12,6 +12,7 @@ import torch
 
 from lowmem._torch.modules import tree_of
 from lowmem.base.findings import warn
+from lowmem.base.gradients import parameters_of
 from lowmem.base.nested import map_tensors
 from lowmem.base.optimizers import set_optimizer_mode
 from lowmem.base.randomness import RandomState, global_generators, reseed
@@ -36,10 +37,12 @@ from lowmem.training.resuming.script import CallLog, SavedScript
 from lowmem.training.run_budget import RunBudget
 from lowmem.training.saving import disk, folder
 from lowmem.training.saving.format import SavedProcess, SavedRun, SavedSettings
+from lowmem.training.saving.loading import load_into
 from lowmem.training.saving.opaque_values import as_plain
 from lowmem.training.saving.optimizer import check_optimizer, load_optimizer, split_optimizer
-from lowmem.training.saving.tensor_files import TensorWriter, opened, write_state
-from lowmem.training.saving.weights import copy_into, prepare_loading, writer_for
+from lowmem.training.saving.tensor_files import opened
+from lowmem.training.saving.tensor_writer import TensorWriter, write_state
+from lowmem.training.saving.weights import prepare_resuming, writers_for_run
 from lowmem.training.signals import StopRequest
 
 _MODULE_FILES = ("weights", "loss")  # There is one for each of `Setup.modules`.
@@ -171,7 +174,11 @@ class RunState:
             optimizer=as_plain(optimizer, "the optimizer"),
             groups=group_positions(setup),
         )
-        writers = dict(zip(_MODULE_FILES, map(writer_for, setup.modules), strict=False))
+        held = parameters_of(setup.optimizer) if setup.optimizer is not None else []
+        trained = {id(each) for each in held if each.requires_grad}
+        writers: dict[str, TensorWriter] = {}
+        for part, module in zip(_MODULE_FILES, setup.modules, strict=False):
+            writers |= writers_for_run(part, module, trained)
         outside = {f"weight.{index}": each for index, each in enumerate(setup.outside_parameters)}
         writers["optimizer"] = TensorWriter(tensors | outside)
         with disk.explaining_failure(path):
@@ -198,7 +205,7 @@ class RunState:
                 # It is mapped, so that a callback's copy of the model is read straight into its own tensors.
                 state: SavedRun = torch.load(files["state"], map_location="cpu", weights_only=True, mmap=True)
                 loaders = [
-                    prepare_loading(module, files[part], open_files)
+                    prepare_resuming(module, folder.files_of(part, files), open_files)
                     for part, module in zip(_MODULE_FILES, setup.modules, strict=False)
                     if part in files
                 ]
@@ -220,7 +227,7 @@ class RunState:
             for load_module in loaders:
                 load_module()
             for index, parameter in enumerate(setup.outside_parameters):
-                copy_into(parameter, tensors.read(f"weight.{index}"))
+                load_into(parameter, tensors, f"weight.{index}")
             if setup.optimizer is not None and state["optimizer"] is not None:
                 load_optimizer(setup.optimizer, state["optimizer"], tensors.read, applied.step.policy.settle)
             # The rest is copied, since its tensors are mapped from a file that will be deleted.

@@ -84,7 +84,7 @@ def build(seed=0, strategies=None, callbacks=(), data=None, optimizer=torch.opti
 
 
 def die_at_event(count):
-    """SIGKILL at the count-th forward, or opening, renaming or deleting of a file under the save."""
+    """SIGKILL at the count-th forward, or opening, linking, renaming or deleting of a saved file."""
     remaining = [count]
 
     def tick(*_):
@@ -92,14 +92,20 @@ def die_at_event(count):
         if remaining[0] == 0:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    events = ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir")
+    events = ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link")
     sys.addaudithook(lambda event, details: event in events and "saves" in str(details[0]) and tick())
     return tick
 
 
+def with_table(trainer):
+    """Give it something frozen, in a file that its saves share."""
+    trainer.model.register_buffer("table", torch.linspace(0, 1, 4096))
+    return trainer
+
+
 def train_until_killed(directory, count):
     trainer = build(callbacks=[lowmem.SaveState(f"{directory}/saves", every_steps=2, resume=True)])
-    trainer.model.register_forward_hook(die_at_event(count))
+    with_table(trainer).model.register_forward_hook(die_at_event(count))
     trainer.fit(epochs=4)
     lowmem.save_weights(trainer.model, f"{directory}/final.safetensors")
 

@@ -2,6 +2,8 @@
 
 import base64
 import json
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
@@ -16,6 +18,7 @@ from lowmem.training.saving.opaque_values import pack
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(quantiz|TypedStorage|MatMul8bitLt)")
 INPUTS = torch.linspace(-1, 1, 4 * 512).reshape(4, 512)
+DATA = [(INPUTS, torch.ones(4, 1))]
 
 
 @dataclass
@@ -55,7 +58,7 @@ def torchao():
 
 def four_bit():
     layer = pytest.importorskip("bitsandbytes").nn.Linear4bit(512, 256, quant_type="nf4").to("cpu")
-    layer.support_avx512bf16_for_cpu = False  # It would quantize its scales anew around each evaluation.
+    layer.support_avx512bf16_for_cpu = True  # As on a CPU where it repacks its weight in eval mode.
     return layer
 
 
@@ -156,3 +159,64 @@ def test_a_file_of_format_1_loads(padding, tmp_path):
             file.truncate(end)
         with pytest.raises(lowmem.ConfigError, match="is damaged"):
             lowmem.load_weights(other, path)
+
+
+def between_trained_layers(base):
+    return nn.Sequential(nn.Linear(512, 512), base().requires_grad_(False), nn.Linear(256, 1))
+
+
+def gradient_of(model):
+    return torch.autograd.grad(model.train()(INPUTS).sum(), model[0].weight, allow_unused=True)[0]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda trainer, data: trainer.evaluate(data),
+        lambda trainer, data: list(trainer.predict([INPUTS])),
+        lambda trainer, data: trainer.fit(data, data, epochs=2),
+        lambda trainer, data: lowmem.profile(trainer.model, INPUTS, inference=True, device="cpu"),
+    ],
+    ids=["evaluate", "predict", "fit", "profile"],
+)
+def test_evaluation_leaves_four_bit_weights_fit_for_training(call):
+    model = between_trained_layers(four_bit)
+    weight, gradient = model[1].weight.data.clone(), gradient_of(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    call(lowmem.Trainer(model, loss_fn=F.mse_loss, optimizer=optimizer, device="cpu"), DATA)
+    assert torch.equal(model[1].weight.data, weight)
+    assert torch.equal(gradient_of(model), gradient)
+    assert model[1].support_avx512bf16_for_cpu
+
+
+def test_training_warns_of_weights_that_the_users_own_evaluation_repacked():
+    model = between_trained_layers(four_bit).eval()
+    with torch.no_grad(), suppress(RuntimeError):  # Another CPU has no kernel for the repacked weight.
+        model(INPUTS)
+    with warnings.catch_warnings(action="error"), pytest.raises(lowmem.LowmemWarning, match="repacked"):
+        lowmem.Trainer(model, loss_fn=F.mse_loss, device="cpu").fit(DATA)
+
+
+@pytest.mark.parametrize("base", [wrapped, torchao, four_bit, eight_bit])
+def test_saves_share_quantized_weights(base, tmp_path):
+    def trainer():
+        saver = lowmem.SaveState(tmp_path, resume=True)
+        return lowmem.Trainer(model_with(base), loss_fn=F.mse_loss, callbacks=[saver], device="cpu")
+
+    trainer().fit(DATA, epochs=1)
+    resumed, other = trainer(), model_with(base)
+    resumed.fit(DATA, epochs=2)
+    assert len({path.stat().st_ino for path in tmp_path.glob("*/frozen*")}) == 1
+    assert all(path.stat().st_size < 2**14 for path in tmp_path.glob("*/weights*"))
+    lowmem.load_weights(other, tmp_path)
+    assert torch.equal(other(INPUTS), resumed.model(INPUTS))
+
+
+@pytest.mark.parametrize("base", [torchao, four_bit, eight_bit, dynamic])
+def test_trained_weights_load_whether_or_not_the_base_is_quantized(base, tmp_path):
+    saved = model_with(base)
+    lowmem.save_weights(saved, tmp_path / "w", trainable_only=True)
+    assert load_file(tmp_path / "w").keys() == {"1.weight", "1.bias"}
+    for other in [model_with(base)] + [model_with(plain)] * (base is not dynamic):
+        lowmem.load_weights(other, tmp_path / "w")
+        assert torch.equal(other[1].weight, saved[1].weight)

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 import lowmem
 from tests.support import assert_same_state, labelled, mlp, peak_of, seed, tiny_model
-from tests.training.runs import Average, Noisy, StopAt, build, network
+from tests.training.runs import Average, Noisy, StopAt, build, network, with_table
 
 ROOT = Path(__file__).parents[2]
 pytestmark = tiny_model
@@ -142,7 +142,7 @@ def test_a_run_killed_at_any_moment_ends_with_the_unbroken_weights(tmp_path):
     assert codes.count("-9") > 15
     assert set(codes) == {"-9", "0"}, done.stderr
     assert "damaged" not in done.stderr
-    unbroken = build()
+    unbroken = with_table(build())
     unbroken.fit(epochs=4)
     torch.testing.assert_close(
         load_file(tmp_path / "final.safetensors"), unbroken.model.state_dict(), rtol=0, atol=0

@@ -383,6 +383,21 @@ def shard_holds_half_and_saves_whole_weights(folder):
         trainer.fit(data)
 
 
+@case
+def shard_saves_frozen_weights_once(folder):
+    def make():
+        model = Tagger(64, 4)
+        for weight in model.parameters():
+            weight.requires_grad_(weight.ndim == 1)
+        return trainer_for(model, [Shard()], callbacks=[lowmem.SaveState(folder)])
+
+    first, second = make(), make()
+    first.fit([sentences(4).tensors], epochs=2)
+    second.load(folder)
+    assert {path.stat().st_nlink for path in folder.glob("*/frozen*")} == {2}
+    torch.testing.assert_close(whole(second.model), whole(first.model), rtol=0, atol=0)
+
+
 @cases(
     adam=(torch.optim.Adam, []),
     runs=(torch.optim.Adam, [CheckpointBlocks()]),

@@ -2,6 +2,9 @@
 
 Each save into a folder writes its files under new names, and then replaces the manifest that lists them. So
 the earlier save is whole until that moment. Runs that share a folder take turns.
+
+Files of frozen weights that have not changed are hard links to those of the run's previous save. No file is
+ever written to again, so each folder is whole by itself, and may be moved, copied or deleted.
 """
 
 import json
@@ -16,9 +19,12 @@ from lowmem.errors import ConfigError, DamagedFile
 from lowmem.training.saving import disk
 from lowmem.training.saving.format import VERSION, ListedFile, Manifest
 from lowmem.training.saving.locking import locked
+from lowmem.training.saving.sharing import write_or_link
 
 _MANIFEST = "lowmem-run.json"
-_OWN_FILE = re.compile(r"(?:weights|loss|optimizer|state)\.lowmem-(\d+)\.(?:safetensors|pt)")
+_UNFINISHED = ".lowmem-unfinished"
+_FROZEN = "frozen-"
+_OWN_FILE = re.compile(r"(?:weights|loss|optimizer|state|frozen-\w+-\d+)\.lowmem-(\d+)\.(?:safetensors|pt)")
 _NUMBERED_SAVE = re.compile(r"\d{6,}-step-\d+")
 
 
@@ -29,13 +35,18 @@ def write(
     with locked(folder):
         _remove_unlisted(folder)
         number = 1 + max((int(match[1]) for match in _own_files(folder)), default=0)
-        files = {}
+        files, earlier, link_error = {}, _earlier_files(folder, run), None
         try:
             for part, fill in writers.items():
                 path = folder / f"{part}.lowmem-{number}.{'pt' if part == 'state' else 'safetensors'}"
-                with disk.synced(path) as file:
-                    fill(file)
-                files[part] = ListedFile(name=path.name, bytes=path.stat().st_size, crc32=disk.checksum(path))
+                if part.startswith(_FROZEN):
+                    crc32, error = write_or_link(path, fill, earlier.get(part))
+                    link_error = link_error or error
+                else:
+                    with disk.synced(path) as file:
+                        fill(file)
+                    crc32 = disk.checksum(path)
+                files[part] = ListedFile(name=path.name, bytes=path.stat().st_size, crc32=crc32)
             disk.sync_folder(folder)
             manifest = Manifest(
                 format="lowmem-run", version=VERSION, run=run, step=step, epoch=epoch, files=files
@@ -44,6 +55,31 @@ def write(
                 file.write(json.dumps(manifest, indent=1).encode() + b"\n")
         finally:
             _remove_unlisted(folder)
+    if link_error is not None:
+        warn(
+            "Each save holds its own copy of the frozen weights, because this disk refuses hard links "
+            f"({link_error.strerror}). Save to a local disk to keep them once."
+        )
+
+
+def frozen_part(part: str, index: int) -> str:
+    """Name one of the further files of "weights" or "loss", which saves may share."""
+    return f"{_FROZEN}{part}-{index}"
+
+
+def files_of(part: str, files: Mapping[str, Path]) -> list[Path]:
+    return [path for name, path in files.items() if _belongs_to(part, name)]
+
+
+def whole_of(path: Path) -> Path:
+    """Return the run's folder for its file of weights, which may lack the frozen ones, or else `path`."""
+    files = _listed_files(path.parent) if _OWN_FILE.fullmatch(path.name) else {}
+    is_of_weights = "weights" in files and files["weights"]["name"] == path.name
+    return path.parent if is_of_weights and any(name.startswith(_FROZEN) for name in files) else path
+
+
+def holds_run(directory: Path) -> bool:
+    return (directory / _MANIFEST).exists() or bool(saves_in(directory))
 
 
 def checked_files(folder: Path, only: str | None = None) -> dict[str, Path]:
@@ -84,7 +120,7 @@ def latest_whole(directory: Path) -> Path:
 @contextmanager
 def next_save(directory: Path, step: int, keep: int | None) -> Iterator[Path]:
     """Yield a folder to save into, which gets its number only once it is whole."""
-    unfinished = directory / ".lowmem-unfinished"
+    unfinished = directory / _UNFINISHED
     with disk.explaining_failure(directory):
         directory.mkdir(parents=True, exist_ok=True)
     with disk.explaining_failure(directory), locked(directory):
@@ -127,6 +163,17 @@ def _listed_files(folder: Path) -> dict[str, ListedFile]:
     return manifest["files"] if manifest and manifest["version"] <= VERSION else {}
 
 
+def _belongs_to(part: str, name: str) -> bool:
+    return name == part or name.startswith(f"{_FROZEN}{part}-")
+
+
+def _earlier_files(folder: Path, run: str) -> dict[str, Path]:
+    """Return the files of the save that this one replaces, or that it follows in its directory."""
+    if folder.name == _UNFINISHED:
+        folder = next((save for save in reversed(saves_in(folder.parent)) if _run_of(save) == run), folder)
+    return {part: folder / entry["name"] for part, entry in _listed_files(folder).items()}
+
+
 def _run_of(save: Path) -> str | None:
     manifest = _read_manifest(save)
     return manifest.get("run") if manifest and manifest["version"] <= VERSION else None
@@ -142,7 +189,7 @@ def _find_damage(folder: Path, only: str | None = None) -> str | None:
         )
     if not manifest["files"].keys() >= {"weights", "optimizer", "state"}:
         return f"{_MANIFEST} lists too few files"
-    for entry in manifest["files"].values() if only is None else [manifest["files"][only]]:
+    for entry in (each for part, each in manifest["files"].items() if not only or _belongs_to(only, part)):
         path = folder / entry["name"]
         if not path.is_file():
             return f"{path.name} is missing"

@@ -10,6 +10,18 @@ import torch
 
 VERSION = 2
 
+# The names that safetensors gives to dtypes.
+DTYPES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.bool: "BOOL"},
+    **{torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8"},
+    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64"},
+}
+# The metadata lists the shapes of packed values under this key, and their entries' names start with it.
+PACKED = "lowmem.packed"
+# The metadata of a file from `trainable_only=True` lists the names that were left out under this key.
+LEFT_OUT = "lowmem.left_out"
+
 
 class ListedFile(TypedDict):
     """One file of a save, with what proves it whole."""
@@ -27,7 +39,9 @@ class Manifest(TypedDict):
     run: str
     step: int
     epoch: int
-    files: dict[str, ListedFile]  # The keys are "weights", "optimizer", "state" and perhaps "loss".
+    # The keys are "weights", "optimizer" and "state".
+    # There may also be "loss", "frozen-weights-K" and "frozen-loss-K".
+    files: dict[str, ListedFile]
 
 
 class SavedHistory(TypedDict):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowmem._torch.tensors import is_sharded
+from lowmem._torch.tensors import is_sharded, is_streamed
 from lowmem.base.nested import children, map_leaves, map_tensors, tensors_in
 from lowmem.base.randomness import without_numpy
 from lowmem.base.tensors import is_plain
@@ -44,7 +44,7 @@ def as_plain(state: Any, owner: str) -> Any:
             f"The state of {owner} holds sharded tensors, of which only one process's part would be saved. "
             "Return each as tensor.full_tensor(), and divide it again in load_state_dict."
         )
-    unusual = (each for each in tensors_in(state) if not _is_ordinary(each))
+    unusual = (each for each in tensors_in(state) if not is_ordinary(each))
     for part in (map_tensors(lambda _: None, state), *unusual):  # Only one of them is copied at a time.
         try:
             unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(pack(part))
@@ -66,12 +66,14 @@ def trusting_classes_of(state: Any) -> AbstractContextManager[Any]:
     return torch.serialization.safe_globals([kind for kind in classes if kind not in known])
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and is_plain(tensor)
 
 
 def _classes_in(value: Any, seen: set[int]) -> Iterator[type]:
-    if id(value) in seen or isinstance(value, type) or (isinstance(value, Tensor) and _is_ordinary(value)):
+    if id(value) in seen or isinstance(value, type) or (isinstance(value, Tensor) and is_ordinary(value)):
+        return
+    if is_streamed(value):  # It is saved as a plain tensor.
         return
     seen.add(id(value))
     if isinstance(value, Tensor | enum.Enum) or dataclasses.is_dataclass(value):

@@ -16,7 +16,7 @@ from lowmem.errors import ConfigError
 from lowmem.storage.eight_bit import is_scales
 from lowmem.storage.optimizer_state import beside, is_per_element
 from lowmem.training.saving.format import SavedOptimizer
-from lowmem.training.saving.tensor_files import is_storable
+from lowmem.training.saving.tensor_writer import is_storable
 
 _REFERENCE = "lowmem.tensor"
 _CHOICES_OF_KERNEL = ("foreach", "fused", "capturable")

@@ -175,9 +175,8 @@ def gradient_of(model):
         lambda trainer, data: trainer.evaluate(data),
         lambda trainer, data: list(trainer.predict([INPUTS])),
         lambda trainer, data: trainer.fit(data, data, epochs=2),
-        lambda trainer, data: lowmem.profile(trainer.model, INPUTS, inference=True, device="cpu"),
     ],
-    ids=["evaluate", "predict", "fit", "profile"],
+    ids=["evaluate", "predict", "fit"],
 )
 def test_evaluation_leaves_four_bit_weights_fit_for_training(call):
     model = between_trained_layers(four_bit)

@@ -211,10 +211,12 @@ def test_adapters_that_cannot_be_right_are_refused(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_mapped_model_trains_saves_and_resumes_without_a_write_to_its_files(dtype, tmp_path):
-    def trainer(model):
+    def trainer(model, *strategies):
         seed()
         saver = lowmem.SaveState(tmp_path / "saves", resume=True)
-        return lowmem.Trainer(with_lora(model), train_data=[BATCH], callbacks=[saver], device="cpu")
+        return lowmem.Trainer(
+            with_lora(model), strategies, train_data=[BATCH], callbacks=[saver], device="cpu"
+        )
 
     def mapped():
         lowmem.load_weights(model := built(tied, "meta"), tmp_path / "base")
@@ -224,11 +226,11 @@ def test_a_mapped_model_trains_saves_and_resumes_without_a_write_to_its_files(dt
     lowmem.load_weights(reference := tied(), tmp_path / "base")
     expected, files = trainer(reference).fit(epochs=3).losses, contents_of(tmp_path / "base")
     shutil.rmtree(tmp_path / "saves")
-    first = trainer(mapped())
+    first = trainer(mapped(), lowmem.OffloadWeights())
     first.fit(epochs=2)
-    resumed = trainer(mapped())
+    resumed = trainer(mapped(), lowmem.OffloadWeights())
     assert resumed.fit(epochs=3).losses == pytest.approx(expected)
-    weights = list(filter(is_streamed, resumed.model.parameters()))
+    weights = [each for each in resumed.model.parameters() if is_streamed(each) and not each.requires_grad]
     assert not any(each.home.memory.is_writable for each in weights)
     with torch.no_grad():
         weights[0].add_(1)

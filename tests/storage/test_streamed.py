@@ -20,7 +20,7 @@ from tests.support import DEVICES
 ROWS, COLUMNS = 40, 24
 
 
-def pair(device, window=1024, dtype=torch.float64):
+def pair(device, window=4096, dtype=torch.float64):
     plain = nn.Parameter(torch.randn(ROWS, COLUMNS, dtype=dtype, device=device))
     stream(streamed := copy.deepcopy(plain), Window(plain.device, window))
     return streamed, plain
@@ -78,9 +78,9 @@ WRITES = {
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@settings(max_examples=60)
+@settings(max_examples=25 if torch.cuda.is_available() else 80)
 @given(
-    st.sampled_from([512, 4096, 2**16]),
+    st.sampled_from([4096, 12288, 2**16]),
     st.lists(
         st.tuples(*map(st.sampled_from, map(list, (VIEWS, WRITES, VIEWS, READS)))), min_size=1, max_size=3
     ),

@@ -153,6 +153,9 @@ class StepPlanner:
         )
         if device.type != "cuda":
             return Surroundings(batch, 0, bool(gradients))
+        if is_first := not gradients and not self.updates:
+            # cuBLAS then has the workspace for forward, so only that for backward is still to come.
+            torch.mm(*[torch.ones(8, 8, device=device)] * 2)
         other = (
             torch.cuda.memory_allocated(device)
             - facts.weight_bytes_now
@@ -160,8 +163,7 @@ class StepPlanner:
             - gradients
             - batch
         )
-        to_come = 2 * facts.workspace_bytes * (not gradients and not self.updates)
-        return Surroundings(batch, max(0, other) + to_come, bool(gradients))
+        return Surroundings(batch, max(0, other) + facts.workspace_bytes * is_first, bool(gradients))
 
     def for_known_call(self, batch: StepBatch, scene: Scene) -> Choice:
         """For a step that is one call of the model, which can be rehearsed before the step begins."""

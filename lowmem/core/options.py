@@ -389,6 +389,10 @@ class Offer:
         """What a job needs before its first plan, to reach the device at all. "min" has no `limit`."""
         return None
 
+    def for_inference(self) -> Strategy | None:
+        """What it would add to a call without gradients that does not fit, even with one sample."""
+        return None
+
     def setting_for(self, strategy: Strategy, situation: Situation) -> Setting | None:
         """The effect of an instance that the user gave, unless a rehearsal under it shows that."""
         return None

@@ -63,7 +63,24 @@ class RecordedCall:
     draws_noise: bool = False
     norms: int = 0
     input_bytes: int = 0
+    input_shape: tuple[int, ...] = ()  # That of its first tensor.
     rows: int = 1  # The first dimension of its input, if its outputs have that too.
+
+
+@dataclass
+class Locality:
+    """A guess at how a block's operators treat the positions or pixels of a sample.
+
+    Attributes:
+        is_local: Whether each result depends only on nearby positions, apart from norms' statistics.
+        overlap: The share of the input by which slabs would have to overlap.
+    """
+
+    is_local: bool = True
+    overlap: float = 0.0
+    group_norms: int = 0
+    convolves: bool = False
+    only_concatenates: bool = True
 
 
 class Gradient(NamedTuple):
@@ -106,6 +123,7 @@ class Timeline:
     score_sides: set[int]
     sees_loss: bool
     is_differentiated: bool
+    localities: list[Locality]
 
     def __post_init__(self) -> None:
         self.blocks = len(self.backward_starts)
@@ -235,6 +253,12 @@ class CallRecord:
     @cached_property
     def saved_bytes(self) -> float:
         return float(self.sizes[self.timeline.owners >= 0].sum())
+
+    @property
+    def samples(self) -> int:
+        """The first dimension of the call's input."""
+        shapes = (call.input_shape for call in self.timeline.calls if call.input_shape)
+        return round(next(shapes, (0,))[0] * self.more_rows)
 
     @property
     def output_bytes(self) -> float:

@@ -20,7 +20,7 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 @dataclass(frozen=True)
 class Block:
-    """A part of the model to recompute: one module's method, or the forwards of a run of siblings."""
+    """A part of the model to recompute: one module's method, or the forwards of a run of modules."""
 
     modules: tuple[nn.Module, ...]
     method: str = "forward"
@@ -83,6 +83,8 @@ def find_blocks(model: nn.Module, name: BlockName) -> list[Block]:
         return _runs(model, name)
     if matches := _matching(model, name):
         return _as_blocks(_outermost(matches))
+    if "+" in name:
+        return [Block(tuple(find_module(model, each.strip()) for each in name.split("+")))]
     return _methods(model, name)
 
 

@@ -309,11 +309,21 @@ class Chooser:
         message = (
             f"No plan fits in {format_size(limit)}. The smallest needs {format_size(minimum)}: "
             f"{describe_breakdown(solution.breakdown)}. It has {strategies or 'no strategies'}. "
-            f"{more}Raise the budget, or use smaller batches or a smaller model."
+            f"{more}Raise the budget, or use {_what_to_shrink(solution)}."
         )
         if self.ruled_out.failure:
             message += f" Other plans might have fitted, but could not run: {self.ruled_out.failure}"
         return BudgetError(message, minimum)
+
+
+def _what_to_shrink(solution: Solution) -> str:
+    if solution.samples != 1:
+        return "smaller batches or a smaller model"
+    if 3 * (solution.breakdown["activations"] + solution.breakdown["batch"]) < solution.peak:
+        return "a smaller model"
+    return (
+        "shorter sequences or smaller crops, since the batch is one sample already. Autocast() may help too"
+    )
 
 
 def is_hopeless(solution: Solution, limit: int) -> bool:

@@ -39,6 +39,7 @@ class Solution:
         kept: What the forward's calls keep for backward.
         loss_rise: How far memory rises between the end of the model's forward and the start of its backward.
         offloaded: What forward moves off the device, and whether that takes in what the loss saves.
+        samples: How many the batch has.
     """
 
     strategies: tuple[Strategy, ...]
@@ -52,6 +53,7 @@ class Solution:
     kept: float
     loss_rise: float
     offloaded: tuple[float, bool]
+    samples: int
 
     @property
     def peak(self) -> int:
@@ -337,6 +339,7 @@ class Solver:
             path.kept + path.lasting,
             max(loss.forward_peak, loss.backward_peak) - chains[-1].carried[-1],
             (sum(each.offloaded for each in options), any(each.option for each in self._all(settings))),
+            max(self._situation.samples, *(each.samples for each in self._situation.records)),
         )
 
     def _strategies(

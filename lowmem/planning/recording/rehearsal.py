@@ -154,6 +154,7 @@ class Rehearser:
             tape.score_sides,
             sees_loss,
             tape.is_differentiated,
+            [block.locality for block in tape.blocks],
         )
         work = Work(*(np.array([getattr(block, name) for block in tape.blocks]) for name in Work._fields))
         return CallRecord(timeline, np.array([float(each.bytes) for each in tape.buffers]), work), findings
@@ -288,6 +289,7 @@ class _Marks:
         inputs, self._previous = list(tensors_in((args, kwargs))), None
         versions, rows = list(map(version, inputs)), count_rows(inputs)
         call.input_bytes = sum(map(size_in_bytes, inputs))
+        call.input_shape = tuple(inputs[0].shape) if inputs and not inputs[0].is_nested else ()
         self._calls.append(call)
         self._open(module, call.input_bytes)
         output = forward(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,14 @@ from lowmem._torch.modes import TorchDispatchMode
 from lowmem._torch.operators import BATCH_NORMS, arguments_by_name, flop_formulas, name_of, written_arguments
 from lowmem.base.nested import tensors_in
 from lowmem.base.tensors import storage_of
-from lowmem.core.record import Buffer
+from lowmem.core.record import Buffer, Locality
 from lowmem.measuring.calibration import Rates
 from lowmem.measuring.workspaces import (
     backward_workspace_bytes,
     in_whole_blocks,
     workspace_bytes,
 )
+from lowmem.model.locality import overlap_share
 from lowmem.planning.recording.hollow import Hollow
 
 _DEVICE, _DETACH = torch.ops.prim.device.default, torch.ops.aten.detach.default
@@ -53,6 +54,7 @@ class BlockNotes:
     hidden: int = 0
     norms: int = 0
     draws_noise: bool = False
+    locality: Locality = field(default_factory=Locality)
 
 
 class Tape(TorchDispatchMode):
@@ -159,6 +161,8 @@ class Tape(TorchDispatchMode):
                     self.hidden_reads[key].append(index)
         if not grows and _has_node(inputs):
             self.constant_nodes.add(sequence)
+        if grows and inputs:
+            _note_locality(block.locality, func, args, kwargs, inputs)
         if func.is_view:
             return
         made = self._note_outputs(output, keys, grows)
@@ -218,6 +222,15 @@ def _flat(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         elif isinstance(each, list | tuple):
             found += [part for part in each if isinstance(part, Tensor)]
     return found
+
+
+def _note_locality(locality: Locality, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> None:
+    if locality.is_local:
+        share, name = overlap_share(func, args, kwargs, inputs), name_of(func)
+        locality.is_local, locality.overlap = share is not None, locality.overlap + (share or 0.0)
+        locality.group_norms += name == "native_group_norm"
+        locality.convolves |= name == "convolution"
+        locality.only_concatenates &= name == "cat"
 
 
 def _has_node(inputs: list[Tensor]) -> bool:

@@ -190,8 +190,10 @@ class Governor:
         ):
             return
         self._follow()
-        if (limit := self.planner.limit()) != "min":
-            self._inference.check(scene, limit, self._is_own_loop)
+        if (limit := self.planner.limit()) == "min":
+            return
+        if strategies := self._inference.strategies_for(scene, limit, self._is_own_loop):
+            self._use([*_lasting(self._applied.added), *strategies])
 
     def split_for_inference(self, batch: Any, scene: Scene | None, keeps_outputs: bool = False) -> list[Any]:
         """Without a scene, a function of the user's is taken to call the model as it did in training."""

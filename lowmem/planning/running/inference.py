@@ -1,7 +1,8 @@
-"""Keeps calls without gradients to a budget. There, all that can be traded is the size of the batch."""
+"""Keeps calls without gradients to a budget. Their batch is split, and then their samples are."""
 
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
@@ -10,7 +11,9 @@ from lowmem.base.nested import held_tensors, leaves_of, tensors_in
 from lowmem.base.samples import count_samples, split_evenly
 from lowmem.base.sizes import format_size
 from lowmem.base.tensors import size_in_bytes
+from lowmem.core.options import OFFERS
 from lowmem.core.record import CallRecord
+from lowmem.core.strategy import Strategy
 from lowmem.errors import ConfigError
 from lowmem.model.footprint import bytes_on
 from lowmem.planning.recording.rehearsal import Scene
@@ -24,6 +27,7 @@ class InferenceBudget:
 
     def __init__(self, planner: StepPlanner) -> None:
         self._planner, self._warn = planner, WarnOnce()
+        self._helped: WeakKeyDictionary[CallRecord, tuple[list[Strategy], float]] = WeakKeyDictionary()
 
     def record_of(self, scene: Scene) -> CallRecord | None:
         """The real call reports any error."""
@@ -47,14 +51,30 @@ class InferenceBudget:
             return split_evenly(batch, max(1, int(count_samples(batch) * _USABLE_SHARE * room / needed)))
         return [batch]
 
-    def check(self, scene: Scene, limit: int, is_own_loop: bool) -> None:
-        """Warn if the call does not fit."""
-        if self._warn.given or (record := self.record_of(scene)) is None:
-            return
+    def strategies_for(self, scene: Scene, limit: int, is_own_loop: bool) -> list[Strategy]:
+        """What the call needs in order to fit. It warns if that is not enough."""
+        if (record := self.record_of(scene)) is None:
+            return []
         around = self._planner.surroundings(scene.inputs)
-        other = around.other_bytes * (not is_own_loop)
-        if (needed := self._held() + other + around.batch_bytes + record.lean_bytes) <= limit:
-            return
+        held = self._held() + around.other_bytes * (not is_own_loop) + around.batch_bytes
+        if held + record.lean_bytes <= limit:
+            return []
+        if record not in self._helped:
+            self._helped[record] = self._with_help(scene, record)
+        strategies, lean_bytes = self._helped[record]
+        if held + lean_bytes > limit:
+            self._warn_of(held + lean_bytes, limit, is_own_loop)
+        return strategies
+
+    def _with_help(self, scene: Scene, record: CallRecord) -> tuple[list[Strategy], float]:
+        strategies = [each for offer in OFFERS if (each := offer.for_inference()) is not None]
+        with suppress(Exception):  # They may not suit the model, or the user's own strategies.
+            lean_bytes = self._planner.facts.rehearser.record(scene, strategies)[0].lean_bytes
+            if lean_bytes < _USABLE_SHARE * record.lean_bytes:
+                return strategies, lean_bytes
+        return [], record.lean_bytes
+
+    def _warn_of(self, needed: float, limit: int, is_own_loop: bool) -> None:
         cause = (
             "Its batch is one sample, or cannot be split with the same result"
             if is_own_loop

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -39,6 +39,7 @@ class Routing:
     root: Call | None  # It is None if the forward cannot be traced.
     samples: int
     input_bytes: int
+    kind: Any = None  # What else about the call the routes depend on.
     routes: dict[CallKey, Route] = field(default_factory=dict)
     untileable: set[nn.Module] = field(default_factory=set)
 
@@ -65,7 +66,7 @@ class Router(ABC):
         self._checkpointer, self.graph_breaks = checkpointer, checkpointer.graph_breaks
         self._blocks = {block.modules[0] for block in repeated_blocks(model) if len(block.modules) == 1}
         self._block_segments = {block: Segment((block,), frozenset([block])) for block in self._blocks}
-        self._routings: dict[tuple[nn.Module, bool], Routing] = {}
+        self._routings: dict[Hashable, Routing] = {}
         self._running: Routing | None = None
         self._calls: Counter[nn.Module] = Counter()
 
@@ -77,11 +78,18 @@ class Router(ABC):
     def _choose(self, routing: Routing) -> dict[CallKey, Route]:
         """The routes for the calls that were traced."""
 
+    def _acts_on(self, args: Any, kwargs: Any) -> bool:
+        return torch.is_grad_enabled()
+
+    def _kind_of(self, args: Any, kwargs: Any) -> Hashable:
+        """Calls of another kind get routes of their own."""
+        return None
+
     @stops_compiling
     def call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The wrapper of each module's forward."""
         scope = current_scope()
-        if not torch.is_grad_enabled() or (scope and (scope.in_frame or scope.rehearsal)):
+        if (scope and (scope.in_frame or scope.rehearsal)) or not self._acts_on(args, kwargs):
             return forward(*args, **kwargs)
         if self._running is not None:
             return self._route(self._running, module, forward, args, kwargs)
@@ -93,14 +101,14 @@ class Router(ABC):
         if next(module.children(), None) is None:
             return forward(*args, **kwargs)
         input_bytes = sum(map(size_in_bytes, tensors_in((args, kwargs))))
-        routing = self._routings.get((module, module.training))
+        routing = self._routings.get(key := (module, module.training, kind := self._kind_of(args, kwargs)))
         # The best cuts shift only as activations outgrow the parameters' gradients.
         if routing is None or input_bytes > 2 * routing.input_bytes:
             routing = Routing(
-                self._trace(module, forward, args, kwargs), count_rows((args, kwargs)), input_bytes
+                self._trace(module, forward, args, kwargs), count_rows((args, kwargs)), input_bytes, kind
             )
             routing.routes = self._choose(routing)
-            self._routings[module, module.training] = routing
+            self._routings[key] = routing
         recomputes = any(route.treatment is not Treatment.PLAIN for route in routing.routes.values())
         self._running, self._calls = routing, Counter()
         try:

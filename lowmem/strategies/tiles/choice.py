@@ -5,11 +5,12 @@ bytes. The choice is the one with the least extra work among those that come nea
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import nn
 
-from lowmem._torch.modules import BatchNorm, Convolution
+from lowmem._torch.modules import BatchNorm, Convolution, NormWithStatistics
 from lowmem.model.chain import Layer, flatten
 from lowmem.model.trace import Activation, Call, bytes_of
 from lowmem.strategies.checkpoint.cuts import CutSearch, SegmentCosts, Span, Treatment, working_bytes
@@ -33,6 +34,7 @@ class TileChoice:
     Args:
         untileable: The modules that are known not to work in tiles.
         tile_size: The user's, or None.
+        in_slabs: Whether samples are cut, so that InstanceNorm and GroupNorm cost passes too.
     """
 
     def __init__(
@@ -42,12 +44,15 @@ class TileChoice:
         untileable: set[nn.Module],
         samples: int,
         tile_size: int | None,
+        *,
+        in_slabs: bool,
     ) -> None:
+        self._count_norms = partial(_count_norms, in_slabs=in_slabs)
         self._root, self._untileable, self._samples, self._tile_size = root, untileable, samples, tile_size
         self._output_layer = _large_output_layer(root)
         holder = Call(root.module, outputs=root.outputs, body=[root])
         self.layers = layers = flatten(holder, blocks, lambda _: True, self._opens)
-        self._norms = [_count_norms(layer.call) for layer in layers]
+        self._norms = [self._count_norms(layer.call) for layer in layers]
         self._tileable = [self._is_tileable(layer.call) for layer in layers]
         self._waiting = _waiting_gradients(layers)
         working = [_deep_working_bytes(layer) + self._waiting[index] for index, layer in enumerate(layers)]
@@ -126,7 +131,7 @@ class TileChoice:
 
     def _opens(self, call: Call) -> bool | None:
         """Whether to cut inside this call. None leaves that to the rules for checkpoints."""
-        norms = _count_norms(call)
+        norms = self._count_norms(call)
         if has_inner_hooks(call.module) or norms > MOST_NORMS_IN_A_BLOCK:
             return True
         if not norms and self._is_tileable(call):
@@ -172,10 +177,12 @@ def _large_output_layer(root: Call) -> Call | None:
     return last if widens and bytes_of(last.outputs) * MOST_TILES > bytes_of(root.saved()) else None
 
 
-def _count_norms(call: Call) -> int:
-    modules = (each.module for each in call.with_inner_calls())
+def _count_norms(call: Call, in_slabs: bool) -> int:
+    kinds = NormWithStatistics if in_slabs else BatchNorm
     return sum(
-        isinstance(each, BatchNorm) and (each.training or each.running_mean is None) for each in modules
+        (isinstance(each, kinds) and (each.training or each.running_mean is None))
+        or (in_slabs and isinstance(each, nn.GroupNorm))
+        for each in (inner.module for inner in call.with_inner_calls())
     )
 
 

@@ -1,11 +1,12 @@
-"""The passes over a batch's tiles that make one call of a program, and its backward.
+"""The passes over the tiles that make one call of a program, and its backward.
 
-BatchNorm is the only link between samples, and it links them through two sums for each channel.
-Forward makes one pass for each stage of BatchNorms, which stops there to gather their statistics,
+Norms are the only link between tiles, and each links them through two sums for each channel.
+Forward makes one pass for each stage of norms, which stops there to gather their statistics,
 and then one for the outputs. Backward makes one for each stage in reverse, which gathers the sums of
 their gradients, and then one for the gradients of the inputs and parameters.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,15 +18,14 @@ from lowmem._torch.autograd import backward_retains_graph
 from lowmem._torch.compiling import never_compiled
 from lowmem._torch.modes import has_values
 from lowmem.base.graph import LayerFunction
-from lowmem.base.samples import count_rows
 from lowmem.errors import LowmemError
 from lowmem.strategies.checkpoint.record import weights_changed
 from lowmem.strategies.checkpoint.slots import Dropped
-from lowmem.strategies.tiles.batch_norm import BatchNormOverride, GradientSums, Moments, Normalize, NormCall
+from lowmem.strategies.tiles.norms import GradientSums, Moments, Normalize, NormCall, NormOverride
 from lowmem.strategies.tiles.product_cache import ProductCache
 from lowmem.strategies.tiles.program import Program, Slot
 from lowmem.strategies.tiles.sandbox import Sandbox, discard, tile_graph
-from lowmem.strategies.tiles.splitting import Joined, Summed, Tiles, rows_of
+from lowmem.strategies.tiles.splitting import Added, Joined, Samples, Summed, Tiles
 from lowmem.strategies.tiles.tileability import ProgramFacts
 
 
@@ -37,42 +37,51 @@ class Passes:
     """One call of a program on a batch, computed tile by tile in forward and in backward.
 
     Args:
-        size: The most samples in a tile.
+        size: The most units in a tile.
         spare_bytes: What may be held, beyond the inputs, outputs and their gradients, to save work.
+        has_graph: Whether a backward may follow.
     """
 
     def __init__(
-        self, program: Program, facts: ProgramFacts, inputs: list[Tensor], size: int, spare_bytes: int
+        self,
+        program: Program,
+        facts: ProgramFacts,
+        inputs: list[Tensor],
+        size: int,
+        spare_bytes: int,
+        has_graph: bool,
     ) -> None:
         self.program, self.facts, self.sandbox = program, facts, Sandbox(program, inputs)
         self.result: Any = None  # The first tile's result, with slots for its tensors.
         self.differentiable: set[Slot] = set()
-        self._samples, self._spare_bytes = count_rows(inputs), spare_bytes
+        self._cut, self._units, self._spare_bytes = facts.cut, facts.cut.units, spare_bytes
         dry = not has_values(inputs[0])
-        self._tiles = Tiles(self._samples, size, facts.smallest, self.sandbox.random_state, dry)
+        self._tiles = Tiles(facts.cut, size, self.sandbox.random_state, dry)
         self._need_gradient = [
-            slot for slot, each in zip(program.inputs, inputs, strict=True) if each.requires_grad
+            slot
+            for slot, each in zip(program.inputs, inputs, strict=True)
+            if each.requires_grad and has_graph
         ]
         self._product_bytes = facts.product_bytes if facts.norms else []
         self._moments: dict[int, Moments] = {}
-        self._has_run = False
+        self._has_run, self._has_graph = False, has_graph
         self._first_results: dict[Slot, Dropped] = {}
 
     def compute(self, inputs: list[Tensor], wanted: list[Slot]) -> dict[Slot, Tensor]:
         """The whole batch's tensors of the `wanted` slots, which come from one node of the outer graph."""
-        with torch.enable_grad():
+        with torch.set_grad_enabled(self._has_graph):
             outputs = _TiledCall.apply(self, wanted, *inputs, *self.sandbox.weights)
         return dict(zip(wanted, outputs, strict=True))
 
     def forward(self, inputs: list[Tensor], wanted: list[Slot]) -> list[Tensor]:
         """The first call updates the modules' state. Later ones give other slots of the same run."""
         self._require_same_weights()
-        first, cache = not self._has_run, ProductCache(self._product_bytes, self._samples)
+        first, cache = not self._has_run, ProductCache(self._product_bytes, self._units)
         cache.fit(self._spare_bytes + self._bytes_of([*wanted, *self._need_gradient]))
         for stage in self.facts.stages if first else ():
             self._gather_moments(inputs, stage, cache)
         cache.fit(self._spare_bytes + self._bytes_of(self._need_gradient))
-        outputs = {slot: self._total_for(slot) for slot in wanted}
+        outputs = {slot: self._total_for(slot, self._cut.joined) for slot in wanted}
         for tile in self._tiles.each(moves_on=first):
             keeps_writes = first and not tile.start  # Only one run may change the modules.
             with (
@@ -83,14 +92,14 @@ class Passes:
                 _, result, values = self._run(inputs, tile, normalize, cache, storing=False)
             if keeps_writes:
                 self.result = result
-                for slot in () if self.facts.verified else wanted:
+                for slot in () if self.facts.verified or not self._has_graph else wanted:
                     self._first_results[slot] = Dropped(
                         self._checked(slot, values, tile), lambda: None, sampled=True
                     )
             self.differentiable.update(slot for slot, each in values.items() if each.requires_grad)
             for slot, total in outputs.items():
                 if slot not in self.facts.shared or not tile.start:
-                    total.add(tile, self._checked(slot, values, tile).detach())
+                    total.add(tile, self._owned(slot, self._checked(slot, values, tile).detach(), tile))
             del values
         if first:
             self._has_run = True
@@ -101,7 +110,7 @@ class Passes:
         """The gradients of the inputs, and then of the sandbox's weights."""
         self._require_same_weights()
         sums = [GradientSums() for _ in self._moments]
-        normalize, cache = partial(self._normalize, sums), ProductCache(self._product_bytes, self._samples)
+        normalize, cache = partial(self._normalize, sums), ProductCache(self._product_bytes, self._units)
         cache.fit(self._spare_bytes + self._bytes_of(self._need_gradient))
         for stage in reversed(self.facts.stages):
             if not (targets := [sums[index] for index in stage if self.facts.norms[index].passes_gradient]):
@@ -118,7 +127,7 @@ class Passes:
                 each.anchor, each.complete = None, True
             del anchor
         cache.fit(self._spare_bytes)
-        of_inputs = list(map(self._total_for, self.program.inputs))
+        of_inputs = [self._total_for(slot, self._cut.gradient) for slot in self.program.inputs]
         of_weights = [Summed(self._tiles.count) for _ in self.sandbox.weights]
         for tile in self._tiles.each():
             # Backward runs in the sandbox too, where a checkpoint inside the block finds the same weights.
@@ -143,7 +152,7 @@ class Passes:
             if index < stage.start:
                 return self._normalize(None, index, call)
             cache.storing = False  # What follows is computed with the tile's own statistics.
-            own = Moments(call.input)
+            own = call.moments()
             if index in stage and self._moments.setdefault(index, own) is not own:
                 self._moments[index].merge(own)
             if not noting and index == stage[-1]:
@@ -158,7 +167,7 @@ class Passes:
         self, sums: list[GradientSums] | None, index: int, call: NormCall, updates: bool = False
     ) -> Tensor:
         if index not in self._moments:
-            raise self._varies("makes another number of BatchNorm calls")
+            raise self._varies("makes another number of calls of norms")
         if updates:
             self._moments[index].update_running(call.running_mean, call.running_var, call.momentum)
         return call.normalize(self._moments[index], sums[index] if sums else None)
@@ -169,13 +178,18 @@ class Passes:
         """Run the program on a tile. It returns the tile's inputs, and then what `Program.run` does."""
         leaves, arguments = [], []
         for slot, whole in zip(self.program.inputs, inputs, strict=True):
-            part = whole if slot in self.facts.shared else rows_of(whole, self._samples, tile)
+            part = self._cut.part(slot, whole, tile)
             leaves.append(part.detach().requires_grad_(slot in self._need_gradient))
             arguments.append(leaves[-1].clone() if slot in self.facts.changed else leaves[-1])
-        with cache.serving(tile, storing), BatchNormOverride(normalize) as norms:
+
+        def in_tile(index: int, call: NormCall) -> Tensor:
+            call.count_only(self._cut.in_norm(index, tile) if index < len(self.facts.norms) else None)
+            return normalize(index, call)
+
+        with cache.serving(tile, storing), NormOverride(in_tile, not isinstance(self._cut, Samples)) as norms:
             result, values = self.program.run(arguments)
         if norms.calls != len(self.facts.norms):
-            raise self._varies("makes another number of BatchNorm calls")
+            raise self._varies("makes another number of calls of norms")
         return leaves, result, values
 
     def _backward_tile(
@@ -187,7 +201,10 @@ class Passes:
             self.facts.verified = True
         shared = self.facts.shared
         pairs = [
-            (values[slot], gradient if slot in shared else rows_of(gradient, self._samples, tile))
+            (
+                self._owned(slot, values[slot], tile),
+                gradient if slot in shared else self._cut.in_whole(slot, tile).of(gradient),
+            )
             for slot, gradient in gradients.items()
             if values[slot].requires_grad and not (slot in shared and tile.start)
         ]
@@ -196,14 +213,17 @@ class Passes:
             outputs, of_outputs = zip(*pairs, strict=True)
             torch.autograd.backward(outputs, of_outputs, inputs=to)
 
-    def _total_for(self, slot: Slot) -> Joined | Summed:
-        return Summed(self._tiles.count) if slot in self.facts.shared else Joined(self._samples)
+    def _owned(self, slot: Slot, result: Tensor, tile: range) -> Tensor:
+        return result if slot in self.facts.shared else self._cut.in_tile(slot, tile).of(result)
+
+    def _total_for(self, slot: Slot, of_parts: Callable[[Slot], Joined | Added]) -> Joined | Added | Summed:
+        return Summed(self._tiles.count) if slot in self.facts.shared else of_parts(slot)
 
     def _bytes_of(self, slots: list[Slot]) -> int:
-        return self._samples * self.facts.bytes_of(slots)
+        return self._units * self.facts.bytes_of(slots)
 
     def _checked(self, slot: Slot, values: dict[Slot, Tensor], tile: range) -> Tensor:
-        expected = self.facts.shape_of(slot, len(tile))
+        expected = self._cut.shape(slot, tile)
         if slot not in values or values[slot].shape != expected:
             raise self._varies("returns other shapes")
         return values[slot]

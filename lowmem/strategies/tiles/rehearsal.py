@@ -1,15 +1,18 @@
 """Traces a forward on a few samples, and scales what it saw to the batch."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lowmem._torch.tensors import is_weight
 from lowmem.base.devices import is_out_of_memory
-from lowmem.base.nested import copy_structure
+from lowmem.base.nested import copy_structure, tensors_in
 from lowmem.model.trace import Activation, Call, NeedsBackward, trace
 from lowmem.strategies.checkpoint.scope import Scope, entered
+from lowmem.strategies.tiles.slabs import without_values
 from lowmem.strategies.tiles.trial import BoundsCheck
 
 
@@ -37,6 +40,18 @@ def rehearse(
         return on(samples)
     except NeedsBackward:
         return None
+
+
+def rehearse_on_shapes(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
+    """For an input that may be too large to run whole. None if that leaves no way to trace it."""
+    first = next(tensors_in((args, kwargs)), None)
+    if first is not None and first.is_floating_point():
+        with suppress(Exception), without_values(list(module.modules())) as fake, torch.enable_grad():
+            fakes = copy_structure(
+                (args, kwargs), lambda leaf, _: fake(leaf) if isinstance(leaf, Tensor) else leaf
+            )
+            return rehearse(module, forward, fakes[0], fakes[1], samples=1)
+    return rehearse(module, forward, args, kwargs, samples=1) if torch.is_grad_enabled() else None
 
 
 def _scaled(two: Call, three: Call, samples: int) -> Call:

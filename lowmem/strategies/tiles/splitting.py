@@ -1,7 +1,10 @@
-"""Splits a batch into tiles along its first dimension, and joins the tiles' results."""
+"""Cuts a program's inputs into tiles, and joins the tiles' results."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +12,7 @@ from torch import Tensor
 from lowmem.base.gradients import HALF_DTYPES
 from lowmem.base.randomness import RandomState
 from lowmem.base.samples import even_ranges
+from lowmem.strategies.tiles.program import Slot
 
 _MOST_SUMS_IN_16_BITS = 8
 
@@ -22,24 +26,100 @@ def rows_of(tensor: Tensor, samples: int, tile: range) -> Tensor:
     return tensor[tile.start * each : tile.stop * each]
 
 
+class Part(NamedTuple):
+    """A run of positions along one dimension of a tensor."""
+
+    dim: int
+    start: int
+    length: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        is_all = self.length == tensor.shape[self.dim]
+        return tensor if is_all else tensor.narrow(self.dim, self.start, self.length)
+
+
+class Cut(ABC):
+    """Where a tile lies in each of a program's tensors. A tile is a range of units: samples, or slabs.
+
+    Attributes:
+        shared: The inputs that every tile gets whole, and the results that all tiles agree on.
+        smallest: The fewest units that the program can run on.
+        shares_draws: Whether all tiles must draw the same random numbers.
+    """
+
+    units: int
+    shared: frozenset[Slot]
+    smallest, shares_draws = 1, False
+
+    @abstractmethod
+    def shape(self, slot: Slot, tile: range | None) -> tuple[int, ...]:
+        """In this tile, or else in the whole."""
+
+    @abstractmethod
+    def part(self, slot: Slot, whole: Tensor, tile: range) -> Tensor:
+        """What the tile is given of an input."""
+
+    @abstractmethod
+    def gradient(self, slot: Slot) -> "Joined | Added":
+        """What puts an input's gradient together from those of its parts."""
+
+    @abstractmethod
+    def in_whole(self, slot: Slot, tile: range) -> Part:
+        """The part of a result that the tile owns."""
+
+    @abstractmethod
+    def in_tile(self, slot: Slot, tile: range) -> Part:
+        """Where that lies in the tile's own result."""
+
+    def in_norm(self, index: int, tile: range) -> Part | None:
+        """The part of a norm's input that counts for its statistics, if that is not all."""
+        return None
+
+    def joined(self, slot: Slot) -> "Joined":
+        return Joined(self.shape(slot, None), partial(self.in_whole, slot))
+
+
+class Samples(Cut):
+    """The cut along the first dimension. `shapes` are those of one sample's part, or of a shared tensor."""
+
+    def __init__(
+        self, units: int, shapes: dict[Slot, tuple[int, ...]], shared: frozenset[Slot], smallest: int
+    ) -> None:
+        self.units, self._shapes, self.shared, self.smallest = units, shapes, shared, smallest
+
+    def shape(self, slot: Slot, tile: range | None) -> tuple[int, ...]:
+        shape, samples = self._shapes[slot], self.units if tile is None else len(tile)
+        return shape if slot in self.shared else (*(samples * rows for rows in shape[:1]), *shape[1:])
+
+    def part(self, slot: Slot, whole: Tensor, tile: range) -> Tensor:
+        return whole if slot in self.shared else rows_of(whole, self.units, tile)
+
+    def gradient(self, slot: Slot) -> "Joined":
+        return self.joined(slot)
+
+    def in_whole(self, slot: Slot, tile: range) -> Part:
+        return Part(0, tile.start * self._shapes[slot][0], len(tile) * self._shapes[slot][0])
+
+    def in_tile(self, slot: Slot, tile: range) -> Part:
+        return self.in_whole(slot, range(len(tile)))
+
+
 class Tiles:
-    """A batch's even tiles, each of which draws the same random numbers in every pass.
+    """A cut's even tiles, each of which draws the same random numbers in every pass.
 
     Args:
-        size: The most samples in a tile. It gives way where it would leave a tile below `smallest`.
+        size: The most units in a tile. It gives way where it would leave a tile below the smallest.
         dry: Whether this is a run without values, in which later tiles would only repeat the second.
     """
 
-    def __init__(
-        self, samples: int, size: int, smallest: int, random_state: Callable[[], RandomState], dry: bool
-    ) -> None:
-        self.count = max(1, min(-(-samples // size), samples // smallest))
-        self._ranges = even_ranges(samples, self.count)[: 2 if dry else None]
+    def __init__(self, cut: Cut, size: int, random_state: Callable[[], RandomState], dry: bool) -> None:
+        self.count = max(1, min(-(-cut.units // size), cut.units // cut.smallest))
+        self._ranges = even_ranges(cut.units, self.count)[: 2 if dry else None]
         self._random_state = random_state
-        self._starts = {self._ranges[0]: random_state()}
+        self._starts = dict.fromkeys(self._ranges[: None if cut.shares_draws else 1], random_state())
 
     def each(self, *, moves_on: bool = False, noting: bool = False) -> Iterator[range]:
-        """The samples of each tile, for one pass.
+        """The units of each tile, for one pass.
 
         Args:
             moves_on: Whether to leave the generators where this pass ends.
@@ -55,27 +135,54 @@ class Tiles:
 
 
 class Joined:
-    """A tensor (samples * k, ...) to which each tile gives its own rows, or else leaves zeros."""
+    """A tensor to which each tile gives its own part, or else leaves zeros."""
 
-    def __init__(self, samples: int) -> None:
-        self._samples = samples
+    def __init__(self, shape: tuple[int, ...], place: Callable[[range], Part]) -> None:
+        self._shape, self._place = shape, place
+        self._whole: Tensor | None = None
+
+    def add(self, tile: range, part: Tensor | None) -> None:
+        place = self._place(tile)
+        if part is None:
+            if self._whole is not None:
+                place.of(self._whole).zero_()
+            return
+        if self._whole is None:
+            self._whole = _empty_like(part, self._shape)
+            if place.start:
+                Part(place.dim, 0, place.start).of(self._whole).zero_()
+        place.of(self._whole).copy_(part)
+
+    def value(self) -> Tensor | None:
+        return self._whole
+
+
+class Added:
+    """A tensor to which each tile adds some pieces, which overlap those of others."""
+
+    def __init__(self, shape: tuple[int, ...], pieces: Callable[[range], list[Part]]) -> None:
+        self._shape, self._pieces = shape, pieces
         self._whole: Tensor | None = None
 
     def add(self, tile: range, part: Tensor | None) -> None:
         if part is None:
-            if self._whole is not None:
-                rows_of(self._whole, self._samples, tile).zero_()
             return
         if self._whole is None:
-            shape = part.shape[0] // len(tile) * self._samples, *part.shape[1:]
-            # Samples outermost, and the rest in the part's order, so that channels-last stays so.
-            order = [0, *(dim for dim in part.dim_order() if dim)]
-            self._whole = torch.empty_permuted(shape, order, dtype=part.dtype, device=part.device)
-            rows_of(self._whole, self._samples, range(tile.start)).zero_()
-        rows_of(self._whole, self._samples, tile).copy_(part)
+            self._whole = _empty_like(part, self._shape).zero_()
+        pieces = self._pieces(tile)
+        for piece, values in zip(
+            pieces, part.split([each.length for each in pieces], pieces[0].dim), strict=True
+        ):
+            piece.of(self._whole).add_(values)
 
     def value(self) -> Tensor | None:
         return self._whole
+
+
+def _empty_like(part: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Samples outermost, and the rest in the part's order, so that channels-last stays so."""
+    order = [0, *(dim for dim in part.dim_order() if dim)]
+    return torch.empty_permuted(shape, order, dtype=part.dtype, device=part.device)
 
 
 class Summed:

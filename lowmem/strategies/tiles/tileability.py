@@ -13,17 +13,17 @@ from lowmem.base.devices import is_out_of_memory, without_tf32
 from lowmem.base.nested import leaves_of
 from lowmem.base.samples import count_rows
 from lowmem.base.tensors import size_in_bytes, storage_of
-from lowmem.strategies.tiles.batch_norm import Moments
+from lowmem.strategies.tiles.norms import Moments
 from lowmem.strategies.tiles.program import Program, Slot, Untileable, slots_in
 from lowmem.strategies.tiles.sandbox import Sandbox
-from lowmem.strategies.tiles.splitting import rows_of
+from lowmem.strategies.tiles.splitting import Cut, Samples, rows_of
 from lowmem.strategies.tiles.trial import Trial, run_trial
 
 MOST_TILES = 32
 TILE_SHARE = 1 / 8  # A tile's memory, as a share of the inputs, outputs and parameters, which stay whole.
 _MIXES = "it mixes the samples in another way than BatchNorm does, or its first dimension is not the batch"
 _MOST_GUESSES = 8
-_MOST_REMEMBERED = 1024
+MOST_REMEMBERED = 1024
 _NEAR_ZERO = 1e-3
 # The tolerances between two trials. Kernels round differently on other shapes.
 _SAME_SHAPES, _OTHER_SHAPES, _OTHER_SHAPES_IN_16_BITS = 1e-5, 1e-2, 1e-1
@@ -37,9 +37,8 @@ class SampleLayout(NamedTuple):
 
 
 class TensorSpec(NamedTuple):
-    """A tensor without its values. Of (samples * k, ...), it describes one sample's part, (k, ...)."""
+    """A tensor without its values or shape. `bytes` are those of one unit's part."""
 
-    shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
@@ -47,55 +46,49 @@ class TensorSpec(NamedTuple):
 
 
 class ProgramFacts:
-    """What the passes over tiles must know of a program, for inputs of one shape. Sizes are for one sample.
+    """What the passes over tiles must know of a program, for inputs of one shape. Sizes are for one unit.
+
+    Args:
+        trial: A run on this many `units`.
 
     Attributes:
-        stages: The ranges of consecutive BatchNorm calls that do not depend on each other, and share a pass.
+        stages: The ranges of consecutive norms that do not depend on each other, and share a pass.
         verified: Whether a backward has yet been seen to compute what its forward did.
     """
 
-    def __init__(self, trial: Trial, samples: int, layout: SampleLayout) -> None:
-        self.shared, self.smallest = layout
+    def __init__(self, trial: Trial, units: int, cut: Cut) -> None:
+        self.cut, self.shared = cut, cut.shared
         self.result, self.changed, self.norms = trial.result, trial.changed, trial.norms
         self.draws, self.verified = bool(trial.draws), False
-        self.saved_bytes = trial.saved_bytes // samples
-        self.product_bytes = [size // samples for size in trial.product_bytes]
-        self.specs: dict[Slot, TensorSpec] = {}
-        for slot, each in trial.values.items():
-            parts = 1 if slot in self.shared else samples
-            shape = (*(length // parts for length in each.shape[:1]), *each.shape[1:])
-            self.specs[slot] = TensorSpec(
-                shape, each.dtype, each.device, each.requires_grad, size_in_bytes(each) // parts
-            )
+        self.saved_bytes = trial.saved_bytes // units
+        self.product_bytes = [size // units for size in trial.product_bytes]
+        self.specs = {
+            slot: TensorSpec(each.dtype, each.device, each.requires_grad, size_in_bytes(each) // units)
+            for slot, each in trial.values.items()
+        }
         self.stages: list[range] = []
         for index, norm in enumerate(self.norms):
             joins = bool(self.stages) and norm.after < self.stages[-1].start
             self.stages.append(range(self.stages.pop().start if joins else index, index + 1))
 
-    def shape_of(self, slot: Slot, samples: int) -> tuple[int, ...]:
-        shape = self.specs[slot].shape
-        return shape if slot in self.shared else (*(samples * rows for rows in shape[:1]), *shape[1:])
-
     def bytes_of(self, slots: Any) -> int:
         return sum(self.specs[slot].bytes for slot in slots if slot not in self.shared)
 
-    def tile_size(self, inputs: tuple[Slot, ...], samples: int, parameter_bytes: int) -> int:
+    def tile_size(self, inputs: tuple[Slot, ...], parameter_bytes: int) -> int:
         """A size at which a tile is small beside what stays whole, and each kernel is worth its launch."""
+        samples = self.cut.units
         whole = samples * self.bytes_of({*inputs, *slots_in(self.result)}) + parameter_bytes
         size = int(TILE_SHARE * whole / max(1, self.saved_bytes))
         return min(max(size, -(-samples // MOST_TILES)), -(-samples // 2))
 
 
-class Examiner:
+class SampleExaminer:
     """Examines each kind of call once, and remembers the result. Inputs of a new size cost one more trial."""
 
     def __init__(self) -> None:
         self._layouts: dict[Hashable, SampleLayout | str] = {}
-        self._facts: dict[Hashable, ProgramFacts] = {}
 
     def __call__(self, program: Program, inputs: list[Tensor]) -> ProgramFacts:
-        if not all(map(_is_ordinary, inputs)):
-            raise Untileable("it takes a sparse, nested or otherwise special tensor")
         samples = count_rows(inputs)
         if samples < 2:
             raise Untileable("none of its arguments has several samples along its first dimension")
@@ -103,21 +96,21 @@ class Examiner:
             (each.ndim, each.dtype, each.requires_grad, _rows_each(each, samples)) for each in inputs
         )
         kind = tuple(step.signature for step in program.steps), kinds
-        sized = kind, tuple((each.device, each.shape) for each in inputs)
-        if sized in self._facts:
-            return self._facts[sized]
-        if len(self._facts) + len(self._layouts) > _MOST_REMEMBERED:
-            self._facts, self._layouts = {}, {}
+        if len(self._layouts) > MOST_REMEMBERED:
+            self._layouts = {}
         if kind not in self._layouts:
             self._layouts[kind] = _find_layout(program, inputs)
         if isinstance(layout := self._layouts[kind], str):
             raise Untileable(layout)
         trial = _Trials(program, inputs, layout.shared).run([0, 1, 2])
-        self._facts[sized] = ProgramFacts(trial, 3, layout)
-        return self._facts[sized]
+        shapes = {
+            slot: (*(rows // (1 if slot in layout.shared else 3) for rows in each.shape[:1]), *each.shape[1:])
+            for slot, each in trial.values.items()
+        }
+        return ProgramFacts(trial, 3, Samples(samples, shapes, *layout))
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor) -> bool:
     plain = type(tensor) in (Tensor, nn.Parameter) or not has_values(tensor)
     return plain and tensor.layout == torch.strided and not tensor.is_nested
 
@@ -224,9 +217,9 @@ class _Trials:
         return nn.Parameter(torch.full_like(weight, 0.1)) if self._near_zero[index] else weight
 
     def _check_structure(self, three: Trial, two: Trial, slots: list[Slot]) -> None:
-        if not all(_is_ordinary(three.values[slot]) for slot in slots):
+        if not all(is_ordinary(three.values[slot]) for slot in slots):
             raise Untileable("it returns a sparse, nested or otherwise special tensor")
-        if not _agree(leaves_of(three.result), leaves_of(two.result), 0.0) or three.changed != two.changed:
+        if not agree(leaves_of(three.result), leaves_of(two.result), 0.0) or three.changed != two.changed:
             raise Untileable("what it returns depends on the number of samples")
         if three.lengths != two.lengths:
             raise Untileable("its first dimension is the time of a layer with batch_first=False")
@@ -250,9 +243,9 @@ class _Trials:
             if slot not in common and theirs[0] is not None:
                 ours = [rows_of(ours[0], 3, _only(row)) for row in rows]
                 theirs = [rows_of(theirs[0], count, _only(row)) for row in rows.values()]
-            if not _agree(ours, theirs, tolerance):
+            if not agree(ours, theirs, tolerance):
                 raise Untileable(_MIXES)
-        if not _agree(first.state, other.state, tolerance):
+        if not agree(first.state, other.state, tolerance):
             raise Untileable("it keeps something of its samples in a buffer or an attribute")
 
     def _runs_alone(self, three: Trial, slots: list[Slot], common: set[Slot]) -> bool:
@@ -277,7 +270,7 @@ def _divides(of_three: Tensor, of_two: Tensor) -> bool:
 
 
 @torch.no_grad()
-def _agree(ours: list[Any], theirs: list[Any], tolerance: float) -> bool:
+def agree(ours: list[Any], theirs: list[Any], tolerance: float) -> bool:
     return len(ours) == len(theirs) and all(
         _close(*pair, tolerance) for pair in zip(ours, theirs, strict=True)
     )
@@ -289,7 +282,7 @@ def _close(ours: Any, theirs: Any, tolerance: float) -> bool:
         return type(ours) is type(theirs) and (not comparable or ours is theirs or ours == theirs)
     if ours.shape != theirs.shape:
         return False
-    if storage_of(ours) is storage_of(theirs) or not (_is_ordinary(ours) and has_values(ours)):
+    if storage_of(ours) is storage_of(theirs) or not (is_ordinary(ours) and has_values(ours)):
         return True
     if not (ours.is_floating_point() or ours.is_complex()):
         return torch.equal(ours, theirs)

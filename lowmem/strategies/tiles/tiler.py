@@ -5,8 +5,8 @@ the run itself, has it computed first. So the choice of runs affects only memory
 """
 
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lowmem._torch.hooks import observer
 from lowmem._torch.modes import DisableTorchFunction, DisableTorchFunctionSubclass
-from lowmem._torch.tensors import make_wrapper_subclass, version
+from lowmem._torch.tensors import is_weight, make_wrapper_subclass, version
 from lowmem.base.nested import copy_structure, leaves_of, map_tensors, tensors_in
 from lowmem.base.samples import count_rows
 from lowmem.base.tensors import size_in_bytes
@@ -26,7 +26,14 @@ from lowmem.strategies.checkpoint.scope import current_scope, without_glue
 from lowmem.strategies.tiles.passes import Passes
 from lowmem.strategies.tiles.program import Program, Slot, Untileable, filled, slots_in
 from lowmem.strategies.tiles.sandbox import has_inner_hooks
-from lowmem.strategies.tiles.tileability import Examiner, ProgramFacts, TensorSpec
+from lowmem.strategies.tiles.slabs import Slabs, find_slabs
+from lowmem.strategies.tiles.tileability import (
+    MOST_REMEMBERED,
+    ProgramFacts,
+    SampleExaminer,
+    TensorSpec,
+    is_ordinary,
+)
 
 _PROPERTIES = "shape ndim dtype device layout requires_grad is_cuda is_nested is_sparse _base"
 _READ_NO_VALUES = (
@@ -38,15 +45,19 @@ _ACTIVATIONS = "relu relu6 leaky_relu elu selu celu gelu silu mish hardswish har
 _OTHERS = "sigmoid tanh dropout dropout1d dropout2d dropout3d interpolate flatten contiguous"
 _POOLS = [f"{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for n in (1, 2, 3)]
 _JOINING = frozenset([*_ACTIVATIONS.split(), *_OTHERS.split(), *_POOLS])
+_CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
+FEW_SAMPLES, _LARGE_INPUT = 4, 2**18
+_THICKEST = 0.7
 
 
 class Tiler:
     """Adds each tiled call to the run that it continues, or to a new one."""
 
-    def __init__(self, checkpointer: Checkpointer, tile_size: int | None) -> None:
-        self.checkpointer, self.tile_size = checkpointer, tile_size
+    def __init__(self, checkpointer: Checkpointer, tile_size: int | None, dim: int | None) -> None:
+        self.checkpointer, self.tile_size, self.dim = checkpointer, tile_size, dim
         self.graph_breaks = checkpointer.graph_breaks
-        self.examine = Examiner()
+        self._by_samples = SampleExaminer()
+        self._verdicts: dict[Hashable, ProgramFacts | str] = {}
         self._run: _TiledRun | None = None
         self.pending: weakref.WeakValueDictionary[int, PendingOutput] = weakref.WeakValueDictionary()
 
@@ -79,9 +90,48 @@ class Tiler:
             isinstance(leaf, PendingOutput) and leaf.run is self._run for leaf in leaves_of((args, kwargs))
         )
 
+    def cuts_slabs(self, arguments: Any) -> bool:
+        """Whether to cut inside the samples: since the user said so, or there are too few of them."""
+        first = next(
+            (each for each in tensors_in(arguments) if not (each.is_nested or is_weight(each))), None
+        )
+        if first is None or first.ndim < 2 or self.dim is not None:
+            return self.dim is not None and (first is None or self.dim not in (0, -first.ndim))
+        is_large = size_in_bytes(first) >= _LARGE_INPUT or (len(first) == 1 and torch.is_grad_enabled())
+        return self.tile_size is None and len(first) < FEW_SAMPLES and is_large
+
     def fits_one_tile(self, args: Any, kwargs: Any) -> bool:
         """Whether there is nothing to split, as in the last batch of an epoch."""
-        return count_rows((args, kwargs)) <= (self.tile_size or 1)
+        return not self.cuts_slabs((args, kwargs)) and count_rows((args, kwargs)) <= (self.tile_size or 1)
+
+    def examine(self, program: Program, inputs: list[Tensor]) -> ProgramFacts:
+        """How to cut these inputs. It raises Untileable if there is no way."""
+        if not all(map(is_ordinary, inputs)):
+            raise Untileable("it takes a sparse, nested or otherwise special tensor")
+        kinds = tuple(
+            (each.device, each.shape, each.dtype, each.requires_grad, is_weight(each)) for each in inputs
+        )
+        key = tuple(step.signature for step in program.steps), kinds, torch.is_grad_enabled()
+        if len(self._verdicts) > MOST_REMEMBERED:
+            self._verdicts = {}
+        if key not in self._verdicts:
+            try:
+                self._verdicts[key] = self._facts_of(program, inputs)
+            except Untileable as reason:
+                self._verdicts[key] = str(reason)
+        if isinstance(verdict := self._verdicts[key], str):
+            raise Untileable(verdict)
+        return verdict
+
+    def _facts_of(self, program: Program, inputs: list[Tensor]) -> ProgramFacts:
+        if not self.cuts_slabs(inputs):
+            return self._by_samples(program, inputs)
+        has_samples = self.dim is None and count_rows(inputs[:1]) > 1 and torch.is_grad_enabled()
+        with suppress(Untileable) if has_samples else nullcontext():
+            facts = find_slabs(program, inputs, self.dim, self.tile_size)
+            if not has_samples or facts.cut.units > len(inputs[0]):
+                return facts
+        return self._by_samples(program, inputs)
 
     def call(
         self,
@@ -92,8 +142,12 @@ class Tiler:
         *,
         last: bool,
         spare_bytes: int = 0,
+        must_save: bool = False,
     ) -> Any:
-        """Tile a call, or raise Untileable. Unless it is the `last` of its run, its output is pending."""
+        """Tile a call, or raise Untileable. Unless it is the `last` of its run, its output is pending.
+
+        With `must_save`, slabs that would not be much smaller than the whole are refused too.
+        """
         if has_compiled_parts(module):
             self.graph_breaks.say_that_a_strategy_stops_compiling()
         if (scope := current_scope()) is not None:
@@ -104,7 +158,7 @@ class Tiler:
                     with suppress(Untileable):  # It may still be tiled by itself.
                         return self._run.add(module, forward, args, kwargs, last=last)
                 self.finish()
-                self._run = _TiledRun(self, spare_bytes)
+                self._run = _TiledRun(self, spare_bytes, must_save)
                 return self._run.add(module, forward, args, kwargs, last=last)
         finally:
             if self._run is not None and not self._run.is_open:
@@ -114,8 +168,9 @@ class Tiler:
 class _TiledRun:
     """A program that grows call by call as the model's forward runs, and is computed when it ends."""
 
-    def __init__(self, tiler: Tiler, spare_bytes: int) -> None:
-        self._tiler, self._spare_bytes = tiler, spare_bytes
+    def __init__(self, tiler: Tiler, spare_bytes: int, must_save: bool) -> None:
+        self._tiler, self._spare_bytes, self._must_save = tiler, spare_bytes, must_save
+        self.has_graph = torch.is_grad_enabled()
         self._program = Program()
         self._inputs: list[Tensor] = []
         self._versions: list[int] = []
@@ -143,6 +198,8 @@ class _TiledRun:
             module, function, copy_structure((args, kwargs), resolve), self._inputs
         )
         facts = self._tiler.examine(program, [*self._inputs, *added])
+        if self._must_save and isinstance(facts.cut, Slabs) and facts.cut.share > _THICKEST:
+            raise Untileable("its slabs would overlap too much")
         self._program, self._facts = program, facts
         self._inputs += added
         self._versions += map(version, added)
@@ -150,7 +207,7 @@ class _TiledRun:
         defers = isinstance(slot, Slot) and slot not in (*program.inputs, *facts.shared)
         if last or facts.changed or not defers:
             return self.finish()
-        pending = PendingOutput(self, slot, facts.shape_of(slot, count_rows(self._inputs)), facts.specs[slot])
+        pending = PendingOutput(self, slot, facts.cut.shape(slot, None), facts.specs[slot])
         self._tiler.pending[id(pending)] = pending
         return pending
 
@@ -167,13 +224,13 @@ class _TiledRun:
         if facts is None or not self.is_open:
             return None
         self._check_inputs()
-        samples = count_rows(inputs)
         parameters = (each for module in program.modules for each in module.parameters(recurse=False))
         parameter_bytes = sum(map(size_in_bytes, parameters))
-        size = self._tiler.tile_size or facts.tile_size(program.inputs, samples, parameter_bytes)
-        self._passes = passes = Passes(program, facts, inputs, size, self._spare_bytes)
+        size = self._tiler.tile_size or facts.tile_size(program.inputs, parameter_bytes)
+        size = 1 if isinstance(facts.cut, Slabs) else size
+        self._passes = passes = Passes(program, facts, inputs, size, self._spare_bytes, self.has_graph)
         given = dict(zip(program.inputs, inputs, strict=True))
-        with torch.enable_grad():
+        with torch.set_grad_enabled(self.has_graph):
             # Backward needs an input as it was, and the caller needs it as the block leaves it.
             self._inputs = [each.clone() if slot in facts.changed else each for slot, each in given.items()]
             self._versions = list(map(version, self._inputs))
@@ -182,7 +239,9 @@ class _TiledRun:
             for slot in facts.changed:
                 given[slot].copy_(self._values[slot])
         self._values |= given
-        self._tiler.checkpointer.note_tiled(samples * (facts.saved_bytes - facts.bytes_of(program.inputs)))
+        self._tiler.checkpointer.note_tiled(
+            facts.cut.units * (facts.saved_bytes - facts.bytes_of(program.inputs))
+        )
         return filled(passes.result, self._values)
 
     def value_of(self, slot: Slot) -> Tensor:
@@ -213,11 +272,12 @@ class PendingOutput(Tensor):
 
     @staticmethod
     def __new__(cls, run: _TiledRun, slot: Slot, shape: tuple[int, ...], spec: TensorSpec) -> "PendingOutput":
+        trains = spec.requires_grad and run.has_graph
         with DisableTorchFunction():
             made = make_wrapper_subclass(
-                cls, shape, dtype=spec.dtype, device=spec.device, requires_grad=spec.requires_grad
+                cls, shape, dtype=spec.dtype, device=spec.device, requires_grad=trains
             )
-            if spec.requires_grad:
+            if trains:
                 made.register_hook(_refuse_gradient)
         made.run, made.slot = run, slot
         return made
@@ -231,9 +291,12 @@ class PendingOutput(Tensor):
         if func in _READ_NO_VALUES:
             with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        first, *others = tensors_in((args, kwargs))
-        joins = not others and isinstance(first, PendingOutput) and may_join(func) and torch.is_grad_enabled()
-        if joins and (result := first.run.join(func, args, kwargs)) is not None:  # type: ignore[attr-defined]
+        tensors = list(tensors_in((args, kwargs)))
+        runs = [each.run for each in tensors if isinstance(each, PendingOutput) and each.run.is_open]
+        joins = runs and runs[0].has_graph == torch.is_grad_enabled()
+        # A skip connection joins as one more input.
+        joins = joins and (func in _CONCATENATIONS or (may_join(func) and len(tensors) == 1))
+        if joins and (result := runs[0].join(func, args, kwargs)) is not None:
             return result
         return func(*computed(args), **computed(kwargs))
 

@@ -1,4 +1,4 @@
-"""Runs a program once on a few samples, notes what tiling must know, and refuses what it cannot tile."""
+"""Runs a program once as a trial, notes what tiling must know, and refuses what it cannot tile."""
 
 import pickle
 import random
@@ -25,7 +25,8 @@ from lowmem.base.randomness import generator_state
 from lowmem.base.samples import is_time_first
 from lowmem.base.tensors import size_in_bytes, storage_of
 from lowmem.model.snapshot import tensors_near
-from lowmem.strategies.tiles.batch_norm import BatchNormOverride, Moments, NormCall
+from lowmem.strategies.tiles.axis_trace import AxisTrace
+from lowmem.strategies.tiles.norms import Moments, NormCall, NormOverride
 from lowmem.strategies.tiles.product_cache import PRODUCTS
 from lowmem.strategies.tiles.program import Program, Slot, Untileable
 from lowmem.strategies.tiles.sandbox import Sandbox, tile_graph
@@ -68,8 +69,12 @@ def run_trial(
     inputs: list[Tensor],
     moments: list[Moments],
     lend: Callable[[int, Tensor], Tensor],
+    trace: AxisTrace | None = None,
 ) -> Trial:
-    """The first trial fills `moments` and later ones use them, so that BatchNorm links no samples."""
+    """The first trial fills `moments` and later ones use them, so that BatchNorm links no samples.
+
+    With a `trace`, the program is to be cut into slabs.
+    """
     trial, functions = Trial(), _FunctionCheck()
     watcher, own = _OperatorWatcher(trial), {id(tensor) for tensor in inputs}
     saved: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -110,7 +115,9 @@ def run_trial(
             module.register_forward_pre_hook(
                 observer(lambda _, args: trial.lengths.extend(map(len, tensors_in(args[:1]))))
             )
-        with BoundsCheck(), constant_noise, watcher, functions, BatchNormOverride(normalize):
+        following = nullcontext() if trace is None else trace.following(copies)
+        norms = NormOverride(normalize, trace is not None, trace)
+        with BoundsCheck(), constant_noise, watcher, functions, following, norms:
             trial.result, trial.values = program.run(copies, watch_arguments=True)
         if _other_generators(sandbox) != others:
             raise Untileable("it draws from Python's or NumPy's generator, perhaps once for the whole batch")

@@ -96,7 +96,8 @@ class AxisTrace(TorchDispatchMode):
         if self._is_paused or func is _DEVICE:
             return func(*args, **kwargs)
         name, inputs = name_of(func), list(tensors_in((args, kwargs)))
-        if name == "detach" and self._axes.get(id(inputs[0]), True) is None:  # Autograd saves the indices.
+        # A pool reshapes its indices, and autograd saves them.
+        if name in ("detach", "squeeze") and self._axes.get(id(inputs[0]), True) is None:
             return self._set_unusable(func(*args))
         axes = [(each, self.axis_of(each)) for each in inputs]
         is_cut = any(axis for _, axis in axes) and not name.startswith("new_")

@@ -1,7 +1,7 @@
 """Modes that see every operator or torch function, and fake tensors, which have shapes but no memory."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,6 +48,13 @@ def active_fake_mode_for(tensors: list[Tensor]) -> Any:
     """The fake mode that is on, or else that of one of these tensors."""
     mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
     return mode or next((each.fake_mode for each in tensors if isinstance(each, FakeTensor)), None)
+
+
+def has_wrappers(types: Iterable[Any]) -> bool:
+    """Whether an operator's arguments run it themselves. A mode sees what they run if it declines."""
+    return any(
+        each is not FakeTensor and each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types
+    )
 
 
 def fake_mode() -> Any:

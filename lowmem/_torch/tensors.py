@@ -6,13 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from lowmem._torch.lookup import private
+from lowmem._torch.modes import is_fake
 
 multiply_all = private("torch:_foreach_mul_", "clipping and accumulating gradients")
+make_subclass = private("torch:Tensor._make_subclass", "trials of quantized weights")
 make_wrapper_subclass = private("torch:Tensor._make_wrapper_subclass", "tiles and ChunkedLoss")
 _storage_use_count = private("torch._C:_storage_Use_Count", "compressing and offloading activations")
 
 # What autograd reads or sets on any tensor, as `__torch_function__` names it. None of it needs values.
 AUTOGRAD_ATTRIBUTES = frozenset({"_version", "_base", "_backward_hooks ="})
+_OF_FAKES = ("fake_mode", "constant", "real_tensor")
 HOME = "_lowmem_home"  # The attribute in which a streamed tensor keeps its values.
 
 
@@ -34,7 +37,10 @@ def is_streamed(tensor: object) -> TypeGuard[Any]:
 
 def own_attributes(tensor: Tensor) -> dict[str, Any]:
     """Those that the user or a quantizer has given it."""
-    return {name: value for name, value in vars(tensor).items() if name != HOME}
+    own = {name: value for name, value in vars(tensor).items() if name != HOME}
+    if is_fake(tensor):  # Its bookkeeping refers to all others of its mode.
+        return {name: value for name, value in own.items() if name not in _OF_FAKES and name[0] != "_"}
+    return own
 
 
 def as_class(tensor: Tensor, kind: type[Tensor]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import cmath
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowmem._torch.dry.assumed_cuda import cuda_is_assumed
 from lowmem.errors import ConfigError
 
 CPU = torch.device("cpu")
@@ -39,6 +41,16 @@ def choose_device(requested: Device) -> torch.device:
             f"The device {requested!r} cannot be used: {str(error).splitlines()[0]} "
             "Name another, such as 'cpu', or leave `device` out to get the best one available."
         ) from error
+
+
+def is_absent_gpu(requested: Device) -> bool:
+    """Whether it names a CUDA device, and the machine has none."""
+    return re.fullmatch(r"cuda(:\d+)?", str(requested)) is not None and not torch.cuda.is_available()
+
+
+def kind_of(device: torch.device) -> str:
+    """The type of device whose kernels and allocator count. In a dry run, the CPU may stand for a GPU."""
+    return "cuda" if device.type == "cpu" and cuda_is_assumed() else device.type
 
 
 def device_of(model: nn.Module) -> torch.device:

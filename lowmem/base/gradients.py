@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lowmem._torch.tensors import is_sharded, local, multiply_all, stored_values
+from lowmem.base.devices import kind_of
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _NORM_CHUNK = 2**20
@@ -89,7 +90,7 @@ def row_slices(tensor: Tensor, elements: int) -> list[slice]:
 
 def _row_chunks(tensor: Tensor) -> Iterator[Tensor]:
     # A CPU makes an fp32 copy of whatever it takes the norm of.
-    if tensor.device.type == "cpu" and tensor.numel() > _NORM_CHUNK:
+    if kind_of(tensor.device) == "cpu" and tensor.numel() > _NORM_CHUNK:
         yield from (tensor[rows] for rows in row_slices(tensor, _NORM_CHUNK))
     else:
         yield tensor

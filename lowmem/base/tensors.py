@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lowmem._torch.modes import has_values
 from lowmem._torch.tensors import OffDevice, is_sharded
+from lowmem.base.devices import kind_of
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
@@ -42,7 +43,8 @@ def is_ordinary_parameter(tensor: Tensor) -> bool:
 
 def small_chunks(tensor: Tensor) -> list[slice]:
     """Row chunks that keep temporaries small. Those of a flat tensor start at multiples of 8."""
-    elements = 2**18 if tensor.is_cpu else 2**22  # They fit a CPU's cache, or hide a kernel's launch.
+    # They fit a CPU's cache, or hide a kernel's launch.
+    elements = 2**18 if kind_of(tensor.device) == "cpu" else 2**22
     rows = len(tensor)
     step = max(1, elements * rows // max(1, tensor.numel()))
     slices = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]

@@ -13,6 +13,7 @@ from torch import Tensor, optim
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lowmem.base.devices import kind_of
 from lowmem.base.nested import tensors_in
 from lowmem.base.optimizers import members_of
 from lowmem.base.tensors import size_in_bytes
@@ -113,7 +114,7 @@ def chunked_scratch_bytes(
     states = [sum(map(state_of, step)) for step in steps]
     for index, step in enumerate(steps):
         is_small = sum(each.size // each.param.element_size() for each in step) <= 2 * limit
-        reach = _IN_TRANSIT // 2 if offloads and device.type == "cuda" and is_small else 0
+        reach = _IN_TRANSIT // 2 if offloads and kind_of(device) == "cuda" and is_small else 0
         held = sum(states[max(0, index - reach) : index + reach + 1])
         if granularity(step[0].optimizer) is Granularity.WHOLE and not _is_foreach(step[0], device):
             # Its state is packed again once the optimizer has moved on.
@@ -168,7 +169,7 @@ def _other_state_bytes(optimizer: Optimizer, param: Tensor, group: dict[str, Any
         # A vector has a moment even where a matrix has only factors.
         sizes = [size_in_bytes(each) for each in others if not (has_moments and is_per_element(each, param))]
     else:
-        has_counter = param.is_cpu or group.get("fused") or group.get("capturable")
+        has_counter = kind_of(param.device) == "cpu" or group.get("fused") or group.get("capturable")
         sizes = [4] if has_counter and not isinstance(optimizer, optim.SGD) else []
         if not has_moments and granularity(optimizer) is Granularity.TENSORS:
             sizes += [size_in_bytes(param) // max(1, length) for length in (1, *param.shape)[-2:]]
@@ -225,7 +226,7 @@ def _step_bytes(portions: list[_Portion], device: torch.device) -> int:
 
 def _is_foreach(portion: _Portion, device: torch.device) -> bool:
     choice = portion.group.get("foreach", False)
-    return device.type != "cpu" and portion.group.get("fused") is None if choice is None else bool(choice)
+    return kind_of(device) != "cpu" and portion.group.get("fused") is None if choice is None else bool(choice)
 
 
 def _temporaries(optimizer: Optimizer, group: dict[str, Any]) -> _Temporaries:
@@ -246,6 +247,6 @@ def _temporaries(optimizer: Optimizer, group: dict[str, Any]) -> _Temporaries:
 
 def _allocated(size: int, device: torch.device) -> int:
     """With CUDA's rounding. Its allocator also leaves a remainder of up to 1 MiB in a large block."""
-    if device.type != "cuda":
+    if kind_of(device) != "cuda":
         return size
     return size + -size % _BLOCK + (min(_MIB, size // 16) if size > _MIB else 0)

@@ -22,6 +22,7 @@ from lowmem._torch.hooks import has_users_step_hooks
 from lowmem._torch.modes import has_values, is_fake
 from lowmem._torch.optimizers import bare_step, has_replaced_step, run_as_step
 from lowmem._torch.tensors import is_streamed, local
+from lowmem.base.devices import kind_of
 from lowmem.base.findings import WarnOnce
 from lowmem.base.gradients import multiply, parameters_of
 from lowmem.base.nested import tensors_in
@@ -105,7 +106,7 @@ class ChunkedUpdate:
         with ExitStack() as undo:
             for member in () if self.is_attached else members_of(self.optimizer):
                 undo.enter_context(loading_unchanged(member, self.settle))
-                if self.store is not None and self.store.side is not None:
+                if self.store is not None and self.store.is_pinned:
                     undo.enter_context(awaiting_before_saves(member))
             undo.callback(setattr, self, "is_attached", self.is_attached)
             self.is_attached = True
@@ -179,7 +180,7 @@ def chunk_limit(optimizer: Optimizer, device: torch.device, window: int | None =
     windows = (param.window.size for param in params if is_streamed(param) and param.requires_grad)
     window = min(windows, default=None) if window is None else window
     most = window // _WINDOW_BYTES_PER_ELEMENT if window else share
-    return min(max(min(share, most), _SMALLEST_CHUNK), 2**21 if device.type == "cpu" else 2**24)
+    return min(max(min(share, most), _SMALLEST_CHUNK), 2**21 if kind_of(device) == "cpu" else 2**24)
 
 
 class _RowChunk(NamedTuple):
@@ -212,7 +213,7 @@ class ChunkedOptimizerStep:
         self._held_back: list[_RowChunk] = []
         self._has_begun = False
         store = update.store
-        self._transfers = DIRECT if store is None or store.side is None else OverlappedTransfers(store)
+        self._transfers = DIRECT if store is None or not store.is_pinned else OverlappedTransfers(store)
 
     def run(self, backward: Callable[[], None] = lambda: None) -> None:
         """Call `backward`, which may `add` row chunks, and then step whatever still has a gradient."""

@@ -13,12 +13,16 @@ from typing import Any
 import torch
 
 import lowmem
+from lowmem.base.devices import free_host_bytes, is_absent_gpu
 from lowmem.base.display import check_plot_path
 from lowmem.base.sizes import parse_size
+from lowmem.base.tensors import size_in_bytes
 from lowmem.cli.sources import load
 from lowmem.core.strategy import Strategy
 from lowmem.errors import ConfigError, LowmemWarning
 from lowmem.planning.budgets import parse_budget
+from lowmem.trials.parking import USABLE_SHARE
+from lowmem.trials.recording import Untraceable
 
 _DEFAULT_SETS = ["CheckpointSequential()", "Autocast()", "CheckpointSequential(), Autocast()"]
 _DTYPES = {"bfloat16": torch.bfloat16, "bf16": torch.bfloat16}
@@ -64,8 +68,20 @@ def _examine(options: Namespace) -> Any:
     if options.strategies:
         given["strategies"] = [each for code in options.strategies for each in parse_strategies(code)]
     if options.command == "plan":
-        given |= {"budget": parse_budget(options.budget), "lossy": options.lossy}
-    return getattr(lowmem, options.command)(**load(options) | given)
+        return _plan(options, given | {"budget": parse_budget(options.budget), "lossy": options.lossy})
+    return getattr(lowmem, options.command)(**load(options, on_meta=options.command == "estimate") | given)
+
+
+def _plan(options: Namespace, given: dict[str, Any]) -> Any:
+    """A model that reads values, as a detector does, is built after all if this machine can run it."""
+    job = load(options, on_meta=True)
+    try:
+        return lowmem.plan(**job | given)
+    except Untraceable:
+        size = sum(map(size_in_bytes, job["model"].parameters()))
+        if is_absent_gpu(job.get("device")) or size > USABLE_SHARE * free_host_bytes():
+            raise
+    return lowmem.plan(**load(options) | given)
 
 
 def parse_named(text: str) -> tuple[str, list[Strategy]]:

@@ -16,7 +16,7 @@ _MODELS = """models:
 _COMMANDS = {
     "profile": "run real steps and show where the memory goes",
     "estimate": "show the same without allocating, for a model of any size",
-    "plan": "find the fastest strategies that fit a budget",
+    "plan": "find the fastest strategies that fit a budget, also without allocating",
     "compare": "show peak, time and exactness for several sets of strategies",
 }
 
@@ -69,7 +69,13 @@ def _parser() -> argparse.ArgumentParser:
             choices=["adamw", "adam", "sgd", "rmsprop"],
             help="default: adamw; sgd has momentum",
         )
-        add("--device", help="default: the best one available")
+        add("--dtype", choices=["fp32", "bf16", "fp16"], help="of the weights; default: the config's own")
+        add("--lora", type=_count, metavar="RANK", help="train only LoRA adapters, on all linear layers")
+        add(
+            "--4bit", action="store_true", dest="four_bit", help="keep linear layers in 4 bits, as QLoRA does"
+        )
+        needs_no_gpu = "; cuda needs no GPU" if name in ("estimate", "plan") else ""
+        add("--device", help=f"default: the best one available{needs_no_gpu}")
         if name == "plan":
             add(
                 "--budget",

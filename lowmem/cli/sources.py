@@ -1,7 +1,6 @@
 """Turns `torchvision:resnet18` and the like into a model, a batch and a loss."""
 
 import difflib
-import importlib
 import inspect
 import runpy
 import sys
@@ -17,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lowmem.base.nested import children, describe
+from lowmem.cli.adapting import DTYPES, adapt, cast_batch, optional_package
 from lowmem.errors import ConfigError
 from lowmem.reports.profiling import profile
 
@@ -30,14 +30,15 @@ _LABEL_PER_SAMPLE = ("SequenceClassification", "ImageClassification", "AudioClas
 _LABEL_PER_TOKEN = ("CausalLM", "MaskedLM", "LMHeadModel", "ConditionalGeneration", "TokenClassification")
 
 
-def load(options: Namespace) -> dict[str, Any]:
+def load(options: Namespace, *, on_meta: bool = False) -> dict[str, Any]:
     """Return the keyword arguments of `profile`."""
     build, job = _builder(options), None
-    if options.command == "estimate":
+    if on_meta:
         # Code that needs values while it builds, as when it loads weights, gets a second, real run.
         with suppress(RuntimeError, TypeError), torch.device("meta"):
             job = build()
     job = job or build()
+    adapt(job, options)
     if options.optimizer is not None:
         job["optimizer"] = _OPTIMIZERS[options.optimizer](job["model"].parameters())
     if options.device is not None:
@@ -54,13 +55,7 @@ def _builder(options: Namespace) -> Callable[[], dict[str, Any]]:
     }
     if source in libraries and name:
         package, job = libraries[source]
-        try:
-            library = importlib.import_module(package)
-        except ImportError as error:
-            raise ConfigError(
-                f"{source}: models need {package} ({error}). Run: pip install {package}"
-            ) from None
-        return partial(job, library, name, options)
+        return partial(job, optional_package(package, f"{source}: models need"), name, options)
     path, _, name = options.model.rpartition(":")
     if not path.endswith(".py"):
         raise ConfigError(
@@ -147,11 +142,33 @@ def _hugging_face_job(transformers: Any, name: str, options: Namespace) -> dict[
         ) from None
     if getattr(config, "pad_token_id", 0) is None:
         config.pad_token_id = 0  # A decoder that classifies needs one to find each text's end.
+    dtype = DTYPES[options.dtype] if options.dtype else _dtype_of(config)
+    job = _task_job(_from_config(transformers, config, dtype), options)
+    return job | {"batch": cast_batch(job["batch"], dtype)}
+
+
+def _dtype_of(config: Any) -> torch.dtype:
+    named = (getattr(each, "dtype", None) for each in (config, getattr(config, "text_config", None)))
+    return next((each for each in named if each in DTYPES.values()), torch.float32)
+
+
+def _from_config(transformers: Any, config: Any, dtype: torch.dtype) -> Any:
     kind = getattr(transformers, (config.architectures or [""])[0], None)
-    if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
-        model = kind(config)
-    else:
-        model = transformers.AutoModel.from_config(config, dtype=torch.float32)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        return transformers.AutoModel.from_config(config, dtype=dtype)
+    # Its parts read their dtype from their own configs. A cast afterwards would round the buffers too.
+    for each in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
+        each.dtype = dtype
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        return kind(config)
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _task_job(model: Any, options: Namespace) -> dict[str, Any]:
+    config = model.config
     main_input = _main_input(model, options)
     batch, task = {model.main_input_name: main_input}, type(model).__name__
     tokens = main_input if model.main_input_name == "input_ids" else _tokens(model, len(main_input), options)

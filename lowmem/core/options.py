@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 from torch import nn
 
+from lowmem.base.devices import kind_of
 from lowmem.core.record import CallRecord, RecordedCall
 from lowmem.core.strategy import Context, Strategy
 
@@ -121,7 +122,7 @@ class Situation:
 
     def together(self, first: float, second: float) -> float:
         """A GPU computes while the host launches or a copy runs, so the longer of two times counts most."""
-        return first + second if self.context.device.type == "cpu" else math.hypot(first, second)
+        return first + second if kind_of(self.context.device) == "cpu" else math.hypot(first, second)
 
     def once(self, key: Hashable, calculate: Callable[[], _Value]) -> _Value:
         """For a figure that depends on the model and the optimizer alone, and takes a walk over them."""

@@ -15,7 +15,7 @@ from lowmem._torch.autograd import custom_function_of
 from lowmem._torch.hooks import has_gradient_hooks
 from lowmem._torch.modes import NEEDS_VALUES, TorchDispatchMode, faking, without_dispatch_modes
 from lowmem._torch.operators import READ_SCALAR, arguments_by_name, name_of, written_arguments
-from lowmem._torch.shape_rules import MISSING_RULES
+from lowmem._torch.shape_rules import rule_for
 from lowmem.base import graph
 from lowmem.base.devices import device_of
 from lowmem.base.gradients import HALF_DTYPES
@@ -115,7 +115,7 @@ class _Recording(TorchDispatchMode):
         arguments = arguments_by_name(func, args, kwargs or {})
         shapes = [each.shape for each in tensors_in(arguments)]
         try:
-            output = MISSING_RULES.get(func, func)(*args, **(kwargs or {}))
+            output = rule_for(func)(*args, **(kwargs or {}))
         except NEEDS_VALUES:
             if self.guesses == self._most_guesses or (guess := self._guess(func, args)) is None:
                 raise

@@ -17,7 +17,13 @@ from torch import Tensor
 
 from lowmem._torch.cpu import cpu_has_bf16
 from lowmem._torch.modes import DisableTorchFunction, without_dispatch_modes
-from lowmem.base.devices import fast_low_precision, is_out_of_memory, release_cache, without_autotuning
+from lowmem.base.devices import (
+    fast_low_precision,
+    is_out_of_memory,
+    kind_of,
+    release_cache,
+    without_autotuning,
+)
 from lowmem.measuring.workspaces import cublas_workspaces
 from lowmem.storage.arena import PinnedSlab
 
@@ -69,9 +75,9 @@ def rates_of(device: torch.device, room: int) -> Rates:
     """The device's rates. Timing a CUDA card allocates at most `room` bytes of it at once.
 
     A card that has not been timed, and has too little room for that now, gets `DEFAULT_RATES`. So does
-    any other accelerator.
+    any other accelerator, and a card that is only assumed.
     """
-    if device.type == "cpu":
+    if kind_of(device) == "cpu":
         return _cpu_rates()
     if device.type != "cuda":
         return DEFAULT_RATES

@@ -5,6 +5,7 @@ channels-last already. The CPU's rules were fitted to the allocator's events on 
 """
 
 import gc
+import math
 import os
 import re
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from lowmem._torch.cpu import cpu_emulates_bf16, cpu_stops_at_avx2
 from lowmem._torch.modes import DisableTorchFunction
 from lowmem._torch.operators import FUSED_ADDMM, FUSED_ATTENTION, FUSED_ENCODER_LAYER, convolution_backend
+from lowmem.base.devices import kind_of
 from lowmem.base.tensors import is_plain, size_in_bytes
 from lowmem.measuring.allocation_log import address_of
 
@@ -23,6 +25,7 @@ _LARGER_LSTM = torch.__version__ < "2.11"  # An older torch's oneDNN takes more 
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 _CUBLAS_THREADS = 2  # cuBLAS has workspaces for each thread, and backward runs on one of its own.
 _CUDA_BLOCK = 512
+_USUAL_CUBLAS_WORKSPACE = 8320 * 2**10  # That of the cards before Hopper, and so of one that is assumed.
 _USES_CUBLAS = {
     *(aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.baddbmm_, FUSED_ADDMM),
     *(aten.mv, aten.addmv, aten.dot),
@@ -30,11 +33,14 @@ _USES_CUBLAS = {
 
 
 def workspace_bytes(func: Any, args: Any, output: Any, device: torch.device) -> int:
-    if device.type == "cuda" and func is aten.convolution.default:
+    kind = kind_of(device)
+    if func.namespace == "bitsandbytes":
+        return _of_quantized_product(func.name().partition("::")[2], args, output, kind)
+    if kind == "cuda" and func is aten.convolution.default:
         return _transposed(args[0], args[1], output)
-    if device.type == "cuda" and func is aten.convolution_backward.default:
+    if kind == "cuda" and func is aten.convolution_backward.default:
         return _transposed(args[1], args[2], args[0])
-    if device.type != "cpu":
+    if kind != "cpu":
         return 0
     if func is aten.convolution.default and _unfolds(*args[:2], *args[3:9]):
         return _unfolded(args[1], output)
@@ -85,6 +91,15 @@ def with_kept_workspace(func: Any, args: Any, output: Any) -> Any:
     wider = max(size_in_bytes(args[0]), size_in_bytes(output[0]))
     size = 8 * size_in_bytes(output[0]) + (11 if _LARGER_LSTM else 7) * wider
     return *output[:3], torch.empty(size, dtype=torch.uint8)
+
+
+def _of_quantized_product(name: str, args: Any, output: Any, kind: str) -> int:
+    if name == "gemm_4bit":  # Beyond a few rows of input, it expands the whole weight and its scales.
+        elements = math.prod(args[2])
+        return elements * args[0].element_size() + 4 * elements // args[4]
+    if name in ("int8_scaled_mm", "int8_mixed_scaled_mm"):  # It sums in 32 bits, and a CPU scales copies.
+        return (12 if kind == "cpu" else 4) * (output if isinstance(output, Tensor) else output[0]).numel()
+    return 0
 
 
 def _lstm_scratch(sequence: Tensor, result: Tensor) -> int:
@@ -148,6 +163,8 @@ def uses_cublas(func: Any) -> bool:
 
 def cublas_workspaces(device: torch.device) -> list[int]:
     """The sizes of the workspaces that one thread takes for its first matrix products, and then keeps."""
+    if device.type != "cuda":
+        return [_USUAL_CUBLAS_WORKSPACE]
     if hasattr(torch.backends.cuda, "cublas_workspace_size"):
         with torch.cuda.device(device):
             return [torch.backends.cuda.cublas_workspace_size()]
@@ -179,9 +196,8 @@ def held_by_cublas(device: torch.device) -> dict[int, int]:
 def _transposed(image: Tensor, weight: Tensor, result: Tensor) -> int:
     """Tensor cores need channels last, so cuDNN transposes any other layout into its workspace."""
     settings: Any = torch.backends.cudnn
-    in_tf32 = (
-        settings.conv.fp32_precision == "tf32" and torch.cuda.get_device_capability(image.device)[0] >= 8
-    )
+    has_tf32 = not image.is_cuda or torch.cuda.get_device_capability(image.device)[0] >= 8
+    in_tf32 = has_tf32 and settings.conv.fp32_precision == "tf32"
     on_tensor_cores = image.element_size() < 4 or (image.dtype == torch.float32 and in_tf32)
     if not on_tensor_cores or image.stride(1) == 1 or weight.shape[1] == 1:
         return 0

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowmem._torch.modes import DisableTorchFunction, is_fake
+from lowmem._torch.modes import DisableTorchFunction
 from lowmem._torch.modules import FORWARD_HOOKS, FORWARD_PRE_HOOKS, child_slots, tree_of
 from lowmem._torch.tensors import is_streamed, own_attributes, sparse_parts, storage_id
+from lowmem.base.devices import kind_of
 from lowmem.base.nested import held_tensors
 from lowmem.base.tensors import is_plain, size_in_bytes, storage_of
 from lowmem.model.reach import is_followed, is_from_user, reach_of
@@ -89,7 +90,7 @@ def bytes_on(device: torch.device, *holders: Any) -> int:
                 opaque.append(size_in_bytes(tensor))
             else:
                 views[storage_id(storage)].add(_extent(tensor, storage))
-    block = _CUDA_BLOCK if device.type == "cuda" else 1
+    block = _CUDA_BLOCK if kind_of(device) == "cuda" else 1
     return sum(size + -size % block for size in (*opaque, *map(_covered, views.values())))
 
 
@@ -126,8 +127,7 @@ def tensors_of(*holders: Any) -> list[Tensor]:
 def _inner_tensors(tensor: Tensor) -> list[Tensor]:
     if hasattr(tensor, "__tensor_flatten__"):
         return held_tensors([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
-    # A fake tensor refers to all others of its mode.
-    attributes = {} if is_fake(tensor) else own_attributes(tensor)
+    attributes = own_attributes(tensor)
     return sparse_parts(tensor) or (held_tensors(attributes) if attributes else [])
 
 

@@ -1,4 +1,4 @@
-"""`plan`: from a budget to strategies whose real step has been seen to fit it."""
+"""`plan`: from a budget to strategies whose step has been seen to fit it."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -19,11 +19,13 @@ from lowmem.base.display import (
 from lowmem.base.optimizers import OptimizerArgument
 from lowmem.base.sizes import format_size, unit_for
 from lowmem.core.strategy import Strategy
+from lowmem.measuring.calibration import DEFAULT_RATES
 from lowmem.planning.budgets import Budget, parse_budget
 from lowmem.planning.chooser import Choice, describe_breakdown
 from lowmem.planning.solver import Solution
 from lowmem.planning.trial_search import Confirmed, TrialSearch
-from lowmem.trials.job import Job
+from lowmem.trials.job import ASSUMED_CARD, Job
+from lowmem.trials.recording import Untraceable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -46,7 +48,8 @@ class Plan:
 
     Attributes:
         strategies: The user's own, then those that were added.
-        peak_bytes: The peak of a whole step, from one real step.
+        peak_bytes: The peak of a whole step, from one step.
+        measured: Whether that was a real step. Otherwise the peak is an estimate.
         slowdown: The step's time against that with only the user's strategies. It is modelled, not timed.
         budget_bytes: The budget, as a number.
         breakdown: The bytes at the peak, by category.
@@ -58,6 +61,7 @@ class Plan:
         self._plain = self._solver.plain()
         self.strategies, _, self.slowdown = self._option(found.solution)
         self.peak_bytes, self.budget_bytes, self.breakdown = found.peak, budget_bytes, found.breakdown
+        self.measured = found.is_measured
 
     @property
     def code(self) -> str:
@@ -69,17 +73,20 @@ class Plan:
         """For each strategy that was added, how much higher the peak would be without it."""
         solver, solution = self._solver, self._found.solution
         pairs = zip(solution.strategies, solution.uses, strict=True)
-        return {
-            each: max(0, solver.peak_without(solution, offer) - solution.peak) for each, (offer, _) in pairs
-        }
+        with self._search.job.targeting():
+            return {
+                each: max(0, solver.peak_without(solution, offer) - solution.peak)
+                for each, (offer, _) in pairs
+            }
 
     @cached_property
     def options(self) -> list[Tradeoff]:
         """The fastest plan at each budget, from the plain step down. Their peaks are estimates."""
         chooser, problem = self._search.chooser, self._search.problem
-        found, smallest = [self._plain], chooser.smallest(problem).solution
-        while found[-1].peak > smallest.peak:
-            found.append(chooser.nominal(problem, int(_NEXT_BUDGET * found[-1].peak)).solution)
+        with self._search.job.targeting():
+            found, smallest = [self._plain], chooser.smallest(problem).solution
+            while found[-1].peak > smallest.peak:
+                found.append(chooser.nominal(problem, int(_NEXT_BUDGET * found[-1].peak)).solution)
         return list(map(self._option, found))
 
     def plot(self, path: PlotPath = None) -> "Figure":
@@ -108,6 +115,7 @@ class Plan:
             "strategies": list(map(repr, self.strategies)),
             "savings": {repr(strategy): size for strategy, size in self.savings.items()},
             **{name: getattr(self, name) for name in ("peak_bytes", "slowdown", "budget_bytes", "breakdown")},
+            "measured": self.measured,
         }
 
     def __repr__(self) -> str:
@@ -119,7 +127,7 @@ class Plan:
             f"{describe_breakdown(self.breakdown)}."
         )
         if not self.savings:
-            return as_text([summary, "It fits as it is, so nothing was added."])
+            return as_text([summary, "It fits as it is, so nothing was added.", *self._caveats()])
         table = Table(["Added", "Saves", "Exact"], "<>>")
         table.rows = [
             [type(strategy).__name__, format_size(size), "yes" if strategy.exact else "no"]
@@ -129,9 +137,23 @@ class Plan:
         time = f"It should now take about {self.slowdown:.2f}x the time."
         chooser, problem = self._search.chooser, self._search.problem
         choice = Choice(self._found.solution, problem, chooser.known_for(problem))
-        advice = chooser.slower_than_needed(choice) if self._is_minimum else None
-        text = as_text([f"{summary} {cost} {time}", table, *filter(None, [advice])])
+        with self._search.job.targeting():
+            advice = chooser.slower_than_needed(choice) if self._is_minimum else None
+        text = as_text([f"{summary} {cost} {time}", table, *filter(None, [advice]), *self._caveats()])
         return f"{text}\n\n{printable(self.code)}"
+
+    def _caveats(self) -> list[str]:
+        if not self._search.is_dry:
+            return []
+        dry_run = "A dry run confirmed the plan, and not a real step, so its peak is an estimate."
+        if not self._search.job.assumes_cuda:
+            return [dry_run]
+        rates = DEFAULT_RATES
+        return [
+            f"{dry_run} {ASSUMED_CARD} The time assumes {rates.flops / 1e12:g} TFLOPS in fp32, "
+            f"{rates.half_flops / 1e12:g} in 16 bits, {rates.bytes / 1e9:g} GB/s of memory and "
+            f"{rates.link / 1e9:g} GB/s to the host."
+        ]
 
     def _option(self, solution: Solution) -> Tradeoff:
         strategies = [*self._search.job.strategies, *solution.strategies]
@@ -160,11 +182,20 @@ def plan(
         lossy: Also consider 16-bit precision and quantization.
 
     The other arguments are as on `Trainer`. Weights, buffers, the optimizer and random state stay as
-    they were.
+    they were. A model on the meta device, or `device="cuda"` on a machine without a GPU, is planned by dry
+    runs, as `estimate` makes them.
     """
     parsed = parse_budget(budget)
-    job = Job.of(model, batch, strategies, loss_fn, forward_fn, optimizer, max_grad_norm, device)
-    return plan_job(job, parsed, bool(lossy))
+    given = model, batch, strategies, loss_fn, forward_fn, optimizer, max_grad_norm, device
+    job = Job.of(*given, may_assume_cuda=True)
+    try:
+        with job.targeting():
+            return plan_job(job, parsed, bool(lossy))
+    except Untraceable as error:
+        raise Untraceable(
+            "Without the model's values or its GPU, plan makes the dry runs of estimate. Plan on the device "
+            f"with a real model instead, since {error}"
+        ) from error.__cause__
 
 
 def plan_job(job: Job, budget: Budget, lossy: bool = False) -> Plan:

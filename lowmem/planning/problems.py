@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from lowmem._torch.modes import active_fake_mode
 from lowmem._torch.tensors import is_streamed
+from lowmem.base.devices import kind_of
 from lowmem.base.nested import held_tensors, tensors_in
 from lowmem.base.samples import count_samples
 from lowmem.base.tensors import size_in_bytes
@@ -39,7 +41,7 @@ _ROOM_WITHOUT_A_LIMIT = 2**25
 
 def spare_bytes(device: torch.device, size: float) -> int:
     """Room for what training holds beside a step of this size."""
-    return _SCALARS_ON_CUDA + int(_SLACK_ON_CUDA * size) if device.type == "cuda" else _LOGS
+    return _SCALARS_ON_CUDA + int(_SLACK_ON_CUDA * size) if kind_of(device) == "cuda" else _LOGS
 
 
 class JobFacts:
@@ -69,12 +71,12 @@ class JobFacts:
         self._known: dict[Hashable, Any] = {}
         self._model_bytes = self._if_resident(*setup.modules, setup.outside_parameters)
         self._beside_bytes = -1, 0
-        self.workspace_bytes = sum(cublas_workspaces(device)) if device.type == "cuda" else 0
+        self.workspace_bytes = sum(cublas_workspaces(device)) if kind_of(device) == "cuda" else 0
         in_use = torch.cuda.memory_allocated(device) if device.type == "cuda" else self.weight_bytes_now
         room = usable_bytes(device) if limit is None else max(0, limit - in_use - 2 * self.workspace_bytes)
         self._rates = rates_of(device, room if limit is not None else min(room, _ROOM_WITHOUT_A_LIMIT))
         largest = min(max(_REAL_SHARE * room, _SMALLEST_HOLLOW), _LARGEST_REAL)
-        self.rehearser = Rehearser(context, given, self._rates, largest)
+        self.rehearser = Rehearser(context, given, self._rates, largest, active_fake_mode())
 
     @property
     def is_current(self) -> bool:

@@ -1,6 +1,7 @@
-"""Plans for a batch that the user has handed over for trials: each plan is confirmed by one real step."""
+"""Plans for a batch that the user has handed over for trials: each plan is confirmed by one step."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,11 +19,18 @@ from lowmem.planning.budgets import Budget, usable_bytes
 from lowmem.planning.chooser import NEAR_THE_MINIMUM, Chooser, Corrections, Problem, is_hopeless
 from lowmem.planning.problems import StepBatch, spare_bytes
 from lowmem.planning.recording.recordings import InputSize
-from lowmem.planning.recording.rehearsal import scene_of_batch
+from lowmem.planning.recording.rehearsal import scene_of_batch, scene_with_loss
 from lowmem.planning.running.governor import Governor
 from lowmem.planning.solver import Solution, Solver
 from lowmem.trials.job import Job, Stage, staged
-from lowmem.trials.recording import FirstUpdate, record_real, shortened
+from lowmem.trials.recording import (
+    FirstUpdate,
+    dry_stage,
+    explaining_dry_failures,
+    record_dry,
+    record_real,
+    shortened,
+)
 from lowmem.trials.stand_ins import borrowing, real_copy
 from lowmem.trials.step_memory import CATEGORIES, BlockChange, Phase, overhead_in, with_blocks
 
@@ -39,23 +47,29 @@ class Confirmed(NamedTuple):
     solution: Solution
     breakdown: dict[str, int]
     peak: int
+    is_measured: bool = False
 
 
 class TrialSearch:
-    """The solver's plans for one job, with the real steps that have been made of them.
+    """The solver's plans for one job, with the steps that have been made of them.
 
     Attributes:
         available: The bytes that the device has for the job.
+        is_dry: Whether those are dry runs, since the job has no values or its GPU is only assumed.
     """
 
     def __init__(self, job: Job, budget: Budget, lossy: bool) -> None:
-        job.require_values()
+        if job.assumes_cuda and budget == "auto":
+            raise ConfigError(
+                "The budget 'auto' is what the GPU has free, and this machine has no GPU. Give the size that "
+                "you have in mind, such as '8GiB', or 'min'."
+            )
         if job.setup.optimizer is None:
             raise ConfigError(
                 "The model has no parameters, so there is no training to plan. Pass one that has."
             )
         self.job, self._lossy, self._refused_by_compiler = job, lossy, False
-        self._was_blamed = False
+        self._was_blamed, self.is_dry = False, job.is_on_meta or job.assumes_cuda
         self._confirmed: dict[tuple[Strategy, ...], Confirmed | None] = {}
         with collecting_findings(), without_autotuning():
             self.chooser, self.problem, self.available = self._study(budget)
@@ -104,7 +118,7 @@ class TrialSearch:
             cause = f"failed, and not for lack of memory: {self.chooser.ruled_out.failure}"
         raise BudgetError(
             f"No plan could be made to run. The smallest should need {format_size(solution.peak)}, but its "
-            f"real step {cause}",
+            f"{'dry run' if self.is_dry else 'real step'} {cause}",
             solution.peak,
         )
 
@@ -118,12 +132,12 @@ class TrialSearch:
     def _study(self, budget: Budget) -> tuple[Chooser, Problem, int]:
         """Record the job on its stand-ins. Returns the bytes that the device has for it too."""
         job = self.job
-        with self._lender(job) as (make, _), staged(job, make=make) as stage:
+        with self._stage() as stage:
             governor = Governor(stage.applied.setup, job.strategies, budget)
             planner, governor.planner.never_refuses = governor.planner, True
             with governor.governing(stage.applied, is_own_loop=True):
                 batch = governor.step_batch(stage.batch)
-                records = _records_of(stage, governor, batch)
+                records = _records_of(stage, governor, batch, self.is_dry)
             planner.lasting, applied = [], stage.applied
             # The proof of a split runs later, when the stand-ins are gone.
             first = applied.step.micro_batches(job.batch, applied.given.parts)[0]
@@ -140,13 +154,24 @@ class TrialSearch:
         held = bytes_on(job.device, *job.setup.modules, job.batch) + planner.facts.state_bytes_now
         return planner.chooser, problem, usable_bytes(job.device) + held
 
+    @contextmanager
+    def _stage(self) -> Iterator[Stage]:
+        if self.is_dry:
+            with explaining_dry_failures(), dry_stage(self.job) as stage:
+                yield stage
+        else:
+            with self._lender(self.job) as (make, _), staged(self.job, make=make) as stage:
+                yield stage
+
     def _lender(self, job: Job) -> AbstractContextManager[Any]:
         """A cast frees nothing that is borrowed."""
         return nullcontext((real_copy, {})) if job.casts_weights else borrowing(job.device)
 
     def _confirm(self, solution: Solution) -> Confirmed | None:
         """None if its real step fails. `_was_blamed` then tells a strategy's fault from a lack of memory."""
-        if solution.peak > self.available:  # The system might kill a process that tried it.
+        if (
+            solution.peak > self.available and not self.is_dry
+        ):  # The system might kill a process that tried it.
             return Confirmed(solution, solution.breakdown, solution.peak)
         self._was_blamed = False
         if solution.strategies not in self._confirmed:
@@ -158,8 +183,7 @@ class TrialSearch:
         job = replace(self.job, strategies=(*self.job.strategies, *solution.strategies))
         with collecting_findings() as caught:
             try:
-                with self._lender(job) as (make, borrowed), without_autotuning():
-                    events = record_real(shortened(job), FirstUpdate(False, nullcontext()), make, borrowed)
+                events = self._first_update(job)
             except Exception as error:
                 if not (is_out_of_memory(error) or is_out_of_memory(error.__cause__ or error)):
                     self._blame(solution, error)
@@ -172,7 +196,15 @@ class TrialSearch:
                 return None
         breakdown = _at_the_peak(events)
         peak = sum(breakdown.values())
-        return Confirmed(solution, breakdown, peak + spare_bytes(job.device, peak - overhead_in(events)))
+        peak += spare_bytes(job.device, peak - overhead_in(events))
+        return Confirmed(solution, breakdown, peak, is_measured=not self.is_dry)
+
+    def _first_update(self, job: Job) -> list[Any]:
+        first = FirstUpdate(False, nullcontext())
+        if self.is_dry:
+            return record_dry(job, first)
+        with self._lender(job) as (make, borrowed), without_autotuning():
+            return record_real(shortened(job), first, make, borrowed)
 
     def _blame(self, solution: Solution, error: Exception) -> None:
         """Any added strategy may just not suit the model. The likeliest is one that needs a trial."""
@@ -202,9 +234,11 @@ class TrialSearch:
         )
 
 
-def _records_of(stage: Stage, governor: Governor, batch: StepBatch) -> list[CallRecord]:
-    """Only a real step shows which calls of the model a function of the user's makes."""
+def _records_of(stage: Stage, governor: Governor, batch: StepBatch, is_dry: bool) -> list[CallRecord]:
+    """Only a real step shows which calls a function of the user's makes. A dry run records it whole."""
     planner, setup = governor.planner, stage.applied.setup
+    if is_dry:
+        return [planner.facts.rehearser.record(scene_with_loss(setup, batch.first))[0]]
     if scene_of_batch(setup, batch.first) is None:
         stage.applied.step.listener = governor
         stage.update()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lowmem._torch.dry.known_values import KNOWN_DTYPES, MOST_KNOWN_BYTES
 from lowmem.base.findings import collecting_findings
 from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.base.samples import count_samples, is_time_first
@@ -69,7 +70,7 @@ def largest_batch(job: Job, memory: StepMemory, size: int) -> int:
 
     def peak(count: int) -> int:
         resized = {
-            id(tensor): torch.empty(count, *tensor.shape[1:], dtype=tensor.dtype, device="meta")
+            id(tensor): _resized(tensor, count)
             for tensor in tensors_in(job.batch)
             if tensor.shape[:1] == (samples,)
         }
@@ -79,6 +80,14 @@ def largest_batch(job: Job, memory: StepMemory, size: int) -> int:
 
     # The search starts at two samples or more, since BatchNorm cannot train on one.
     return _search(peak, size, start=max(2, samples))
+
+
+def _resized(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    """Tokens and masks are repeated, since a dry run follows their values."""
+    size = count * tensor[:1].numel() * tensor.element_size()
+    if tensor.dtype in KNOWN_DTYPES and size <= MOST_KNOWN_BYTES and not tensor.is_meta:
+        return tensor.cpu()[torch.arange(count) % len(tensor)].to(tensor.device)
+    return torch.empty(count, *tensor.shape[1:], dtype=tensor.dtype, device="meta")
 
 
 def _has_samples_first(job: Job, memory: StepMemory, samples: int) -> bool:

@@ -10,7 +10,6 @@ from torch import nn
 
 from lowmem.base.devices import Device, is_out_of_memory
 from lowmem.base.display import Part, PlotPath, Table, as_html, as_text
-from lowmem.base.findings import warn
 from lowmem.base.optimizers import OptimizerArgument
 from lowmem.base.samples import count_samples
 from lowmem.base.sizes import format_size, parse_size
@@ -18,7 +17,7 @@ from lowmem.core.strategy import Strategy
 from lowmem.reports.advice import Advice, advise
 from lowmem.reports.batch_scaling import Terms, largest_batch, rule_of_thumb
 from lowmem.reports.plots import plot_timeline
-from lowmem.trials.job import Job
+from lowmem.trials.job import ASSUMED_CARD, Job
 from lowmem.trials.recording import step_memory
 from lowmem.trials.step_memory import ModuleCall, Moment, describe_place
 
@@ -54,7 +53,8 @@ class MemoryReport:
     """
 
     def __init__(self, job: Job, *, measured: bool) -> None:
-        memory = step_memory(job, real=measured)
+        with job.targeting():
+            memory = step_memory(job, real=measured)
         self._job, self._memory = job, memory
         self.peak: Moment = memory.peak
         self.peak_bytes: int = memory.peak.bytes
@@ -63,22 +63,25 @@ class MemoryReport:
         self.timeline: list[Moment] = memory.timeline
         self.modules: list[ModuleCall] = memory.modules
         self.measured, self.cuda = measured, memory.cuda
-        self.device = job.device
+        self.device = torch.device("cuda") if job.assumes_cuda else job.device
         self.samples = count_samples(job.batch)
 
     @cached_property
     def advice(self) -> list[Advice]:
         """What would help, most first, and then what would not."""
-        return advise(self._job, self._memory, self.measured)
+        with self._job.targeting():
+            return advise(self._job, self._memory, self.measured)
 
     @cached_property
     def rule_of_thumb(self) -> dict[str, Terms]:
         """The terms of a back-of-the-envelope figure, for "training" and for "inference"."""
-        return rule_of_thumb(self._job, self._memory, self.measured)
+        with self._job.targeting():
+            return rule_of_thumb(self._job, self._memory, self.measured)
 
     def largest_batch(self, size: int | str) -> int:
         """The most samples whose estimated step fits in `size`, such as "8GiB": from 0 to 2**24."""
-        return largest_batch(self._job, self._memory, parse_size(size))
+        with self._job.targeting():
+            return largest_batch(self._job, self._memory, parse_size(size))
 
     def tree(self, depth: int | None = None) -> str:
         """Every module down to `depth`. Printing the report shows only as many as fit a page."""
@@ -171,15 +174,10 @@ def estimate(
     """`profile`'s report, from steps on tensors that have shapes but no memory.
 
     The model and the batch may be on the meta device. A model whose forward reads its tensors' values
-    raises `ConfigError`.
+    raises `ConfigError`. `device="cuda"` needs no GPU: without one, it assumes an Ampere or later card.
     """
-    if str(device).startswith("cuda") and not torch.cuda.is_available():
-        warn(
-            "This machine has no GPU, and torch cannot trace CUDA's backward without one, so the estimate "
-            "assumes a CPU's kernels. Attention and workspaces will differ. To accept, pass device='cpu'."
-        )
-        device = "cpu"
-    job = Job.of(model, batch, strategies, loss_fn, forward_fn, optimizer, max_grad_norm, device, inference)
+    given = model, batch, strategies, loss_fn, forward_fn, optimizer, max_grad_norm, device, inference
+    job = Job.of(*given, may_assume_cuda=True)
     return MemoryReport(job, measured=False)
 
 
@@ -197,6 +195,7 @@ def _paragraphs(report: MemoryReport) -> list[Part]:
         [name, format_size(size), f"{size / max(1, peak):.0%}"] for name, size in report.breakdown.items()
     ]
     setting = f"{step}{under}, batch of {report.samples}, {how}."
+    setting += f"\n{ASSUMED_CARD}" * job.assumes_cuda
     parts: list[Part] = [f"Peak: {format_size(peak)}, {describe_place(report.peak)}.\n{setting}", breakdown]
     if report.offloaded_bytes:
         parts.append(f"Offloaded: {format_size(report.offloaded_bytes)} more, in host memory or files.")

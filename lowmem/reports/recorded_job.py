@@ -1,28 +1,19 @@
 """Records a report's job once, so that the solver can calculate what any remedies would make of it."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from lowmem._torch.modes import active_fake_mode
-from lowmem.base.devices import CPU, is_out_of_memory
+from lowmem.base.devices import is_out_of_memory
 from lowmem.base.findings import NoSaving
-from lowmem.base.tensors import is_plain
 from lowmem.core.options import OFFERS, Remedy, Situation
-from lowmem.loss.objective import call_model
-from lowmem.measuring.storage_log import DryLog, fake_like
 from lowmem.planning.chooser import Problem
 from lowmem.planning.problems import JobFacts, StepBatch
-from lowmem.planning.recording.rehearsal import Batch, Rehearser, Scene
+from lowmem.planning.recording.rehearsal import Rehearser, Scene, scene_with_loss
 from lowmem.planning.solver import RuledOut, Solution, Solver
-from lowmem.step.setup import Setup
-from lowmem.trials.job import Job, Stage, own_tensors, staged
-from lowmem.trials.other_modules import OtherModules
+from lowmem.trials.job import Job, staged
+from lowmem.trials.recording import dry_stage
 from lowmem.trials.step_memory import StepMemory
 
 
@@ -37,14 +28,14 @@ class RecordedJob:
 
     def __init__(self, job: Job, memory: StepMemory, *, is_dry: bool) -> None:
         self._job, self.is_dry = job, is_dry
-        with _dry_stage(job) if is_dry else staged(job) as stage, torch.set_grad_enabled(not job.inference):
+        with dry_stage(job) if is_dry else staged(job) as stage, torch.set_grad_enabled(not job.inference):
             applied = stage.applied
             first = next(iter(applied.split(stage.batch)))
             batch = StepBatch(applied.setup, job.device, stage.batch, first, stage.batches_per_update)
             # A limit of zero leaves no room to time a GPU, whose rates have no bearing on memory.
             facts = JobFacts(applied.setup, applied.context, job.strategies, 0, [])
-            rehearser = replace(facts.rehearser, dry_mode=active_fake_mode())
-            scene = Scene(job.setup.model, partial(_forward, applied.setup, job.inference), Batch(first))
+            rehearser = facts.rehearser
+            scene = scene_with_loss(applied.setup, first, job.inference)
             self._problem = facts.problem_in_step(
                 [rehearser.record(scene)[0]],
                 batch,
@@ -94,28 +85,6 @@ class RecordedJob:
     def _can_split(self) -> bool:
         job = self._job
         return not job.inference and StepBatch(job.setup, job.device, job.batch, job.batch, 1).can_split()
-
-
-def _dry_stage(job: Job) -> AbstractContextManager[Stage]:
-    """Other modules get stand-ins too, since they may be on the meta device. A host's batch stays there."""
-    others = set(OtherModules(job.setup).tensors()) - set(own_tensors(job))
-    return staged(
-        job,
-        make=partial(fake_like, device=job.device),
-        make_batch=lambda tensor: fake_like(tensor, CPU if tensor.is_meta else tensor.device),
-        log=DryLog(job.device),
-        also_replaced=[each for each in others if type(each) in (Tensor, nn.Parameter) and is_plain(each)],
-    )
-
-
-def _forward(setup: Setup, inference: bool, batch: Batch) -> Any:
-    """A report has run the user's loss in trials already, so its rehearsal may run that too."""
-    model, objective = setup.model, setup.objective
-    if not inference or objective.loss_fn is not None:
-        return objective(model, batch.value, lambda function, *args: function(*args)).loss
-    if objective.forward_fn is not None:
-        return objective.forward_fn(model, batch.value)
-    return call_model(model, batch.value, "")
 
 
 def _remedies(job: Job, situation: Situation) -> list[Remedy]:

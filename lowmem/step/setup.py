@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lowmem.base.devices import kind_of
 from lowmem.base.gradients import parameters_of
 from lowmem.base.optimizers import members_of
 from lowmem.base.tensors import is_ordinary_parameter, is_plain
@@ -112,7 +113,7 @@ class Setup:
 def default_optimizer(setup: Setup, device: torch.device) -> torch.optim.Optimizer | None:
     """AdamW. It is fused on a GPU, where it would otherwise take a temporary as large as all the weights."""
     weights = list(dict.fromkeys(weight for module in setup.modules for weight in module.parameters()))
-    fused = device.type in ("cuda", "mps") and all(map(_suits_fused_kernels, weights))
+    fused = kind_of(device) in ("cuda", "mps") and all(map(_suits_fused_kernels, weights))
     return torch.optim.AdamW(weights, fused=fused or None) if weights else None
 
 

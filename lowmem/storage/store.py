@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lowmem._torch.modes import FakeTensor, has_values, without_dispatch_modes
+from lowmem.base.devices import kind_of
 from lowmem.base.tensors import size_in_bytes
 from lowmem.storage.arena import Arena, FileSlab, transfer
 from lowmem.storage.files import Directory, scratch_folder
@@ -34,7 +35,7 @@ _counters: list["OffloadedBytes"] = []
 
 def open_store(device: torch.device, directory: Directory, strategy: str) -> "Store":
     """A CUDA device gets pinned memory, unless a directory is given. Any other device gets files."""
-    is_pinned = device.type == "cuda" and directory is None
+    is_pinned = kind_of(device) == "cuda" and directory is None
     return Store(device, None if is_pinned else scratch_folder(directory), strategy)
 
 
@@ -47,7 +48,7 @@ class Store:
     """
 
     def __init__(self, device: torch.device, folder: Path | None = None, strategy: str = "") -> None:
-        self.device, self._is_pinned = device, folder is None
+        self.device, self.is_pinned = device, folder is None
         self.arena = Arena(device, folder, strategy)
         self._stored: weakref.WeakValueDictionary[_Rank, StoredTensor] = weakref.WeakValueDictionary()
         self._ranks: list[_Rank] = []
@@ -58,12 +59,16 @@ class Store:
     @cached_property
     def side(self) -> Any:
         """The stream for copies. Files have none, since the host itself copies to them."""
-        return torch.get_device_module(self.device).Stream(self.device) if self._is_pinned else None
+        return self._new_stream()
 
     @cached_property
     def second_side(self) -> Any:
         """A stream for copies that go against those on `side`. A card moves both ways at once."""
-        return torch.get_device_module(self.device).Stream(self.device) if self._is_pinned else None
+        return self._new_stream()
+
+    def _new_stream(self) -> Any:
+        """A GPU that a dry run only assumes has none."""
+        return torch.cuda.Stream(self.device) if self.is_pinned and self.device.type == "cuda" else None
 
     def empty(self, layout: Tensor, like: Tensor) -> Tensor:
         """A CPU tensor with the shape, strides and dtype of the meta tensor `layout`. Fake if `like` is."""
@@ -84,7 +89,7 @@ class Store:
         """Store a flat tensor. The highest `order` is expected back first, and among equals the first put."""
         stored = StoredTensor(tensor, self, (order, -next(self._puts)))
         _count(stored, stored.size)
-        if self.side is None:
+        if not self.is_pinned:
             stored.copy = None
             return stored
         if len(self._ranks) > 2 * len(self._stored):

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from lowmem._torch.dry.assumed_cuda import assuming_cuda
 from lowmem._torch.modes import active_fake_mode
 from lowmem._torch.optimizers import is_hook_table
 from lowmem.base import graph
-from lowmem.base.devices import Device, choose_device
+from lowmem.base.devices import CPU, Device, choose_device, is_absent_gpu
 from lowmem.base.nested import copy_batch, describe, held_tensors, tensors_in, to_device
 from lowmem.base.optimizers import OptimizerArgument, as_one_optimizer, members_of, set_optimizer_mode
 from lowmem.base.samples import count_samples
@@ -35,6 +36,8 @@ from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.trials.parking import parked
 from lowmem.trials.stand_ins import Make, StandIns, lending, real_copy, shared_if_on_host
 
+ASSUMED_CARD = "This machine has no GPU, so this assumes an Ampere or later card, with flash attention."
+
 
 @dataclass(frozen=True)
 class Job:
@@ -46,6 +49,7 @@ class Job:
     device: torch.device
     inference: bool = False
     optimizer_settings: dict[str, Any] = field(default_factory=dict)  # Tried in place of the user's.
+    assumes_cuda: bool = False  # Whether `device` is a CPU that stands for a GPU in dry runs.
 
     @classmethod
     def of(
@@ -59,6 +63,8 @@ class Job:
         max_grad_norm: float | None,
         device: Device,
         inference: bool = False,
+        *,
+        may_assume_cuda: bool = False,
     ) -> "Job":
         optimizer = as_one_optimizer(optimizer)
         setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, max_grad_norm=max_grad_norm)
@@ -75,12 +81,18 @@ class Job:
             raise ConfigError(
                 f"batch is {describe(batch)}, where one batch belongs. Pass next(iter(loader))."
             )
-        chosen = choose_device(device)
-        if optimizer is None and not inference:
-            setup = dataclasses.replace(setup, optimizer=default_optimizer(setup, chosen))
-        setup.objective.check(batch)
-        job = cls(setup, batch, (), chosen, inference)
-        return job.under(as_strategies(strategies))
+        assumes_cuda = may_assume_cuda and is_absent_gpu(device)
+        chosen = CPU if assumes_cuda else choose_device(device)
+        job = cls(setup, batch, (), chosen, inference, assumes_cuda=assumes_cuda)
+        with job.targeting():
+            if optimizer is None and not inference:
+                setup = dataclasses.replace(setup, optimizer=default_optimizer(setup, chosen))
+            setup.objective.check(batch)
+            return dataclasses.replace(job, setup=setup).under(as_strategies(strategies))
+
+    def targeting(self) -> AbstractContextManager[None]:
+        """All dry runs and calculations for the job belong inside."""
+        return assuming_cuda() if self.assumes_cuda else nullcontext()
 
     def under(self, strategies: Any) -> "Job":
         """The same job with other strategies, which are checked now."""
@@ -106,11 +118,15 @@ class Job:
     def casts_weights(self) -> bool:
         return AppliedStrategies(self.setup, self.strategies, self.device).changes_weights_for_good
 
+    @property
+    def is_on_meta(self) -> bool:
+        return any(tensor.is_meta for tensor in (*self.setup.model.parameters(), *held_tensors(self.batch)))
+
     def require_values(self) -> None:
-        if any(tensor.is_meta for tensor in (*self.setup.model.parameters(), *held_tensors(self.batch))):
+        if self.is_on_meta:
             raise ConfigError(
                 "The model or batch is on the meta device, so it has no values to run a real step with. "
-                "Use lowmem.estimate, or build them on a real device."
+                "Use lowmem.estimate or lowmem.plan, or build them on a real device."
             )
 
 
@@ -188,7 +204,7 @@ class Stage:
                 weight.data = weight.data.clone()
         optimizer = None if job.inference else setup.optimizer
         for member in members_of(optimizer):
-            _prepare_optimizer(member, job.optimizer_settings)
+            _prepare_optimizer(member, job)
         undo.enter_context(isolation.standing_in(stand_in))
         self.batch = copy_batch(job.batch, StandIns(make_batch or make))
         shared = stand_in.sharing_memory() if moves else []
@@ -311,12 +327,20 @@ def own_tensors(job: Job) -> list[Tensor]:
     return own
 
 
-def _prepare_optimizer(optimizer: torch.optim.Optimizer, settings: dict[str, Any]) -> None:
+def _prepare_optimizer(optimizer: torch.optim.Optimizer, job: Job) -> None:
     for name, hooks in vars(optimizer).items():
         if is_hook_table(name):  # A step hook may log, or write a file.
             vars(optimizer)[name] = type(hooks)()
     for group in optimizer.param_groups:
-        group.update(settings)
+        group.update(job.optimizer_settings)
+        if job.assumes_cuda and _leaves_foreach_to_torch(group):
+            group["foreach"] = True  # As torch chooses on a GPU.
     # Offloaded state may be larger than memory, so trial steps begin that weight's state anew.
     for weight in [key for key, state in optimizer.state.items() if any(map(is_offloaded, state.values()))]:
         optimizer.state.pop(weight).clear()
+
+
+def _leaves_foreach_to_torch(group: dict[str, Any]) -> bool:
+    return (
+        group.get("foreach", False) is None and group.get("fused") is None and not group.get("differentiable")
+    )

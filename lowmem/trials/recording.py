@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -130,10 +130,27 @@ def record_dry(job: Job, first: FirstUpdate | None = None) -> list[Any]:
             f"estimate cannot trace {type(job.setup.optimizer).__name__}, whose history grows with the "
             "values it sees. Use lowmem.profile, which runs real steps."
         )
+    with explaining_dry_failures(), all_eager():
+        make = partial(fake_like, device=job.device)
+        return _record(DryLog(job.device), shortened(job), first, make, _where_it_is)
+
+
+def dry_stage(job: Job) -> AbstractContextManager[Stage]:
+    """A stage of fake tensors. Other modules get stand-ins too, since they may be on the meta device."""
+    others = set(OtherModules(job.setup).tensors()) - set(own_tensors(job))
+    return staged(
+        job,
+        make=partial(fake_like, device=job.device),
+        make_batch=_where_it_is,
+        log=DryLog(job.device),
+        also_replaced=list(filter(_is_easily_faked, others)),
+    )
+
+
+@contextmanager
+def explaining_dry_failures() -> Iterator[None]:
     try:
-        with all_eager():
-            make = partial(fake_like, device=job.device)
-            return _record(DryLog(job.device), shortened(job), first, make, _where_it_is)
+        yield
     except Exception as error:
         if isinstance(error, LowmemError) or is_out_of_memory(error):
             raise

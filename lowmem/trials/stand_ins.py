@@ -2,14 +2,17 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lowmem._torch.modes import is_fake, without_dispatch_modes
+from lowmem._torch.tensors import make_subclass
 from lowmem.base.devices import free_host_bytes
+from lowmem.base.nested import copy_batch
 from lowmem.base.tensors import is_plain, storage_of
 from lowmem.errors import LowmemError
 from lowmem.storage.backup import Backup
@@ -27,18 +30,39 @@ class StandIns:
     def __init__(self, make: Callable[[Tensor], Tensor]) -> None:
         self._make = make
         self._made: dict[int, tuple[Tensor, Tensor]] = {}
+        self._by_memory: dict[Hashable, Tensor] = {}
 
     def __call__(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         if id(value) not in self._made:
-            other = self._make(value)
+            other = self._with_attributes(value) if _carries_attributes(value) else self._for_memory(value)
             if type(value) is nn.Parameter or (
                 isinstance(value, nn.Parameter) and not isinstance(other, nn.Parameter)
             ):
                 other = nn.Parameter(other, value.requires_grad)
             self._made[id(value)] = value, other.requires_grad_(value.requires_grad)
+            self.exempt(other)  # An attribute that a module holds too may have been replaced already.
         return self._made[id(value)][1]
+
+    def _for_memory(self, tensor: Tensor) -> Tensor:
+        """Two tensors may be the same memory, as bitsandbytes' 8-bit weight and its `CB` are."""
+        if tensor.requires_grad or not _can_share(tensor):
+            return self._make(tensor)
+        key = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+        if key in self._by_memory:
+            return self._by_memory[key].data
+        self._by_memory[key] = other = self._make(tensor)
+        return other
+
+    def _with_attributes(self, weight: Tensor) -> Tensor:
+        """Its own `__deepcopy__` would copy the scales apart from its module's, and cannot make a fake."""
+        with without_dispatch_modes():
+            plain = weight.as_subclass(Tensor).detach()
+        values = self(plain).detach()
+        other = nn.Parameter(values, False) if is_fake(values) else make_subclass(type(weight), values)
+        vars(other).update(copy_batch(vars(weight), self))
+        return other
 
     def exempt(self, tensor: Tensor) -> None:
         self._made[id(tensor)] = tensor, tensor
@@ -52,6 +76,12 @@ class StandIns:
     def forget(self) -> None:
         """Let go, so that a stand-in which is replaced, as by a cast, is freed."""
         self._made.clear()
+        self._by_memory.clear()
+
+
+def _carries_attributes(tensor: Tensor) -> bool:
+    """Whether it is a parameter of a library's class, which may keep its scales in attributes."""
+    return type(tensor) is not nn.Parameter and issubclass(type(tensor), nn.Parameter) and is_plain(tensor)
 
 
 def real_copy(tensor: Tensor) -> Tensor:

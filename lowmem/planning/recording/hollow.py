@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lowmem._torch.modes import NEEDS_VALUES, fake_mode, is_fake
 from lowmem._torch.operators import COLLECTIVE_NAMESPACES, written_arguments
-from lowmem._torch.shape_rules import MISSING_RULES
+from lowmem._torch.shape_rules import rule_for
 from lowmem.base.nested import map_tensors, tensors_in
 
 aten = torch.ops.aten
@@ -68,7 +68,7 @@ class Hollow:
         # Faking a tensor that has a graph would make autograd nodes, whose numbers tell the blocks apart.
         args, kwargs = map_tensors(lambda each: each if is_fake(each) else each.detach(), (args, kwargs))
         with self._mode:
-            return MISSING_RULES.get(func, func)(*args, **kwargs)
+            return rule_for(func)(*args, **kwargs)
 
     def _may_be_large(self, func: Any, inputs: list[Tensor]) -> bool:
         """Fake tensors are slow, so they are asked only if an operator's inputs leave a doubt."""

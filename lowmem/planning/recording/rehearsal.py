@@ -28,7 +28,7 @@ from lowmem.core import deferred
 from lowmem.core.claims import Claims
 from lowmem.core.record import CallRecord, RecordedCall, Timeline, Work
 from lowmem.core.strategy import Context, Strategy
-from lowmem.loss.objective import find_loss
+from lowmem.loss.objective import call_model, find_loss
 from lowmem.measuring.calibration import Rates
 from lowmem.model.blocks import has_forward, outer_modules
 from lowmem.model.compiling import all_eager
@@ -71,6 +71,20 @@ def scene_of_batch(setup: Setup, batch: Any) -> Scene | None:
     if objective.calls_only(model):
         return Scene(model, lambda moved: objective(model, moved.value, _directly).loss, Batch(batch))
     return Scene(model, lambda moved: objective.output_of(model, moved.value), Batch(batch))
+
+
+def scene_with_loss(setup: Setup, batch: Any, inference: bool = False) -> Scene:
+    """The step's forward with all of the user's code around it, which only a trial may run."""
+    model, objective = setup.model, setup.objective
+
+    def forward(moved: Batch) -> Any:
+        if not inference or objective.loss_fn is not None:
+            return objective(model, moved.value, _directly).loss
+        if objective.forward_fn is not None:
+            return objective.forward_fn(model, moved.value)
+        return call_model(model, moved.value, "")
+
+    return Scene(model, forward, Batch(batch))
 
 
 def _directly(function: Callable[..., Any], *args: Any) -> Any:

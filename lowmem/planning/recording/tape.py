@@ -12,6 +12,7 @@ from torch import Tensor
 from lowmem._torch.autograd import active_pack_hook, in_custom_function, next_sequence_number
 from lowmem._torch.modes import TorchDispatchMode
 from lowmem._torch.operators import BATCH_NORMS, arguments_by_name, flop_formulas, name_of, written_arguments
+from lowmem.base.devices import kind_of
 from lowmem.base.nested import tensors_in
 from lowmem.base.tensors import storage_of
 from lowmem.core.record import Buffer, Locality
@@ -113,7 +114,7 @@ class Tape(TorchDispatchMode):
         self._is_between_blocks = False
 
     def add(self, size: int, shape: Any, dtype: torch.dtype, grows: bool, last: int | None = None) -> Buffer:
-        size = in_whole_blocks(size) if self.device.type == "cuda" else size
+        size = in_whole_blocks(size) if kind_of(self.device) == "cuda" else size
         self.buffers.append(Buffer(size, tuple(shape), dtype, grows, len(self.blocks) - 1, self.tick, last))
         return self.buffers[-1]
 

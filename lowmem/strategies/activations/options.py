@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
+from lowmem.base.devices import kind_of
 from lowmem.core.options import Chain, Offer, Option, Reluctance, Remedy, Setting, Situation, offered
 from lowmem.core.record import Buffer, Timeline
 from lowmem.core.strategy import Strategy
@@ -62,7 +63,7 @@ def _offloaded(chain: Chain, option: Option) -> Option:
         # A tensor is packed one operator after the forward has let go of it.
         forward, backward = min(forward, lean[0] + largest), min(backward, lean[1])
     copy, busy = moved / situation.link, chain.busy_seconds(start, end)
-    overlaps = situation.context.device.type == "cuda"
+    overlaps = kind_of(situation.context.device) == "cuda"
     seconds = max(0, copy - busy) + max(0, copy - 2 * busy) + _UNHIDDEN * copy if overlaps else copy
     packed = 1 if option.offers else chain.operators(start, end)
     return option._replace(

@@ -7,7 +7,7 @@ from functools import partial
 
 from torch.optim import Optimizer
 
-from lowmem.base.devices import free_host_bytes
+from lowmem.base.devices import free_host_bytes, kind_of
 from lowmem.base.gradients import parameters_of
 from lowmem.base.optimizers import members_of
 from lowmem.chunked_update.footprint import chunked_scratch_bytes, row_chunk_count, state_bytes
@@ -170,5 +170,5 @@ class OffloadingState(Offer):
             return replace(in_chunks(situation, step, offloads=True), held=held)
 
         # It travels both ways at once from a GPU, and a file's pages are mostly in the system's cache.
-        rate = situation.link * (1 if situation.context.device.type == "cuda" else 2)
+        rate = situation.link * (1 if kind_of(situation.context.device) == "cuda" else 2)
         return Setting(strategy, step=change, seconds=(whole - left) / rate)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from lowmem._torch.lookup import private
+from lowmem._torch.tensors import FakeTensor as FakeTensor
+from lowmem._torch.tensors import OffDevice
 
 _FAKE, _DISPATCH = "torch._subclasses.fake_tensor", "torch.utils._python_dispatch"
 _DRY_RUNS, _WATCHING = "estimates and budgets", "watching the operators of a forward"
@@ -21,7 +23,6 @@ DisableTorchFunction = private("torch._C:DisableTorchFunction", _WATCHING)
 DisableTorchFunctionSubclass = private("torch._C:DisableTorchFunctionSubclass", "tiles and ChunkedLoss")
 no_dispatch = private("torch._C:_DisableTorchDispatch", "OffloadWeights")
 
-FakeTensor = private(f"{_FAKE}:FakeTensor", _DRY_RUNS)
 FakeTensorMode = private(f"{_FAKE}:FakeTensorMode", _DRY_RUNS)
 without_fake_mode = private(f"{_FAKE}:unset_fake_temporarily", _DRY_RUNS)
 active_fake_mode = private("torch._guards:detect_fake_mode", _DRY_RUNS)
@@ -41,7 +42,13 @@ def is_fake(tensor: object) -> bool:
 
 def has_values(tensor: Tensor) -> bool:
     """False in a dry run, and on the meta device."""
-    return not (is_fake(tensor) or tensor.is_meta)
+    return fake_mode_of(tensor) is None and not tensor.is_meta
+
+
+def fake_mode_of(tensor: Tensor) -> Any:
+    """That of a fake tensor, or of a streamed one whose values are fake. Otherwise None."""
+    values: Any = tensor.host_values() if isinstance(tensor, OffDevice) else tensor
+    return values.fake_mode if isinstance(values, FakeTensor) else None
 
 
 def active_fake_mode_for(tensors: list[Tensor]) -> Any:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from lowmem._torch.lookup import private
-from lowmem._torch.modes import is_fake
 
 multiply_all = private("torch:_foreach_mul_", "clipping and accumulating gradients")
 make_subclass = private("torch:Tensor._make_subclass", "trials of quantized weights")
@@ -15,7 +14,9 @@ _storage_use_count = private("torch._C:_storage_Use_Count", "compressing and off
 
 # What autograd reads or sets on any tensor, as `__torch_function__` names it. None of it needs values.
 AUTOGRAD_ATTRIBUTES = frozenset({"_version", "_base", "_backward_hooks ="})
+FakeTensor = private("torch._subclasses.fake_tensor:FakeTensor", "estimates and budgets")
 _OF_FAKES = ("fake_mode", "constant", "real_tensor")
+STANDS_FOR = "_lowmem_class"  # The attribute in which a fake tensor names the class of its original.
 HOME = "_lowmem_home"  # The attribute in which a streamed tensor keeps its values.
 
 
@@ -30,6 +31,10 @@ class OffDevice(Tensor):
         """The memory that holds its values, perhaps in another dtype."""
         raise NotImplementedError
 
+    def host_values(self) -> Tensor:
+        """The same, as a flat tensor. It is fake in a dry run."""
+        raise NotImplementedError
+
 
 def is_streamed(tensor: object) -> TypeGuard[Any]:
     return isinstance(tensor, OffDevice)
@@ -38,9 +43,18 @@ def is_streamed(tensor: object) -> TypeGuard[Any]:
 def own_attributes(tensor: Tensor) -> dict[str, Any]:
     """Those that the user or a quantizer has given it."""
     own = {name: value for name, value in vars(tensor).items() if name != HOME}
-    if is_fake(tensor):  # Its bookkeeping refers to all others of its mode.
+    if isinstance(tensor, FakeTensor):  # Its bookkeeping refers to all others of its mode.
         return {name: value for name, value in own.items() if name not in _OF_FAKES and name[0] != "_"}
     return own
+
+
+def plain_class_of(tensor: Tensor) -> type[Tensor]:
+    """Its class, or the one that it would have if it were neither streamed nor fake."""
+    if isinstance(tensor, OffDevice):
+        return tensor.plain_class
+    if isinstance(tensor, FakeTensor):
+        return vars(tensor).get(STANDS_FOR) or (nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
+    return type(tensor)
 
 
 def as_class(tensor: Tensor, kind: type[Tensor]) -> Tensor:
@@ -58,7 +72,8 @@ def become(tensor: Any, other: Any, kind: type[Tensor] | None = None, without: s
     kind = kind or (type(tensor) if type(other) is Tensor and not is_streamed(tensor) else type(other))
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     tensor.grad = None
-    own, tensor.__dict__ = vars(tensor), {**vars(tensor), **vars(other)}
+    kept = own_attributes(tensor) if isinstance(tensor, FakeTensor) else vars(tensor)
+    own, tensor.__dict__ = vars(tensor), {**kept, **vars(other)}
     vars(tensor).pop(without, None)
     other.__dict__ = own
     tensor.__class__, other.__class__ = kind, type(tensor)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lowmem._torch.modes import has_values
-from lowmem._torch.tensors import OffDevice, is_sharded
+from lowmem._torch.tensors import OffDevice, is_sharded, plain_class_of
 from lowmem.base.devices import kind_of
 
 
@@ -38,7 +38,7 @@ def is_plain(tensor: object) -> TypeGuard[Tensor]:
 
 def is_ordinary_parameter(tensor: Tensor) -> bool:
     """Whether it is torch's own kind of parameter, on the device or streamed, and not a quantizer's."""
-    return (tensor.plain_class if isinstance(tensor, OffDevice) else type(tensor)) is nn.Parameter
+    return plain_class_of(tensor) is nn.Parameter
 
 
 def small_chunks(tensor: Tensor) -> list[slice]:

@@ -19,7 +19,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lowmem._torch.hooks import has_users_step_hooks
-from lowmem._torch.modes import has_values, is_fake
+from lowmem._torch.modes import has_values
 from lowmem._torch.optimizers import bare_step, has_replaced_step, run_as_step
 from lowmem._torch.tensors import is_streamed, local
 from lowmem.base.devices import kind_of
@@ -262,7 +262,7 @@ class ChunkedOptimizerStep:
         cuts = cut_rows(param, self._limit, aligned=bool(self._codec(param).signs))
         # In a dry run, those between only repeat what is held by then.
         telling = 2 if self._transfers is DIRECT else 4
-        return [*cuts[:telling], cuts[-1]] if len(cuts) > telling + 1 and is_fake(param) else cuts
+        return [*cuts[:telling], cuts[-1]] if len(cuts) > telling + 1 and not has_values(param) else cuts
 
     def add(self, param: Tensor, rows: Rows, gradient: Tensor) -> None:
         if rows is None or not rows.start:

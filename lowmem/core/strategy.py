@@ -63,6 +63,13 @@ class Placement(Protocol):
     def visiting_bytes(self) -> int:
         """Those of them that are on the device for the moment."""
 
+    @property
+    def parameters(self) -> list[Tensor]:
+        """Those that it moves, which may belong to a module beside the model."""
+
+    def observe(self, observer: Callable[[Tensor, bool], None]) -> None:
+        """Tell a report of the device memory that each fetch takes, and whether that is for a weight."""
+
     def move_out(self, keeps_gradients: bool) -> set[Tensor]:
         """Check that there is room, move them, and return them. It is never undone."""
 

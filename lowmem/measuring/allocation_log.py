@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowmem._torch.allocators import is_allocation, profiler_is_running, start_profiler, stop_profiler
 from lowmem._torch.modes import has_values
+from lowmem._torch.tensors import is_streamed
 from lowmem.errors import ConfigError
 
 
@@ -29,7 +30,7 @@ class Overhead(NamedTuple):
 def address_of(tensor: Tensor) -> int | None:
     """Where its storage begins. Asking for the storage would keep autograd from summing into it in place."""
     try:
-        start = tensor.data_ptr() if has_values(tensor) else 0
+        start = tensor.data_ptr() if has_values(tensor) and not is_streamed(tensor) else 0
         return start - int(tensor.storage_offset()) * tensor.element_size() if start else None
     except RuntimeError:  # A sparse or opaque tensor, or a subclass that only wraps others.
         return None

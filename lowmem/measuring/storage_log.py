@@ -13,13 +13,14 @@ from lowmem._torch.dry.known_values import faking_all_but_masks, remember_values
 from lowmem._torch.modes import (
     TorchDispatchMode,
     fake_tensors_in_foreach_kernels,
+    has_values,
     has_wrappers,
     is_fake,
     without_dispatch_modes,
 )
 from lowmem._torch.operators import READ_SCALAR
 from lowmem._torch.shape_rules import rule_for
-from lowmem._torch.tensors import is_sharded
+from lowmem._torch.tensors import is_sharded, is_streamed
 from lowmem.base.devices import kind_of
 from lowmem.base.nested import tensors_in
 from lowmem.base.tensors import storage_of
@@ -113,7 +114,7 @@ def fake_like(tensor: Tensor, device: torch.device) -> Tensor:
         names, context = wrapper.__tensor_flatten__()
         parts = {name: fake_like(getattr(wrapper, name), device) for name in names}
         return type(wrapper).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
-    if tensor.numel() == 1 and not (tensor.is_meta or tensor.requires_grad or is_fake(tensor)):
+    if tensor.numel() == 1 and has_values(tensor) and not tensor.requires_grad:
         with without_dispatch_modes():
             value = tensor.item()
         return torch.tensor(value, dtype=tensor.dtype, device=device).reshape(tensor.shape)
@@ -124,5 +125,6 @@ def fake_like(tensor: Tensor, device: torch.device) -> Tensor:
     order = sorted(range(tensor.ndim), key=lambda dim: -(strides[dim] or float("inf")))
     dense = list(range(tensor.ndim)) if tensor.is_contiguous() else order
     fake = torch.empty_permuted(tensor.shape, dense, dtype=tensor.dtype, device=device)
-    remember_values(fake, tensor)
+    if not is_streamed(tensor):
+        remember_values(fake, tensor)
     return fake

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowmem._torch.modes import DisableTorchFunction
+from lowmem._torch.modes import DisableTorchFunction, is_fake
 from lowmem._torch.modules import FORWARD_HOOKS, FORWARD_PRE_HOOKS, child_slots, tree_of
 from lowmem._torch.tensors import is_streamed, own_attributes, sparse_parts, storage_id
 from lowmem.base.devices import kind_of
@@ -113,7 +113,7 @@ def memory_of(*holders: Any) -> list[Tensor]:
         seen.add(id(tensor))
         inner = _inner_tensors(tensor)
         met += inner
-        if is_plain(tensor) or is_streamed(tensor) or not inner:
+        if is_plain(tensor) or is_streamed(tensor) or is_fake(tensor) or not inner:
             found.append(tensor)
     return found
 

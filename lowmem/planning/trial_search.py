@@ -15,7 +15,7 @@ from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Strategy
 from lowmem.errors import BlockRefused, BudgetError, ConfigError, DiskError
 from lowmem.model.footprint import bytes_on
-from lowmem.planning.budgets import Budget, usable_bytes
+from lowmem.planning.budgets import Budget, opening_strategies, usable_bytes
 from lowmem.planning.chooser import NEAR_THE_MINIMUM, Chooser, Corrections, Problem, is_hopeless
 from lowmem.planning.problems import StepBatch, spare_bytes
 from lowmem.planning.recording.recordings import InputSize
@@ -132,7 +132,7 @@ class TrialSearch:
     def _study(self, budget: Budget) -> tuple[Chooser, Problem, int]:
         """Record the job on its stand-ins. Returns the bytes that the device has for it too."""
         job = self.job
-        with self._stage() as stage:
+        with self._stage(budget) as stage:
             governor = Governor(stage.applied.setup, job.strategies, budget)
             planner, governor.planner.never_refuses = governor.planner, True
             with governor.governing(stage.applied, is_own_loop=True):
@@ -155,12 +155,15 @@ class TrialSearch:
         return planner.chooser, problem, usable_bytes(job.device) + held
 
     @contextmanager
-    def _stage(self) -> Iterator[Stage]:
+    def _stage(self, budget: Budget) -> Iterator[Stage]:
         if self.is_dry:
             with explaining_dry_failures(), dry_stage(self.job) as stage:
                 yield stage
         else:
-            with self._lender(self.job) as (make, _), staged(self.job, make=make) as stage:
+            # The whole model may not fit the budget, or even the device.
+            opening = opening_strategies(self.job.context, self.job.strategies, budget)
+            job = replace(self.job, opening=tuple(opening))
+            with self._lender(job) as (make, _), staged(job, make=make) as stage:
                 yield stage
 
     def _lender(self, job: Job) -> AbstractContextManager[Any]:

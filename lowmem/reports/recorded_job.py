@@ -63,7 +63,8 @@ class RecordedJob:
         """The report has seen which modules are called, and what an unknown optimizer takes."""
         (situation, step, _), plain = self._problem, self._solver(()).plain()
         held, seen = dict(step.held), memory.timeline[0].breakdown
-        for name in ("weights", "optimizer"):  # The user's strategies shrink these in proportion.
+        # The user's strategies shrink these in proportion. A window for weights may still be empty.
+        for name in ("optimizer",) if plain.step.window_bytes else ("weights", "optimizer"):
             calculated = plain.step.held[name]
             held[name] = held[name] * seen[name] / calculated if calculated else held[name] or seen[name]
         updates = [each.breakdown["other"] for each in memory.timeline if each.phase == "update"]

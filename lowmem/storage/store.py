@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from lowmem._torch.modes import FakeTensor, has_values, without_dispatch_modes
+from lowmem._torch.modes import fake_mode_of, has_values, without_dispatch_modes
 from lowmem.base.devices import kind_of
 from lowmem.base.tensors import size_in_bytes
 from lowmem.storage.arena import Arena, FileSlab, transfer
@@ -72,8 +72,8 @@ class Store:
 
     def empty(self, layout: Tensor, like: Tensor) -> Tensor:
         """A CPU tensor with the shape, strides and dtype of the meta tensor `layout`. Fake if `like` is."""
-        if isinstance(like, FakeTensor):
-            with without_dispatch_modes(), like.fake_mode:
+        if (fake_mode := fake_mode_of(like)) is not None:
+            with without_dispatch_modes(), fake_mode:
                 extent, flat = None, torch.empty(layout.numel(), dtype=layout.dtype)
         else:
             extent = self.arena.take_contiguous(layout.nbytes)

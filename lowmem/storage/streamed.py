@@ -24,6 +24,7 @@ from lowmem._torch.tensors import (
     is_streamed,
     make_wrapper_subclass,
     own_attributes,
+    plain_class_of,
 )
 from lowmem.base.devices import CPU
 from lowmem.storage.home import Home, copy_on_host
@@ -69,6 +70,15 @@ class Streamed(OffDevice):
 
     def host_storage(self) -> torch.UntypedStorage:
         return self.home.memory.flat.untyped_storage()
+
+    def host_values(self) -> Tensor:
+        return self.home.memory.flat
+
+    def borrowed(self) -> "Streamed":
+        """One of the same class without its attributes, which shares its values until either is written."""
+        other = Streamed.over(self.home.borrowed(self.window, self.dtype), self, int(self.storage_offset()))
+        other.__class__ = type(self)
+        return other
 
     def blank(self, layout: Tensor) -> "Streamed":
         """A new one for the same window, with the shape, strides and dtype of a dense `layout`."""
@@ -284,7 +294,7 @@ def _adopt(tensor: Tensor, values: Streamed) -> None:
     if isinstance(tensor, Streamed) and _lie_alike(tensor, values):
         vars(tensor)[HOME] = values.home
     else:
-        become(tensor, values, _streamed_class(type(tensor)))
+        become(tensor, values, _streamed_class(plain_class_of(tensor)))
 
 
 def _lie_alike(first: Tensor, second: Tensor) -> bool:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from lowmem._torch.autograd import in_backward
 from lowmem._torch.modes import has_values
-from lowmem.base.devices import free_host_bytes, synchronize
+from lowmem.base.devices import free_host_bytes, kind_of, synchronize
 from lowmem.storage import files
 from lowmem.storage.store import SideCopy, Store, drop_pages
 
@@ -110,12 +110,14 @@ class Window:
         largest: The bytes of the largest tensor that visits whole. Larger ones come by rows where they can.
         held: The bytes that are on the device now.
         used_for: The model, while its strategy is on. Weights then stay streamed when that is moved.
+        observer: It is given the device memory of each fetch, and whether that is for a weight.
     """
 
     def __init__(self, device: torch.device, size: int, directory: files.Directory = None) -> None:
         self.device, self.size, self.largest, self._directory = device, size, size // PARTS, directory
         self.held = 0
         self.used_for: object = None
+        self.observer: Callable[[Tensor, bool], None] | None = None
         self._visits: dict[_Key, tuple[SideCopy, int]] = {}  # The longest unused comes first.
         self._awaited: set[_Key] = set()
         self._leaving: tuple[SideCopy, int] | None = None
@@ -141,7 +143,7 @@ class Window:
 
     @property
     def pins(self) -> bool:
-        return self.device.type == "cuda" and self._directory is None
+        return kind_of(self.device) == "cuda" and self._directory is None
 
     def expect(self, now: int, later: int, freed: int) -> None:
         """Raise unless there is room for these bytes, once the host has got `freed` bytes back."""
@@ -187,14 +189,16 @@ class Window:
         end = start + len(values)
         for window in memory.windows:
             window.forget(memory, start, end)
-        if not memory.has_values:
-            return
         target = memory.flat[start:end]
         if memory.pinned_for != self.device:
-            target.copy_(values)
-            memory.release()
+            if memory.has_values:
+                target.copy_(values)
+                memory.release()
             return
-        leaving = SideCopy(values, self._streams[1], partial(target.copy_, non_blocking=True))
+        if memory.has_values:
+            leaving = SideCopy(values, self._streams[1], partial(target.copy_, non_blocking=True))
+        else:  # A dry run copies nothing, but holds the values for as long.
+            leaving = SideCopy(values, None, lambda _: None)
         memory.written = leaving.done
         self._finish_sending()
         if values.nbytes <= self.largest:
@@ -204,14 +208,14 @@ class Window:
     def prefetch(self, memory: HostMemory, start: int, end: int) -> None:
         """Announce a `read` that the order so far would not foretell."""
         key, size = (memory.number, start, end), (end - start) * memory.item_bytes
-        if self.device.type == "cuda" and size <= self.largest and not self._has(key, memory):
+        if kind_of(self.device) == "cuda" and size <= self.largest and not self._has(key, memory):
             self._make_room(size, keeps_leaving=True)
             self._visits[key], self.held = (self._fetch(memory, start, end), size), self.held + size
             self._awaited.add(key)
 
     def look_ahead(self) -> None:
         """Fetch what followed the latest reads before, as far as it fits."""
-        if self.device.type != "cuda":
+        if kind_of(self.device) != "cuda":
             return
         wanted: dict[_Key, HostMemory | None] = dict.fromkeys(self._awaited)
         room = self.size - self.largest - sum(self._visits[key][1] for key in wanted)
@@ -257,6 +261,8 @@ class Window:
     def _fetch(self, memory: HostMemory, start: int, end: int) -> SideCopy:
         memory.windows.add(self)
         target = torch.empty(end - start, dtype=memory.flat.dtype, device=self.device)
+        if self.observer is not None:
+            self.observer(target, memory.is_weight)
         if not memory.has_values:
             return SideCopy(target, None, lambda _: None)
         side = self._streams[0] if self.device.type == "cuda" else None

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lowmem._torch.cpu import cpu_emulates_bf16
+from lowmem._torch.modes import has_values
 from lowmem._torch.tensors import is_sharded
 from lowmem.base.devices import fast_low_precision
 from lowmem.base.gradients import HALF_DTYPES
@@ -138,7 +139,7 @@ class Half(Strategy):
                 )
             if self.dtype != torch.float16 or param.dtype == self.dtype:
                 continue
-            if is_ordinary_parameter(param) and param.numel() and not param.is_meta:
+            if is_ordinary_parameter(param) and param.numel() and has_values(param):
                 low, high = param.detach().min(), param.detach().max()
                 if largest < max(-low, high) < torch.inf:
                     raise ConfigError(

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader
 from lowmem._torch.dry.assumed_cuda import assuming_cuda
 from lowmem._torch.modes import active_fake_mode
 from lowmem._torch.optimizers import is_hook_table
+from lowmem._torch.tensors import is_streamed
 from lowmem.base import graph
 from lowmem.base.devices import CPU, Device, choose_device, is_absent_gpu
 from lowmem.base.nested import copy_batch, describe, held_tensors, tensors_in, to_device
@@ -34,7 +36,7 @@ from lowmem.step.setup import Setup, default_optimizer
 from lowmem.storage.store import is_offloaded
 from lowmem.strategies.accumulation import GradientAccumulation
 from lowmem.trials.parking import parked
-from lowmem.trials.stand_ins import Make, StandIns, lending, real_copy, shared_if_on_host
+from lowmem.trials.stand_ins import Make, StandIns, lending, real_copy, shared_if_on_host, shared_until_moved
 
 ASSUMED_CARD = "This machine has no GPU, so this assumes an Ampere or later card, with flash attention."
 
@@ -49,6 +51,7 @@ class Job:
     device: torch.device
     inference: bool = False
     optimizer_settings: dict[str, Any] = field(default_factory=dict)  # Tried in place of the user's.
+    opening: tuple[Strategy, ...] = ()  # Those that a budget adds before its first plan.
     assumes_cuda: bool = False  # Whether `device` is a CPU that stands for a GPU in dry runs.
 
     @classmethod
@@ -117,6 +120,18 @@ class Job:
     @property
     def casts_weights(self) -> bool:
         return AppliedStrategies(self.setup, self.strategies, self.device).changes_weights_for_good
+
+    @property
+    def context(self) -> Context:
+        return AppliedStrategies(self.setup, (), self.device).context
+
+    @property
+    def offloaded_weights(self) -> list[Tensor]:
+        """The parameters that its strategies keep off the device."""
+        placement = AppliedStrategies(
+            self.setup, (*self.strategies, *self.opening), self.device
+        ).parts.placement
+        return [] if placement is None else placement.parameters
 
     @property
     def is_on_meta(self) -> bool:
@@ -188,12 +203,14 @@ class Stage:
         undo: ExitStack,
         make: Make,
         make_batch: Make | None,
+        offloaded: set[Tensor],
     ) -> None:
         self._job, self._watcher, self._undo = job, watcher, undo
-        moves = make is real_copy and job.device.type != "cpu"
+        moves = make is real_copy and (job.device.type != "cpu" or bool(offloaded))
         if moves:
             make, make_batch = shared_if_on_host, undo.enter_context(lending(held_tensors(job.batch)))
-        setup, stand_in = job.setup, StandIns(make)
+        beside = set() if active_fake_mode() else offloaded.difference(own_tensors(job))
+        setup, stand_in = job.setup, StandIns(partial(_make_or_share, make, beside))
         # forward_fn holds these itself, so they stay the same objects and only their values are lent.
         outside = [] if job.inference else setup.outside_parameters
         for weight in outside:
@@ -227,9 +244,11 @@ class Stage:
             job.strategies,
             job.device,
         )
+        if job.opening:
+            self.applied.add(job.opening)
         self.runner: Runner = undo.enter_context(self.applied.applied())
         for reference in shared:  # What has stayed on the host must not write to the user's memory.
-            if (tensor := reference()) is not None and tensor.is_cpu:
+            if (tensor := reference()) is not None and tensor.is_cpu and not is_streamed(tensor):
                 tensor.data = tensor.data.clone()
         set_optimizer_mode(optimizer, training=True)  # This may write to the weights, so it comes last.
 
@@ -301,20 +320,25 @@ def staged(
     setup = job.setup
     optimizer = None if job.inference else setup.optimizer
     roots = [*setup.objective.user_code(setup.model), *members_of(optimizer)]
+    offloaded = set(job.offloaded_weights)  # Those of a frozen model beside it need stand-ins too.
     with ExitStack() as undo:
         if not (log and log.is_dry):
             job.require_values()
             undo.enter_context(parked(setup.modules, setup.optimizer))
         isolation = undo.enter_context(
-            isolated(roots, [job.device], lent=[*own_tensors(job), *also_replaced])
+            isolated(roots, [job.device], lent=[*own_tensors(job), *also_replaced, *offloaded])
         )
         if log is not None:
             undo.enter_context(log.recording())
-        stage = Stage(job, watcher or Watcher(), isolation, undo, make, make_batch)
+        stage = Stage(job, watcher or Watcher(), isolation, undo, make, make_batch, offloaded)
         try:
             yield stage
         finally:
             vars(stage).clear()  # It is in a cycle, and would hold the batch until a garbage collection.
+
+
+def _make_or_share(make: Make, beside: set[Tensor], tensor: Tensor) -> Tensor:
+    return shared_until_moved(tensor) if tensor in beside else make(tensor)
 
 
 def own_tensors(job: Job) -> list[Tensor]:

@@ -20,7 +20,7 @@ from lowmem.base import graph
 from lowmem.base.devices import CPU, is_out_of_memory
 from lowmem.base.gradients import gradients_of, parameters_of
 from lowmem.base.nested import held_tensors, tensors_in
-from lowmem.base.tensors import is_plain
+from lowmem.base.tensors import is_plain, storage_of
 from lowmem.core.strategy import Hooks
 from lowmem.errors import ConfigError, LowmemError
 from lowmem.measuring.allocation_log import Allocation, AllocationLog, CpuLog, inside_users_profiler
@@ -31,6 +31,7 @@ from lowmem.model.compiling import all_eager, inside_compiled_code
 from lowmem.model.footprint import memory_of
 from lowmem.model.patching import patched
 from lowmem.storage.store import counting_offloaded
+from lowmem.strategies.weights.selection import tensors_to_move
 from lowmem.trials.job import Altered, Job, Stage, Watcher, own_tensors, staged
 from lowmem.trials.other_modules import OtherModules
 from lowmem.trials.stand_ins import Borrowed, Make, is_lent, real_copy
@@ -67,7 +68,8 @@ def record_real(
 
     def record(log: AllocationLog) -> list[Any]:
         events = _record(log, job, first, make)
-        held = (borrowed or {}).items()
+        gone = {storage_of(each) for weight in job.offloaded_weights for each in tensors_to_move(weight)}
+        held = [pair for pair in (borrowed or {}).items() if pair[0] not in gone]
         return [Allocation(log.address(tensor) or 0, storage.nbytes()) for storage, tensor in held] + events
 
     # A report promises the allocator's own figures. A plan can do with those of the operators.
@@ -98,7 +100,7 @@ def _record(
     resident: list[Any] = [Allocation(address or 0, size) for address, size in lent.items()]
     if log.is_dry:  # It copies none of the weights that only the optimizer holds.
         own = list(set(own) - set(job.setup.outside_parameters))
-    if size := others.bytes_beyond(own, job.device, with_meta=log.is_dry):
+    if size := others.bytes_beyond([*own, *job.offloaded_weights], job.device, with_meta=log.is_dry):
         resident += [Allocation(_OTHER_MODULES, size), Label("weights", [_OTHER_MODULES])]
     return [*resident, *log.events, Totals(offloaded.peak, cuda)]
 
@@ -194,6 +196,10 @@ class _Marker(Watcher):
 
     def run(self, stage: Stage) -> dict[str, int] | None:
         """Record an update. For a steady one on a GPU, return its `cuda_figures`."""
+        if (placement := stage.applied.parts.placement) is not None:
+            placement.observe(
+                lambda values, is_weight: self._label("weights" if is_weight else "gradients", [values])
+            )
         # The first update makes the optimizer's state and any plans. The second is what training repeats.
         is_on_cuda = self._job.device.type == "cuda" and not self._log.is_dry
         autotunes = is_on_cuda and torch.backends.cudnn.benchmark

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lowmem._torch.modes import is_fake, without_dispatch_modes
-from lowmem._torch.tensors import make_subclass
+from lowmem._torch.tensors import STANDS_FOR, is_streamed, make_subclass, own_attributes, plain_class_of
 from lowmem.base.devices import free_host_bytes
 from lowmem.base.nested import copy_batch
 from lowmem.base.tensors import is_plain, storage_of
@@ -57,18 +57,25 @@ class StandIns:
 
     def _with_attributes(self, weight: Tensor) -> Tensor:
         """Its own `__deepcopy__` would copy the scales apart from its module's, and cannot make a fake."""
-        with without_dispatch_modes():
-            plain = weight.as_subclass(Tensor).detach()
-        values = self(plain).detach()
-        other = nn.Parameter(values, False) if is_fake(values) else make_subclass(type(weight), values)
-        vars(other).update(copy_batch(vars(weight), self))
+        if is_streamed(weight):
+            other = self._make(weight)
+        else:
+            with without_dispatch_modes():
+                plain = weight.as_subclass(Tensor).detach()
+            other = self(plain).detach()
+        if is_fake(other):
+            other = nn.Parameter(other, requires_grad=False)
+            vars(other)[STANDS_FOR] = plain_class_of(weight)
+        elif not is_streamed(other):
+            other = make_subclass(type(weight), other)
+        vars(other).update(copy_batch(own_attributes(weight), self))
         return other
 
     def exempt(self, tensor: Tensor) -> None:
         self._made[id(tensor)] = tensor, tensor
 
     def sharing_memory(self) -> list["weakref.ref[Tensor]"]:
-        pairs = ((own, other) for own, other in self._made.values() if own is not other)
+        pairs = (pair for pair in self._made.values() if pair[0] is not pair[1] and not is_streamed(pair[1]))
         return [
             weakref.ref(other) for own, other in pairs if storage_of(own) is storage_of(other) is not None
         ]
@@ -81,10 +88,17 @@ class StandIns:
 
 def _carries_attributes(tensor: Tensor) -> bool:
     """Whether it is a parameter of a library's class, which may keep its scales in attributes."""
-    return type(tensor) is not nn.Parameter and issubclass(type(tensor), nn.Parameter) and is_plain(tensor)
+    kind = plain_class_of(tensor)
+    return (
+        kind is not nn.Parameter
+        and issubclass(kind, nn.Parameter)
+        and (is_plain(tensor) or is_streamed(tensor))
+    )
 
 
 def real_copy(tensor: Tensor) -> Tensor:
+    if is_streamed(tensor):  # It may be larger than memory.
+        return tensor.borrowed()
     # A subclass, such as a quantized weight, knows best how to copy itself.
     return tensor.detach().clone() if type(tensor) in (Tensor, nn.Parameter) else copy.deepcopy(tensor)
 
@@ -92,6 +106,11 @@ def real_copy(tensor: Tensor) -> Tensor:
 def shared_if_on_host(tensor: Tensor) -> Tensor:
     """A stand-in that is about to move to the device, and so needs no memory of its own on the host."""
     return tensor.data if tensor.is_cpu and _can_share(tensor) else real_copy(tensor)
+
+
+def shared_until_moved(tensor: Tensor) -> Tensor:
+    """A stand-in whose values a strategy copies off the device before anything can write to them."""
+    return tensor.data if _can_share(tensor) else real_copy(tensor)
 
 
 def is_lent(tensor: Tensor) -> bool:

@@ -152,7 +152,7 @@ def with_blocks(events: list[Any]) -> list[Any]:
                 resolved.append(BlockChange(live[event.address], event.size))
         elif isinstance(event, Label):
             for block in filter(None, map(live.get, event.addresses)):
-                block.category = event.category
+                block.category, block.operation = event.category, None
         else:
             phase = event.name if isinstance(event, Phase) else phase
             resolved.append(event)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lowmem._torch.hooks import observer
+from lowmem._torch.modes import has_values
 from lowmem._torch.tensors import is_streamed
 from lowmem.base.sizes import parse_size
 from lowmem.base.tensors import size_in_bytes
@@ -125,6 +126,13 @@ class _Streaming:
     def visiting_bytes(self) -> int:
         return sum(each.held for each in self._window.siblings.values())
 
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [each.parameter for each in self._weights]
+
+    def observe(self, observer: Callable[[Tensor, bool], None]) -> None:
+        self._window.observer = observer
+
     def move_out(self, keeps_gradients: bool) -> set[Tensor]:
         window, weights = self._window, self._weights
         if any(each.parameter.is_meta for each in weights):
@@ -137,7 +145,8 @@ class _Streaming:
         # A trained weight that lies in a read-only file is copied at its first update.
         later = sum(each.bytes * (keeps_gradients + _is_read_only(each.parameter)) for each in trained)
         freed = sum(size_in_bytes(each) for each in moving if each.is_cpu)
-        window.expect(sum(map(size_in_bytes, moving)), later, freed)
+        if all(has_values(each.parameter) for each in weights):  # A dry run needs no room.
+            window.expect(sum(map(size_in_bytes, moving)), later, freed)
         self._moved = []
         for weight in weights:
             parameter = weight.parameter

@@ -39,7 +39,7 @@ class Weight:
 
     @property
     def is_quantized(self) -> bool:
-        return not (is_ordinary_parameter(self.parameter) or is_fake(self.parameter))
+        return not is_ordinary_parameter(self.parameter)
 
     @property
     def is_table(self) -> bool:

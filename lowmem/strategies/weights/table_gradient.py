@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lowmem._torch.autograd import in_function_transform
+from lowmem._torch.modes import has_values
 from lowmem.base.graph import LayerFunction
 from lowmem.storage.by_rows import is_large
 
@@ -34,7 +35,10 @@ class _Lookup(LayerFunction):
                 None,
                 None,
             )
-        rows, places = indices.unique(return_inverse=True)
+        if has_values(indices):
+            rows, places = indices.unique(return_inverse=True)
+        else:  # A dry run takes them all to differ.
+            rows, places = indices.new_empty(min(indices.numel(), len(table))), torch.empty_like(indices)
         sums = _dense_gradient(gradient, places, len(rows), -1, ctx.by_frequency)
         return (
             table.zeros_but_for(rows, sums.masked_fill_((rows == ctx.padding)[:, None], 0)),

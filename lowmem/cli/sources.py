@@ -149,7 +149,9 @@ def _hugging_face_job(transformers: Any, name: str, options: Namespace) -> dict[
 
 def _dtype_of(config: Any) -> torch.dtype:
     named = (getattr(each, "dtype", None) for each in (config, getattr(config, "text_config", None)))
-    return next((each for each in named if each in DTYPES.values()), torch.float32)
+    return next(
+        (each for each in named if isinstance(each, torch.dtype) and each in DTYPES.values()), torch.float32
+    )
 
 
 def _from_config(transformers: Any, config: Any, dtype: torch.dtype) -> Any:

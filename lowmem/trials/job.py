@@ -35,6 +35,7 @@ from lowmem.step.applied import AppliedStrategies, Runner
 from lowmem.step.setup import Setup, default_optimizer
 from lowmem.storage.store import is_offloaded
 from lowmem.strategies.accumulation import GradientAccumulation
+from lowmem.trials.other_modules import OtherModules
 from lowmem.trials.parking import parked
 from lowmem.trials.stand_ins import Make, StandIns, lending, real_copy, shared_if_on_host, shared_until_moved
 
@@ -324,6 +325,7 @@ def staged(
     with ExitStack() as undo:
         if not (log and log.is_dry):
             job.require_values()
+            undo.enter_context(OtherModules(setup).leaving_windows_empty())
             undo.enter_context(parked(setup.modules, setup.optimizer))
         isolation = undo.enter_context(
             isolated(roots, [job.device], lent=[*own_tensors(job), *also_replaced, *offloaded])

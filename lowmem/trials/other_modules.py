@@ -1,6 +1,6 @@
 """Counts the modules outside the model that a trial's step calls, such as a teacher or a frozen encoder."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from lowmem._torch.compiling import COMPILED_CALL, is_compiled_in_place
 from lowmem._torch.hooks import observer
+from lowmem._torch.tensors import is_streamed
 from lowmem.model.compiling import inside_compiled_code
-from lowmem.model.footprint import bytes_on, other_modules, tensors_of
+from lowmem.model.footprint import bytes_on, memory_of, other_modules, tensors_of
 from lowmem.model.patching import patched
 from lowmem.step.setup import Setup
+from lowmem.storage.window import Window
 
 
 class OtherModules:
@@ -38,6 +40,21 @@ class OtherModules:
         more = [*counted, *tensors_of(*self.called)]
         return sum(bytes_on(each, more) - bytes_on(each, counted) for each in devices) if self.called else 0
 
+    def visiting_bytes(self, counted: list[Tensor], device: torch.device) -> int:
+        """What the windows hold through which their streamed weights come, which a dry run does not see."""
+        windows = _windows_of(set(tensors_of(*self.called)).difference(counted))
+        return sum(each.size - each.largest for each in windows if each.device == device)
+
+    @contextmanager
+    def leaving_windows_empty(self) -> Iterator[None]:
+        """Streamed weights that a trial has read would otherwise stay on the device."""
+        idle = [each for each in _windows_of(self.tensors()) if each.used_for is None]
+        try:
+            yield
+        finally:
+            for window in idle:
+                window.close()
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Every part is watched, since a call such as `vae.encode(x)` goes straight to a child."""
@@ -58,3 +75,7 @@ class OtherModules:
     def _call(self, outer: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._note(outer)
         return call(*args, **kwargs)
+
+
+def _windows_of(tensors: Iterable[Tensor]) -> set[Window]:
+    return {each.window for each in memory_of(list(tensors)) if is_streamed(each)}

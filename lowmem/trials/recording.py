@@ -100,7 +100,9 @@ def _record(
     resident: list[Any] = [Allocation(address or 0, size) for address, size in lent.items()]
     if log.is_dry:  # It copies none of the weights that only the optimizer holds.
         own = list(set(own) - set(job.setup.outside_parameters))
-    if size := others.bytes_beyond([*own, *job.offloaded_weights], job.device, with_meta=log.is_dry):
+    counted = [*own, *job.offloaded_weights]
+    size = others.bytes_beyond(counted, job.device, with_meta=log.is_dry)
+    if size := size + (others.visiting_bytes(counted, job.device) if log.is_dry else 0):
         resident += [Allocation(_OTHER_MODULES, size), Label("weights", [_OTHER_MODULES])]
     return [*resident, *log.events, Totals(offloaded.peak, cuda)]
 
@@ -196,6 +198,8 @@ class _Marker(Watcher):
 
     def run(self, stage: Stage) -> dict[str, int] | None:
         """Record an update. For a steady one on a GPU, return its `cuda_figures`."""
+        # A quantizer may move its scales from the weight to the module in its first call.
+        self._label("weights", memory_of(*self._job.setup.modules))
         if (placement := stage.applied.parts.placement) is not None:
             placement.observe(
                 lambda values, is_weight: self._label("weights" if is_weight else "gradients", [values])

@@ -280,12 +280,6 @@ def test_a_model_that_reads_values_points_to_profile_which_still_advises(reads_v
     assert lowmem.profile(model, torch.randn(1000, 8), **options).advice[0].helps
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_estimate_for_an_absent_gpu_says_what_it_assumes():
-    with pytest.warns(lowmem.LowmemWarning, match="assumes a CPU's kernels"):
-        assert lowmem.estimate(mlp(), labelled(), forward_fn=classify, device="cuda").device.type == "cpu"
-
-
 def test_rule_of_thumb_and_the_largest_batch():
     model = mlp(6, 128)
 

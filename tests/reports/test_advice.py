@@ -93,6 +93,7 @@ def test_advice_says_that_checkpointing_will_not_help_where_weights_dominate(rep
 
 def test_advice_knows_every_strategy_that_changes_a_step():
     model = Speller()
+    model.unused = nn.Embedding(1024, 512).requires_grad_(False)  # It is large enough to be offloaded.
     model.body.append(nn.BatchNorm1d(16))
     report = lowmem.estimate(model, labelled(1200), **CPU)
     advised = {type(each) for advice in report.advice for each in pasted(advice)["strategies"]}

@@ -25,6 +25,7 @@ from lowmem.planning.solver import Solution, Solver
 from lowmem.trials.job import Job, Stage, staged
 from lowmem.trials.recording import (
     FirstUpdate,
+    Untraceable,
     dry_stage,
     explaining_dry_failures,
     record_dry,
@@ -215,6 +216,8 @@ class TrialSearch:
             raise error
         self._refused_by_compiler |= is_refusal_to_compile(error)
         uses = list(solution.uses)
+        if isinstance(error, Untraceable) and isinstance(error.__cause__, Exception):
+            error = error.__cause__  # As a real step would have raised it.
         if isinstance(error.__cause__, DiskError):
             error = error.__cause__
         if isinstance(error, DiskError):

@@ -40,6 +40,8 @@ def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     base = args[0]
+    if name_of(func) == "set" and len(args) == 2 and _is_same_view(*args):
+        return base  # Registering a parametrization sets a weight to itself, and peft does so in every call.
     if name_of(func) in ("set", "resize", "resize_as"):
         raise ConflictError(
             f"{func} changes which memory a tensor has, which cannot be done with an offloaded weight. "
@@ -61,6 +63,12 @@ def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return base.over(base.home, layout, int(layout.storage_offset()))
 
     return view(layouts) if isinstance(layouts, Tensor) else list(map(view, layouts))
+
+
+def _is_same_view(first: Any, second: Any) -> bool:
+    if not (is_streamed(first) and is_streamed(second) and first.home is second.home):
+        return False
+    return (first.shape, first.stride(), first.span()) == (second.shape, second.stride(), second.span())
 
 
 def _on_device(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Reports and plans under OffloadWeights, and for a model whose weights are offloaded already."""
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch import nn
 import lowmem
 from lowmem._torch.tensors import is_streamed
 from lowmem.cli.commands import parse_strategies
+from lowmem.storage.store import counting_offloaded
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 STREAMING = [lowmem.OffloadWeights()]
@@ -91,3 +93,23 @@ def test_the_advice_to_offload_saves_what_it_says():
     strategies = parse_strategies(advice.code)
     saved = report.peak_bytes - lowmem.profile(model, batch, strategies, **options).peak_bytes
     assert advice.saves_bytes == pytest.approx(saved, rel=0.05)
+
+
+def test_lora_on_a_bare_parameter_is_streamed():
+    config = peft.LoraConfig(target_modules=[], target_parameters=["1.weight"], init_lora_weights=False)
+    model = peft.get_peft_model(network(layers=2), config)
+    assert lowmem.verify(model, tokens(), STREAMING, loss_fn=F.mse_loss, device="cpu").ok
+
+
+def test_a_mapped_model_is_planned_without_a_copy_of_its_weights(tmp_path):
+    lowmem.save_weights(network(1024, 4), path := tmp_path / "weights.safetensors")
+    with torch.device("meta"):
+        model = network(1024, 4)
+    lowmem.load_weights(model.requires_grad_(False), path)
+    model[1].bias.requires_grad_()
+    arguments, options = (model, tokens(1024)), {"loss_fn": F.mse_loss, "device": "cpu"}
+    with counting_offloaded() as copied:
+        plan = lowmem.plan(*arguments, "8MiB", **options)
+    assert plan.measured
+    assert copied.peak < MIB
+    assert lowmem.estimate(*arguments, plan.strategies, **options).peak_bytes <= 8 * MIB

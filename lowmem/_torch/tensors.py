@@ -10,6 +10,7 @@ from lowmem._torch.lookup import private
 multiply_all = private("torch:_foreach_mul_", "clipping and accumulating gradients")
 make_subclass = private("torch:Tensor._make_subclass", "trials of quantized weights")
 make_wrapper_subclass = private("torch:Tensor._make_wrapper_subclass", "tiles and ChunkedLoss")
+_set_access_error = private("torch._C:_set_storage_data_ptr_access_error_msg", "OffloadWeights")
 _storage_use_count = private("torch._C:_storage_Use_Count", "compressing and offloading activations")
 
 # What autograd reads or sets on any tensor, as `__torch_function__` names it. None of it needs values.
@@ -38,6 +39,11 @@ class OffDevice(Tensor):
 
 def is_streamed(tensor: object) -> TypeGuard[Any]:
     return isinstance(tensor, OffDevice)
+
+
+def refuse_reads(tensor: Tensor, message: str) -> None:
+    """A wrapper's storage has no memory. A kernel that gets hold of it raises this, and does not crash."""
+    _set_access_error(torch._C.TensorBase.untyped_storage(tensor)._cdata, message)
 
 
 def own_attributes(tensor: Tensor) -> dict[str, Any]:

@@ -49,6 +49,13 @@ _ASSIGNMENTS = {
 } | {"__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"}
 
 
+_open: list[None] = []  # It has an entry for each isolation that has begun and not ended.
+
+
+def is_isolated() -> bool:
+    return bool(_open)
+
+
 @contextmanager
 def isolated(
     roots: Iterable[Any], devices: Iterable[torch.device] = (), lent: Iterable[Tensor] = ()
@@ -58,6 +65,8 @@ def isolated(
     `lent` are tensors that the caller protects itself, as with `Isolation.standing_in`.
     """
     with ExitStack() as undo:
+        _open.append(None)
+        undo.callback(_open.pop)
         isolation = Isolation(undo, list(roots), lent)
         undo.enter_context(RandomState({*devices, *isolation.devices}, isolation.generators).rewound())
         if isolation.shared:

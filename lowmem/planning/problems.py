@@ -22,7 +22,7 @@ from lowmem.core.strategy import Context, Placement, Strategy
 from lowmem.loss.probe import Adding
 from lowmem.loss.split_proof import prove_split
 from lowmem.measuring.calibration import rates_of
-from lowmem.measuring.workspaces import cublas_workspaces
+from lowmem.measuring.workspaces import cublas_workspaces, held_by_cublas
 from lowmem.model.buffers import BufferGuard
 from lowmem.model.compiling import inside_compiled_code, is_one_graph
 from lowmem.model.footprint import bytes_on, other_modules, streamed_for
@@ -162,6 +162,13 @@ class JobFacts:
             **known,
         }
         return self.problem(records, batch.moved_bytes + batch.resident_bytes, other, **known)
+
+    @cached_property
+    def workspace_to_come(self) -> int:
+        """cuBLAS's workspace for backward, unless an earlier backward in this process has taken it."""
+        return min(
+            self.workspace_bytes, 2 * self.workspace_bytes - sum(held_by_cublas(self.context.device).values())
+        )
 
     @cached_property
     def _update_bytes(self) -> tuple[int, int, bool]:

@@ -1,6 +1,7 @@
 """Brings a job's weights to its device, but for those that a strategy keeps off it."""
 
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache
 from itertools import chain
 
@@ -14,7 +15,9 @@ from lowmem.base.tensors import size_in_bytes
 from lowmem.core.strategy import Placement
 from lowmem.errors import ConfigError
 from lowmem.model.footprint import other_modules, streamed_for
+from lowmem.model.isolation import is_isolated
 from lowmem.step.setup import Setup
+from lowmem.storage.aliases import aliases_following
 from lowmem.storage.optimizer_state import beside
 from lowmem.storage.streamed import restore
 
@@ -37,7 +40,9 @@ class WeightMover:
 
     def move_out(self, placement: Placement | None, steps_in_backward: bool) -> None:
         if (placement, steps_in_backward) != self._moved_for:
-            self._off_device = placement.move_out(not steps_in_backward) if placement else set()
+            leaving = [each for each in placement.parameters if not is_streamed(each)] if placement else []
+            with _with_aliases(leaving):
+                self._off_device = placement.move_out(not steps_in_backward) if placement else set()
             self._ever_moved |= self._off_device
             self._moved_for = placement, steps_in_backward
 
@@ -71,8 +76,9 @@ class WeightMover:
                 f"{format_size(size)} of the model's weights lie in files, and would not fit in memory. "
                 "Add OffloadWeights() to the strategies, or give a budget."
             )
-        for weight in coming:
-            restore(weight, device)
+        with _with_aliases(coming):
+            for weight in coming:
+                restore(weight, device)
 
     def move_the_rest(self, device: torch.device) -> None:
         setup = self._setup
@@ -89,6 +95,11 @@ class WeightMover:
                     state.update(
                         {name: beside(value, name, weight, group) for name, value in tensors.items()}
                     )
+
+
+def _with_aliases(weights: Sequence[Tensor]) -> AbstractContextManager[None]:
+    """A trial's weights may borrow the memory of the user's, whose aliases must stay as they are."""
+    return aliases_following([] if is_isolated() else weights)
 
 
 def _modules_beside(setup: Setup) -> list[nn.Module]:

@@ -8,6 +8,7 @@ fetch nothing, so what autograd saves of a weight takes no device memory.
 import copy
 import mmap
 import warnings
+import weakref
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -25,6 +26,7 @@ from lowmem._torch.tensors import (
     make_wrapper_subclass,
     own_attributes,
     plain_class_of,
+    refuse_reads,
 )
 from lowmem.base.devices import CPU
 from lowmem.storage.home import Home, copy_on_host
@@ -32,6 +34,11 @@ from lowmem.storage.streamed_operators import dispatch
 from lowmem.storage.window import HostMemory, Window
 
 _WINDOW_FOR_FILES = 2**27
+_NO_MEMORY = (
+    "lowmem: This tensor was given the memory of an offloaded weight, which has none on the device. That "
+    "happens after `other.data = weight.data`. Write `other.data.copy_(weight)` in its place."
+)
+_windows_for_files: "weakref.WeakValueDictionary[torch.device, Window]" = weakref.WeakValueDictionary()
 
 
 class Streamed(OffDevice):
@@ -49,6 +56,7 @@ class Streamed(OffDevice):
             storage_size=home.memory.length * home.dtype.itemsize,
         )
         vars(tensor)[HOME] = home
+        refuse_reads(tensor, _NO_MEMORY)
         return tensor
 
     @property
@@ -152,6 +160,12 @@ class Streamed(OffDevice):
         self.home.memory.await_values()
         return self.on_host()
 
+    def _writable(self) -> Tensor:
+        """The same, for code that may write to them before the next operator reads them."""
+        self.home.prepare_write()
+        self.home.memory.prepare_host_write()
+        return self.on_host()
+
     @classmethod
     @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -162,7 +176,12 @@ class Streamed(OffDevice):
         return self._readable().untyped_storage()
 
     def data_ptr(self) -> int:
-        return self._readable().data_ptr() if self.home.memory.has_values else 0
+        if not self.home.memory.has_values:
+            return 0
+        return (self._writable() if self.home.memory.is_writable else self._readable()).data_ptr()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.plain_copy(self.device).__dlpack__(*args, **kwargs)
 
     def tolist(self) -> Any:
         return self.detach().to(CPU, copy=True).tolist()
@@ -170,9 +189,7 @@ class Streamed(OffDevice):
     def numpy(self, *, force: bool = False) -> Any:
         if not self.is_cpu or (self.requires_grad and not force):
             return self.plain_copy(self.device).numpy(force=force)  # It raises as torch would.
-        self.home.prepare_write()  # The array shares its memory, and may be written to.
-        self.home.memory.prepare_host_write()
-        return self.on_host().numpy()
+        return self._writable().numpy()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Offloaded from {self.device}: {self._saved_form()!r}"
@@ -245,7 +262,8 @@ def map_weight(parameter: Tensor, mapping: mmap.mmap, offset: int, dtype: torch.
         flat = torch.frombuffer(mapping, dtype=dtype, count=parameter.numel(), offset=offset)
     start = offset - offset % mmap.PAGESIZE
     release = partial(_drop_pages, mapping, start, offset + flat.nbytes - start)
-    home = Home(HostMemory(flat, release, is_writable=False), _window_for_files(), parameter.dtype)
+    window = _windows_for_files.setdefault(CPU, Window(CPU, _WINDOW_FOR_FILES))
+    home = Home(HostMemory(flat, release, is_writable=False), window, parameter.dtype)
     _adopt(parameter, Streamed.over(home, torch.empty(parameter.shape, device="meta")))
 
 
@@ -260,11 +278,6 @@ def parked(gradient: Tensor, weight: Streamed) -> Tensor:
 
 def on_device(tensor: Tensor) -> Tensor:
     return tensor.fetched() if isinstance(tensor, Streamed) else tensor
-
-
-@cache
-def _window_for_files() -> Window:
-    return Window(CPU, _WINDOW_FOR_FILES)
 
 
 def _drop_pages(mapping: mmap.mmap, start: int, size: int) -> None:

@@ -18,10 +18,13 @@ from lowmem._torch.operators import (
     written_arguments,
 )
 from lowmem._torch.tensors import is_streamed
+from lowmem.base.gradients import HALF_DTYPES
 from lowmem.errors import ConflictError
 from lowmem.storage.by_rows import converted, flat_tensors, rule_for
 from lowmem.storage.home import copy_on_host
 from lowmem.storage.window import Window
+
+_WIDE_DTYPES = (torch.float32, torch.float64)
 
 
 def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -45,7 +48,7 @@ def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name_of(func) in ("set", "resize", "resize_as"):
         raise ConflictError(
             f"{func} changes which memory a tensor has, which cannot be done with an offloaded weight. "
-            "Assign to its `.data`, or leave its module out of OffloadWeights(...)."
+            "Assign to its `.data`, or name only other blocks in OffloadWeights(...)."
         )
     if not is_streamed(base):
         return _on_device(func, args, kwargs)
@@ -158,7 +161,10 @@ def _converted_copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_whole = is_dense and end - start == source.home.memory.length
     moves_model = source.window.used_for is not None and device.type != "meta"
     moves_model &= issubclass(type(source), nn.Parameter)
-    can_wait = is_dense and (dtype == source.dtype or not source.home.is_cast)
+    stored = source.home.memory.flat.dtype
+    # A cast of a cast may start from the stored values only if the first lost nothing.
+    is_lossless = not source.home.is_cast or (stored in HALF_DTYPES and source.dtype in _WIDE_DTYPES)
+    can_wait = is_dense and (dtype == source.dtype or is_lossless)
     if can_wait and (moves_model if device != source.device else dtype != source.dtype):
         return source.over(source.home.borrowed(source.window.on(device), dtype), source, start)
     if is_whole and name_of(func) == "clone":

@@ -1,6 +1,7 @@
 """A streamed tensor does what an ordinary one does, whatever is done to it."""
 
 import copy
+import ctypes
 import io
 import mmap
 
@@ -164,3 +165,25 @@ def test_a_mapped_file_is_read_in_the_weights_dtype_and_never_written(tmp_path):
     weight.data.add_(1e-4)
     assert torch.equal(weight, values.float() + 1e-4)
     assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_ordinary_tensor_that_is_given_its_data_raises_and_does_not_crash(device):
+    weight, plain = pair(device)
+    plain.data = weight.data.clone()
+    with pytest.raises(RuntimeError, match=r"other\.data\.copy_\(weight\)"):
+        plain.sum()
+
+
+def test_a_write_through_its_address_is_seen_and_spares_its_copies():
+    weight, plain = pair("cpu", window=2**16)
+    other, _ = copy.deepcopy(weight), weight.sum()
+    ctypes.memset(weight.data_ptr(), 0, weight.nbytes)
+    assert not weight.any()
+    assert torch.equal(torch.from_dlpack(other.detach()), plain)
+
+
+def test_a_cast_of_a_widened_weight_takes_no_memory():
+    weight, plain = pair("cpu", window=2**16, dtype=torch.bfloat16)
+    assert is_streamed(twice := weight.float().half())
+    assert torch.equal(twice, plain.float().half())

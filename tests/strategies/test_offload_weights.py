@@ -285,3 +285,13 @@ def test_a_model_without_values_is_sent_to_load_weights():
 def test_it_warns_where_nothing_can_move():
     with pytest.warns(lowmem.LowmemWarning, match="no weight that it can move"):
         train(mlp(), [SMALL], [labelled()])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_state_dict_goes_on_following_weights_that_leave_and_come_back(device):
+    model, batches = mlp(3, 128).to(device), [labelled()]
+    live, row = model.state_dict(), model[2].weight.data[5]
+    for strategies in ([SMALL], []):
+        lowmem.Trainer(model, strategies, forward_fn=classify, device=device).fit(batches)
+        torch.testing.assert_close(live, model.state_dict(), rtol=0, atol=0)
+        assert torch.equal(row, model[2].weight[5])

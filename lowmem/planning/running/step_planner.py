@@ -154,7 +154,7 @@ class StepPlanner:
         if device.type != "cuda":
             return Surroundings(batch, 0, bool(gradients))
         if is_first := not gradients and not self.updates:
-            # cuBLAS then has the workspace for forward, so only that for backward is still to come.
+            # cuBLAS then has the workspace for forward, so at most that for backward is still to come.
             torch.mm(*[torch.ones(8, 8, device=device)] * 2)
         other = (
             torch.cuda.memory_allocated(device)
@@ -163,7 +163,7 @@ class StepPlanner:
             - gradients
             - batch
         )
-        return Surroundings(batch, max(0, other) + facts.workspace_bytes * is_first, bool(gradients))
+        return Surroundings(batch, max(0, other) + facts.workspace_to_come * is_first, bool(gradients))
 
     def for_known_call(self, batch: StepBatch, scene: Scene) -> Choice:
         """For a step that is one call of the model, which can be rehearsed before the step begins."""

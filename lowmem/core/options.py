@@ -94,6 +94,7 @@ class Situation:
         compiled: The modules inside compiled code, which a wrapper would make run uncompiled.
         is_one_graph: Whether one compiled graph holds all the activations at once.
         seen_update_bytes: The temporaries that a real update took, by whether it was chunked.
+        infers: Whether the call makes no graph, so that only forward counts.
         lasting: The strategies in use whose effect is too costly to undo.
     """
 
@@ -118,6 +119,7 @@ class Situation:
     seen_update_bytes: Mapping[bool, int] = field(default_factory=dict)
     lasting: Sequence[Strategy] = ()
     lossy: bool = False
+    infers: bool = False
     known: dict[Hashable, Any] = field(default_factory=dict)
 
     def together(self, first: float, second: float) -> float:
@@ -246,6 +248,16 @@ class Chain:
     def lean_peaks(self, start: int, end: int) -> tuple[float, float]:
         """The peaks of forward and backward if each saved tensor is there only while a node reads it."""
         return max(self._lean[0][start:end]), max(self._lean[1][start:end])
+
+    def arriving(self, start: int, end: int) -> float:
+        """What is there as the blocks' backward begins, without any tensor that their forward made."""
+        timeline = self.record.timeline
+        index, first, last = timeline.lives[0].T
+        tick, made = timeline.backward_starts[end - 1], timeline.made_in[index]
+        is_own = (
+            (first <= tick) & (tick <= last) & (start <= made) & (made < end) & (timeline.owners[index] >= 0)
+        )
+        return self.flowing[end - 1] - float(self.record.sizes[index[is_own]].sum())
 
     def largest_saved(self, start: int, end: int) -> float:
         return max(self._largest[start:end])
@@ -388,10 +400,6 @@ class Offer:
 
     def opening(self, context: Context, limit: int | None) -> Strategy | None:
         """What a job needs before its first plan, to reach the device at all. "min" has no `limit`."""
-        return None
-
-    def for_inference(self) -> Strategy | None:
-        """What it would add to a call without gradients that does not fit, even with one sample."""
         return None
 
     def setting_for(self, strategy: Strategy, situation: Situation) -> Setting | None:

@@ -74,13 +74,14 @@ class Locality:
     Attributes:
         is_local: Whether each result depends only on nearby positions, apart from norms' statistics.
         overlap: The share of the input by which slabs would have to overlap.
+        can_join: Whether it only concatenates, pools or rectifies, as a tiled run can between two modules.
     """
 
     is_local: bool = True
     overlap: float = 0.0
     group_norms: int = 0
     convolves: bool = False
-    only_concatenates: bool = True
+    can_join: bool = True
 
 
 class Gradient(NamedTuple):
@@ -130,6 +131,7 @@ class Timeline:
         self.grows = np.array([each.grows for each in self.buffers])
         self.is_output = np.array([each.is_output for each in self.buffers])
         self.is_square = np.array([_is_square(each, self.score_sides) for each in self.buffers])
+        self.made_in = np.array([each.block for each in self.buffers])
         self.owners = np.array(list(map(_owner, self.buffers)))
         savers = [block for each in self.buffers for block, _, _ in each.savers]
         self.saves = np.bincount(savers, minlength=self.blocks)

@@ -341,4 +341,6 @@ def overlap_share(operator: Any, args: Any, kwargs: dict[str, Any], inputs: list
     if first.ndim < 3 or named.get("align_corners"):
         return None if first.ndim > 2 else 0.0
     size = named["weight"].shape[2] if rule is _convolved else max(named.get("kernel_size") or [2])
-    return float((size - 1) * max(named.get("dilation") or [1]) / first.shape[2])
+    extent = (size - 1) * max(named.get("dilation") or [1]) + 1
+    stride = max(named.get("stride") or [size if rule is _pooled else 1])
+    return float(max(0, extent - stride) / first.shape[2])

@@ -121,13 +121,15 @@ class Solver:
         self._offers: dict[Offer, list[Setting]] = {}
         for offer in sorted([*OFFERS, *more], key=lambda offer: offer.rank):
             own = [each for each in given if isinstance(each, offer.kind)]
-            self._given += [(offer, found) for each in own if (found := offer.setting_for(each, situation))]
+            effects = (offer.setting_for(each, situation) for each in own if not situation.infers)
+            self._given += [(offer, each) for each in effects if each]
             if offer in self._fixed:
                 self._offers[offer] = [self._fixed[offer]]
-            elif not own and offer not in ruled_out.entries:
-                self._offers[offer] = [
-                    each for each in offer.settings(situation) if fixed is None or not each.step
-                ]
+            elif (
+                not own and offer not in ruled_out.entries and (offer.helps_inference or not situation.infers)
+            ):
+                settings = () if situation.infers else offer.settings(situation)
+                self._offers[offer] = [each for each in settings if fixed is None or not each.step]
         self._chains: dict[Hashable, list[Chain]] = {}
         self._options: dict[Hashable, list[list[Option]]] = {}
         self._courses: dict[Hashable, Course] = {}

@@ -231,7 +231,7 @@ def _note_locality(locality: Locality, func: Any, args: Any, kwargs: Any, inputs
         locality.is_local, locality.overlap = share is not None, locality.overlap + (share or 0.0)
         locality.group_norms += name == "native_group_norm"
         locality.convolves |= name == "convolution"
-        locality.only_concatenates &= name == "cat"
+        locality.can_join &= name in ("cat", "relu") or "pool" in name
 
 
 def _has_node(inputs: list[Tensor]) -> bool:

@@ -11,15 +11,17 @@ from lowmem.base.nested import held_tensors, leaves_of, tensors_in
 from lowmem.base.samples import count_samples, split_evenly
 from lowmem.base.sizes import format_size
 from lowmem.base.tensors import size_in_bytes
-from lowmem.core.options import OFFERS
+from lowmem.core.options import StepCosts
 from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Strategy
 from lowmem.errors import ConfigError
 from lowmem.model.footprint import bytes_on
+from lowmem.planning.chooser import Chooser, Corrections, Problem
 from lowmem.planning.recording.rehearsal import Scene
 from lowmem.planning.running.step_planner import StepPlanner
+from lowmem.planning.solver import Solution
 
-_USABLE_SHARE = 0.9
+_USABLE_SHARE, _USUAL_LOSS = 0.9, 2
 
 
 class InferenceBudget:
@@ -27,7 +29,8 @@ class InferenceBudget:
 
     def __init__(self, planner: StepPlanner) -> None:
         self._planner, self._warn = planner, WarnOnce()
-        self._helped: WeakKeyDictionary[CallRecord, tuple[list[Strategy], float]] = WeakKeyDictionary()
+        # Each comes with the bytes beside the call that it leaves room for.
+        self._solutions: WeakKeyDictionary[CallRecord, tuple[float, Solution]] = WeakKeyDictionary()
 
     def record_of(self, scene: Scene) -> CallRecord | None:
         """The real call reports any error."""
@@ -59,20 +62,22 @@ class InferenceBudget:
         held = self._held() + around.other_bytes * (not is_own_loop) + around.batch_bytes
         if held + record.lean_bytes <= limit:
             return []
-        if record not in self._helped:
-            self._helped[record] = self._with_help(scene, record)
-        strategies, lean_bytes = self._helped[record]
-        if held + lean_bytes > limit:
-            self._warn_of(held + lean_bytes, limit, is_own_loop)
-        return strategies
+        if record not in self._solutions or self._solutions[record][0] < held:
+            self._solutions[record] = held, self._solve(scene, record, held, limit)
+        if (solution := self._solutions[record][1]).peak > limit:
+            self._warn_of(solution.peak, limit, is_own_loop)
+        return list(solution.strategies)
 
-    def _with_help(self, scene: Scene, record: CallRecord) -> tuple[list[Strategy], float]:
-        strategies = [each for offer in OFFERS if (each := offer.for_inference()) is not None]
-        with suppress(Exception):  # They may not suit the model, or the user's own strategies.
-            lean_bytes = self._planner.facts.rehearser.record(scene, strategies)[0].lean_bytes
-            if lean_bytes < _USABLE_SHARE * record.lean_bytes:
-                return strategies, lean_bytes
-        return [], record.lean_bytes
+    def _solve(self, scene: Scene, record: CallRecord, held: float, limit: int) -> Solution:
+        facts, chooser = self._planner.facts, Chooser(self._planner.chooser.given)
+        situation = facts.problem([record], 0, 0, infers=True).situation
+        problem = Problem(situation, StepCosts({"weights": held, "batch": 0, "other": 0}))
+        # A loss or a metric may follow.
+        chooser.corrections = Corrections(problem.size, loss_working=_USUAL_LOSS * record.output_bytes)
+        while True:
+            solution = chooser.nominal(problem, limit).solution
+            if chooser.passes_trials(solution, lambda: scene, facts.rehearser):
+                return solution
 
     def _warn_of(self, needed: float, limit: int, is_own_loop: bool) -> None:
         cause = (

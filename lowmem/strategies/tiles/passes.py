@@ -77,6 +77,7 @@ class Passes:
         """The first call updates the modules' state. Later ones give other slots of the same run."""
         self._require_same_weights()
         first, cache = not self._has_run, ProductCache(self._product_bytes, self._units)
+        # Until the outputs are made, their memory is free.
         cache.fit(self._spare_bytes + self._bytes_of([*wanted, *self._need_gradient]))
         for stage in self.facts.stages if first else ():
             self._gather_moments(inputs, stage, cache)

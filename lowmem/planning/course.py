@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowmem.core.options import Chain, Option, StepCosts
+from lowmem.core.chain import Chain
+from lowmem.core.options import Option, StepCosts
 from lowmem.core.record import CallRecord
 
 # How many paths go on from each block. A model with few options can afford more.

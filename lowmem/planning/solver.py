@@ -13,7 +13,8 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
-from lowmem.core.options import OFFERS, Chain, Offer, Option, Reluctance, Setting, Situation, StepCosts
+from lowmem.core.chain import Chain
+from lowmem.core.options import OFFERS, Offer, Option, Reluctance, Setting, Situation, StepCosts
 from lowmem.core.strategy import Strategy
 from lowmem.errors import ConfigError, ConflictError, DiskError
 from lowmem.planning.course import Course, Walk

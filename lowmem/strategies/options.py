@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from lowmem.base.devices import fast_low_precision
+from lowmem.core.chain import Chain
 from lowmem.core.options import (
-    Chain,
     Offer,
     Option,
     Reluctance,

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from lowmem.base.devices import kind_of
-from lowmem.core.options import Chain, Offer, Option, Reluctance, Remedy, Setting, Situation, offered
+from lowmem.core.chain import Chain
+from lowmem.core.options import Offer, Option, Reluctance, Remedy, Setting, Situation, offered
 from lowmem.core.record import Buffer, Timeline
 from lowmem.core.strategy import Strategy
 from lowmem.strategies.activations.compress_activations import CompressActivations

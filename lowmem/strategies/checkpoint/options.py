@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from lowmem.core.options import Chain, NamedSpan, Offer, Option, Reluctance, Remedy, Situation, offered
+from lowmem.core.chain import Chain
+from lowmem.core.options import NamedSpan, Offer, Option, Reluctance, Remedy, Situation, offered
 from lowmem.core.strategy import Strategy
 from lowmem.model.blocks import Block, repeated_blocks
 from lowmem.model.snapshot import copied_bytes

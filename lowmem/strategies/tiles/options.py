@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from lowmem.core.options import Chain, NamedSpan, Offer, Option, Reluctance, Remedy, Situation, offered
+from lowmem.core.chain import Chain
+from lowmem.core.options import NamedSpan, Offer, Option, Reluctance, Remedy, Situation, offered
 from lowmem.core.strategy import Strategy
 from lowmem.strategies.checkpoint.options import Recomputing, snapshot_bytes
 from lowmem.strategies.tiles.checkpoint_tiles import CheckpointTiles

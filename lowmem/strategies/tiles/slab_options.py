@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from lowmem.core.options import Chain, NamedSpan, Offer, Option, Remedy, Situation, offered
+from lowmem.core.chain import Chain
+from lowmem.core.options import NamedSpan, Offer, Option, Remedy, Situation, offered
 from lowmem.core.record import CallRecord, RecordedCall
 from lowmem.core.strategy import Strategy
 from lowmem.strategies.tiles.checkpoint_tiles import CheckpointTiles

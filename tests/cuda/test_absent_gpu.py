@@ -35,7 +35,7 @@ def padded_llama():
 
 def norms():
     layers = (each for _ in range(2) for each in (nn.Linear(128, 128), nn.RMSNorm(128), nn.Dropout()))
-    return nn.Sequential(*layers), (torch.randn(1024, 128),) * 2, {"loss_fn": product}
+    return nn.Sequential(*layers), torch.randn(2, 1024, 128).unbind(), {"loss_fn": product}
 
 
 def convolutions():
@@ -45,7 +45,7 @@ def convolutions():
 def wide():
     model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(12)))
     options = {"loss_fn": product, "optimizer": torch.optim.Adam(model.parameters())}
-    return model, (torch.randn(8, 256),) * 2, options
+    return model, torch.randn(2, 8, 256).unbind(), options
 
 
 @pytest.mark.parametrize(

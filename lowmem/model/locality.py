@@ -97,7 +97,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class OperatorCall:
+class CutCall:
     """An operator's call on tensors of which some have the axis.
 
     Attributes:
@@ -125,7 +125,7 @@ class OperatorCall:
         return int(values if isinstance(values, int) else values[index if len(values) > 1 else 0])
 
 
-Rule = Callable[[OperatorCall], Axis]
+Rule = Callable[[CutCall], Axis]
 
 
 def _joined(axes: list[Axis]) -> Axis:
@@ -137,7 +137,7 @@ def _joined(axes: list[Axis]) -> Axis:
     return replace(axes[0], left=left, right=right, meets_edge=any(each.meets_edge for each in axes))
 
 
-def _element_wise(call: OperatorCall) -> Axis:
+def _element_wise(call: CutCall) -> Axis:
     ndim = call.output.ndim
     axis = _joined([replace(own, dim=own.dim + ndim - each.ndim) for each, own in call.axes if own])
     for each, own in call.axes:
@@ -146,7 +146,7 @@ def _element_wise(call: OperatorCall) -> Axis:
     return axis
 
 
-def _reshaped(call: OperatorCall) -> Axis:
+def _reshaped(call: CutCall) -> Axis:
     axis, old, new = call.only_axis(), call.first.shape, call.output.shape
     before, after = math.prod(old[: axis.dim]) * axis.outer, math.prod(old[axis.dim + 1 :]) * axis.inner
     for dim in range(len(new)):
@@ -156,7 +156,7 @@ def _reshaped(call: OperatorCall) -> Axis:
     raise NotLocal("it reshapes the cut dimension into several, as windows and patches do")
 
 
-def _permuted(call: OperatorCall) -> Axis:
+def _permuted(call: CutCall) -> Axis:
     axis, ndim = call.only_axis(), call.first.ndim
     order = [each % ndim for each in call.arguments.get("dims", range(ndim))]
     if call.name != "permute":
@@ -165,7 +165,7 @@ def _permuted(call: OperatorCall) -> Axis:
     return replace(axis, dim=order.index(axis.dim))
 
 
-def _along_other_dims(call: OperatorCall) -> Axis:
+def _along_other_dims(call: CutCall) -> Axis:
     axis, ndim = call.only_axis(), call.first.ndim
     given = call.arguments.get("dim", call.arguments.get("dims"))
     dims = [each % ndim for each in ([given] if isinstance(given, int) else given or range(ndim))]
@@ -178,7 +178,7 @@ def _along_other_dims(call: OperatorCall) -> Axis:
     return axis.padded(-start, end - axis.length).through_window(1, step, 0, call.output.shape[axis.dim])
 
 
-def _concatenated(call: OperatorCall) -> Axis:
+def _concatenated(call: CutCall) -> Axis:
     axes, dim = [own for each, own in call.axes if each.numel()], call.arguments["dim"] % call.output.ndim
     if None in axes:
         raise NotLocal("it concatenates a tensor that is not cut")
@@ -188,7 +188,7 @@ def _concatenated(call: OperatorCall) -> Axis:
     return replace(axis, dim=axis.dim + (call.name == "stack" and dim <= axis.dim))
 
 
-def _normalized(call: OperatorCall) -> Axis:
+def _normalized(call: CutCall) -> Axis:
     axis = call.only_axis()
     if call.name in ("native_layer_norm", "fused_rms_norm"):
         spans = axis.dim >= call.first.ndim - len(call.arguments["normalized_shape"])
@@ -199,7 +199,7 @@ def _normalized(call: OperatorCall) -> Axis:
     return axis
 
 
-def _multiplied(call: OperatorCall) -> Axis:
+def _multiplied(call: CutCall) -> Axis:
     *added, (_, left), (_, right) = call.axes
     rows, axis = call.output.ndim - 2, left or right
     if left and right and left.dim == right.dim < rows:
@@ -209,13 +209,13 @@ def _multiplied(call: OperatorCall) -> Axis:
     return _element_wise(replace(call, axes=[(call.output, axis), *added]))
 
 
-def _looked_up(call: OperatorCall) -> Axis:
+def _looked_up(call: CutCall) -> Axis:
     if call.arguments["scale_grad_by_freq"]:
         raise NotLocal("its embedding scales gradients by each index's frequency in the whole input")
     return replace(call, axes=call.axes[::-1]).only_axis()
 
 
-def _convolved(call: OperatorCall) -> Axis:
+def _convolved(call: CutCall) -> Axis:
     axis = call.only_axis()
     if axis.dim == 0:
         return axis
@@ -227,13 +227,13 @@ def _convolved(call: OperatorCall) -> Axis:
     return step(extent, stride, padding, call.output.shape[axis.dim])
 
 
-def _side_of(call: OperatorCall) -> tuple[Axis, int, int]:
+def _side_of(call: CutCall) -> tuple[Axis, int, int]:
     """The axis, its place among the last dimensions that the operator works on, and how many those are."""
     axis, sides = call.only_axis(), next((n for n in (1, 2, 3) if f"{n}d" in call.name), 2)
     return axis, axis.dim - (call.first.ndim - sides), sides
 
 
-def _pooled(call: OperatorCall) -> Axis:
+def _pooled(call: CutCall) -> Axis:
     axis, side, _ = _side_of(call)
     if side < 0:
         return axis
@@ -242,7 +242,7 @@ def _pooled(call: OperatorCall) -> Axis:
     return axis.through_window(extent, stride, call.setting("padding", side, 0), call.output.shape[axis.dim])
 
 
-def _padded(call: OperatorCall) -> Axis:
+def _padded(call: CutCall) -> Axis:
     axis, amounts = call.only_axis(), call.arguments.get("pad") or call.arguments["padding"]
     at = 2 * (call.first.ndim - 1 - axis.dim)
     before, after = amounts[at : at + 2] or (0, 0)
@@ -254,7 +254,7 @@ def _padded(call: OperatorCall) -> Axis:
     return replace(padded, left=padded.left + mirrored, right=padded.right + mirrored)
 
 
-def _resampled(call: OperatorCall) -> Axis:
+def _resampled(call: CutCall) -> Axis:
     axis, side, sides = _side_of(call)
     if side < 0:
         return axis
@@ -269,7 +269,7 @@ def _resampled(call: OperatorCall) -> Axis:
     return axis.spread(each * (1 + 2 * radius), each, each * radius, length)
 
 
-def _shuffled(call: OperatorCall) -> Axis:
+def _shuffled(call: CutCall) -> Axis:
     axis, side, _ = _side_of(call)
     if side == -1:
         raise NotLocal("it moves the cut dimension, which holds its channels, into pixels")
@@ -284,11 +284,13 @@ def _each_side(*patterns: str) -> list[str]:
     return [pattern.format(sides) for pattern in patterns for sides in (1, 2, 3)]
 
 
-_LIKE = [f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn")]
+_MADE_ALIKE = ["empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"]
 _SMOOTH = [f"upsample_{name}" for name in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")]
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys([*ELEMENT_WISE, *_LIKE, "expand", "alias", "detach", "clone", "to_copy"], _element_wise),
-    **dict.fromkeys(("view_as_real", "view_as_complex"), OperatorCall.only_axis),
+    **dict.fromkeys(
+        [*ELEMENT_WISE, *_MADE_ALIKE, "expand", "alias", "detach", "clone", "to_copy"], _element_wise
+    ),
+    **dict.fromkeys(("view_as_real", "view_as_complex"), CutCall.only_axis),
     **dict.fromkeys([*RESHAPES, "squeeze", "unsqueeze"], _reshaped),
     **dict.fromkeys(("t", "transpose", "permute"), _permuted),
     **dict.fromkeys(ALONG_A_DIM - {"gather", "scatter", "scatter_add"}, _along_other_dims),
@@ -306,7 +308,7 @@ _RULES: dict[str, Rule] = {
 }
 
 
-def axis_after(call: OperatorCall, operator: Any = None) -> Axis:
+def axis_after(call: CutCall, operator: Any = None) -> Axis:
     """The axis of the call's results. It raises NotLocal if they have none."""
     if (rule := _RULES.get(call.name) if operator is None else _rule_for(operator)) is None:
         raise NotLocal(f"it uses `{call.name}`, which is not known to be local")

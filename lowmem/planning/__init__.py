@@ -7,5 +7,5 @@ import lowmem.strategies.logits.options
 import lowmem.strategies.optimizer.options
 import lowmem.strategies.options
 import lowmem.strategies.tiles.options
-import lowmem.strategies.tiles.slab_options
+import lowmem.strategies.tiles.slabs.options
 import lowmem.strategies.weights.options  # noqa: F401

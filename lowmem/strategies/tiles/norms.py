@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lowmem.strategies.tiles.axis_trace import AxisTrace
+from lowmem.strategies.tiles.slabs.axis_trace import AxisTrace
 from lowmem.strategies.tiles.splitting import Part
 
 

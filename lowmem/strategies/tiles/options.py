@@ -52,7 +52,7 @@ class Tiling(Offer):
         )
 
 
-class Tiles(NamedTuple):
+class TileSizes(NamedTuple):
     """How a span would be cut.
 
     Attributes:
@@ -72,7 +72,7 @@ class Tiles(NamedTuple):
     results: int = 1
 
 
-def _in_samples(chain: Chain, span: NamedSpan, samples: int, tile_size: int | None) -> Tiles:
+def _in_samples(chain: Chain, span: NamedSpan, samples: int, tile_size: int | None) -> TileSizes:
     start, end, plain = span.start, span.end, chain.plain(span.start, span.end)
     inputs, outputs = (chain.bytes_of(edge(start, end)) for edge in (chain.inputs, chain.outputs))
     whole = max(inputs, span.calls[0].input_bytes * chain.record.growth) + outputs
@@ -80,10 +80,10 @@ def _in_samples(chain: Chain, span: NamedSpan, samples: int, tile_size: int | No
     size = tile_size or math.ceil(min(max(usual, samples / MOST_TILES), samples / 2))
     tile = _WITH_WORKSPACES * size / samples * max(plain.forward_peak, plain.backward_peak)
     norms, held = sum(call.norms for call in span.calls), chain.flowing[end - 1] + tile
-    return Tiles(math.ceil(samples / size), size / samples, norms, held, _TRIED_SAMPLES / samples)
+    return TileSizes(math.ceil(samples / size), size / samples, norms, held, _TRIED_SAMPLES / samples)
 
 
-def tiled(offer: Offer, chain: Chain, span: NamedSpan, cut: Tiles, argument: Hashable) -> Option:
+def tiled(offer: Offer, chain: Chain, span: NamedSpan, cut: TileSizes, argument: Hashable) -> Option:
     start, end, situation, carried = span.start, span.end, chain.situation, chain.carried[span.start]
     inputs, outputs = (chain.bytes_of(edge(start, end)) for edge in (chain.inputs, chain.outputs))
     gradients, lean = chain.gradient_bytes(start, end), chain.lean_peaks(start, end)[0] - carried + inputs

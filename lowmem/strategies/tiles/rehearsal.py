@@ -12,7 +12,7 @@ from lowmem.base.devices import is_out_of_memory
 from lowmem.base.nested import copy_structure, tensors_in
 from lowmem.model.trace import Activation, Call, NeedsBackward, trace
 from lowmem.strategies.checkpoint.scope import Scope, entered
-from lowmem.strategies.tiles.slabs import without_values
+from lowmem.strategies.tiles.slabs.cut import without_values
 from lowmem.strategies.tiles.trial import BoundsCheck
 
 

@@ -26,7 +26,7 @@ from lowmem.strategies.checkpoint.scope import current_scope, without_glue
 from lowmem.strategies.tiles.passes import Passes
 from lowmem.strategies.tiles.program import Program, Slot, Untileable, filled, slots_in
 from lowmem.strategies.tiles.sandbox import has_inner_hooks
-from lowmem.strategies.tiles.slabs import Slabs, find_slabs
+from lowmem.strategies.tiles.slabs.cut import Slabs, find_slabs
 from lowmem.strategies.tiles.tileability import (
     MOST_REMEMBERED,
     ProgramFacts,

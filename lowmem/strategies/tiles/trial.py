@@ -25,11 +25,11 @@ from lowmem.base.randomness import generator_state
 from lowmem.base.samples import is_time_first
 from lowmem.base.tensors import size_in_bytes, storage_of
 from lowmem.model.snapshot import tensors_near
-from lowmem.strategies.tiles.axis_trace import AxisTrace
 from lowmem.strategies.tiles.norms import Moments, NormCall, NormOverride
 from lowmem.strategies.tiles.product_cache import PRODUCTS
 from lowmem.strategies.tiles.program import Program, Slot, Untileable
 from lowmem.strategies.tiles.sandbox import Sandbox, tile_graph
+from lowmem.strategies.tiles.slabs.axis_trace import AxisTrace
 
 _SPLITS = ("split", "chunk", "tensor_split")
 _LOOKUPS = ("embedding", "embedding_bag")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lowmem
-from lowmem.strategies.tiles.slabs import Slabs
+from lowmem.strategies.tiles.slabs.cut import Slabs
 from tests import architectures
 from tests.support import DEVICES, long_cases, peak_of, seed, tiny_model
 

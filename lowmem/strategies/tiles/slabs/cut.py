@@ -21,9 +21,9 @@ from lowmem.base.devices import is_out_of_memory
 from lowmem.base.nested import leaves_of
 from lowmem.base.tensors import size_in_bytes
 from lowmem.model.locality import Axis, NotLocal
-from lowmem.strategies.tiles.axis_trace import AxisTrace
 from lowmem.strategies.tiles.program import Program, Slot, Untileable, slots_in
 from lowmem.strategies.tiles.sandbox import Sandbox
+from lowmem.strategies.tiles.slabs.axis_trace import AxisTrace
 from lowmem.strategies.tiles.splitting import Added, Cut, Part
 from lowmem.strategies.tiles.tileability import MOST_TILES, TILE_SHARE, ProgramFacts, agree
 from lowmem.strategies.tiles.trial import Trial, run_trial

@@ -16,7 +16,7 @@ from lowmem._torch.modes import TorchDispatchMode
 from lowmem._torch.operators import SIZE_ARGUMENTS, arguments_by_name, name_of, written_arguments
 from lowmem.base.nested import tensors_in
 from lowmem.base.tensors import storage_of
-from lowmem.model.locality import Axis, NotLocal, OperatorCall, axis_after
+from lowmem.model.locality import Axis, CutCall, NotLocal, axis_after
 from lowmem.strategies.tiles.program import Untileable
 
 _DEVICE = torch.ops.prim.device.default
@@ -80,7 +80,7 @@ class AxisTrace(TorchDispatchMode):
 
     def note_circular_padding(self, tensor: Tensor, amounts: Any, output: Tensor) -> None:
         if (before := self.axis_of(tensor)) is not None:
-            call = OperatorCall("circular_pad", {"pad": list(amounts)}, tensor, output, [(tensor, before)])
+            call = CutCall("circular_pad", {"pad": list(amounts)}, tensor, output, [(tensor, before)])
             self._set(output, axis := axis_after(call))
             self.wraps |= axis != before
             if axis != before and self.surplus(before.alone()):
@@ -117,7 +117,7 @@ class AxisTrace(TorchDispatchMode):
             constant = args[0].tolist() if name == "lift_fresh" and args[0].numel() < 16 else None
             self.steps.append((func, settings, constant, [each.shape for each in outputs]))
             return output
-        axis = axis_after(OperatorCall(name, named, inputs[0], outputs[0], axes), func)
+        axis = axis_after(CutCall(name, named, inputs[0], outputs[0], axes), func)
         if written_arguments(func):
             self._note_write(outputs[0], axis)
         for index, each in enumerate(outputs):

@@ -9,7 +9,7 @@ from lowmem.core.options import NamedSpan, Offer, Option, Remedy, Situation, off
 from lowmem.core.record import CallRecord, RecordedCall
 from lowmem.core.strategy import Strategy
 from lowmem.strategies.tiles.checkpoint_tiles import CheckpointTiles
-from lowmem.strategies.tiles.options import Tiles, tiled
+from lowmem.strategies.tiles.options import TileSizes, tiled
 from lowmem.strategies.tiles.tiler import FEW_SAMPLES
 
 _COUNTS, _SMALLEST_INPUT = (4, 12, 32), 2**14
@@ -39,7 +39,7 @@ class CuttingSlabs(Offer):
             yield Remedy(self, "Tiling inside a sample", effect, stops_compiling=bool(situation.compiled))
 
 
-def _cuts(chain: Chain, span: NamedSpan) -> Iterator[tuple[Tiles, tuple[int, int]]]:
+def _cuts(chain: Chain, span: NamedSpan) -> Iterator[tuple[TileSizes, tuple[int, int]]]:
     """Ways to cut the span, each with its dimension and the size of its slabs."""
     record, start, end, shape = chain.record, span.start, span.end, span.calls[0].input_shape
     blocks, outputs = record.timeline.localities[start:end], chain.outputs(start, end)
@@ -63,7 +63,7 @@ def _cuts(chain: Chain, span: NamedSpan) -> Iterator[tuple[Tiles, tuple[int, int
         count, share = math.ceil(length / size), size / length + overlap
         if share < _THICKEST and overlap <= _MOST_OVERLAP * size / length:
             held = arriving + _WITH_COPIES * share * own_peak
-            yield Tiles(count, share, norms, held, overlap=count * overlap, results=results), (dim, size)
+            yield TileSizes(count, share, norms, held, overlap=count * overlap, results=results), (dim, size)
 
 
 def _local_runs(chain: Chain) -> Iterator[NamedSpan]:

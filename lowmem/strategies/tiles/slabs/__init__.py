@@ -1,0 +1,1 @@
+"""Tiles that cut inside a sample."""

@@ -141,6 +141,8 @@ class _TermReader:
         return [self.unknown(node)]
 
     def _builtin_loss(self, node: Node) -> Term:
+        if (items := saved_argument(node, "items")) is not None:  # It is a plain sum, made in chunks.
+            return Term(node, items=items)
         if saved_argument(node, "reduction") != _MEAN_REDUCTION:
             return Term(node, standard=True)
         shape = output_shape(graph.inputs(node)[0])

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from lowmem.storage.by_rows import is_large, row_chunks
 from lowmem.storage.streamed import on_device
-from lowmem.strategies.logits.chunk_pass import PassTensors, read_labels, without_autocast_or_hooks
-from lowmem.strategies.logits.formula import Arithmetic, Formula
+from lowmem.strategies.logits.arithmetic import Arithmetic
+from lowmem.strategies.logits.chunk_pass import without_autocast_or_hooks
+from lowmem.strategies.logits.formula import Formula
+from lowmem.strategies.logits.fused import HeadTensors, read_labels
 
 
 def serves(formula: Formula, target: Tensor, label_smoothing: float) -> bool:
@@ -23,17 +25,17 @@ def serves(formula: Formula, target: Tensor, label_smoothing: float) -> bool:
         and formula.weight.is_contiguous()
         and formula.dtype in (torch.float32, torch.float64)
         and target.dtype == torch.int64
-        and len(formula.arithmetic.steps) == formula.arithmetic.widening_steps
+        and formula.arithmetic.is_bare
         and not label_smoothing
     )
 
 
 def sum_and_gradients(
-    ignore_index: int, arithmetic: Arithmetic, dtype: torch.dtype, inputs: PassTensors, wanted: PassTensors
-) -> tuple[Tensor, PassTensors]:
+    ignore_index: int, arithmetic: Arithmetic, dtype: torch.dtype, inputs: HeadTensors, wanted: HeadTensors
+) -> tuple[Tensor, HeadTensors]:
     """The summed loss and its gradients. `dtype` is that of the loss."""
-    weight, bias, narrow = inputs.weight, inputs.bias, arithmetic.product_dtype
-    is_ignored, labels, shares = read_labels(inputs.target, ignore_index, inputs.operands, dtype)
+    weight, bias, narrow = inputs.weight, inputs.bias, arithmetic.products[0][0].dtype
+    is_ignored, labels, shares = read_labels(inputs.target, ignore_index, inputs.class_weights, dtype)
     chunks = row_chunks(weight, 0, at_once=1 + wanted.weight)
     # A tile has as many logits as a chunk of rows would.
     height = max(1, arithmetic.chunk_size * len(weight) // chunks[0].stop)
@@ -85,12 +87,12 @@ def sum_and_gradients(
                 of_weight[classes].store(total.to(weight.dtype))  # type: ignore[attr-defined, union-attr]
             del part, total
     loss = ((normalizer - picked).masked_fill_(is_ignored, 0) * shares).sum()
-    return loss, PassTensors(
+    return loss, HeadTensors(
         None if of_hidden is None else of_hidden.to(inputs.hidden.dtype),
         of_weight,
         None if of_bias is None else of_bias.to(bias.dtype),
         None,
-        [None] * len(inputs.operands),
+        [None] * len(inputs.class_weights),
     )
 
 

@@ -1,9 +1,9 @@
-"""One pass over the chunks: the values of a row-wise function of the logits, and its gradients."""
+"""One pass over the chunks: the values of a row-wise function of logits, and its gradients."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,34 +11,10 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from lowmem.strategies.checkpoint.slots import Held
-from lowmem.strategies.logits.formula import Arithmetic, Formula
-
-# Given a chunk of logits, the same rows of the target, and the operands. Gives a result for each row.
-Finish = Callable[[Tensor, Any, Sequence[Tensor]], Tensor]
+from lowmem.strategies.logits.arithmetic import Arithmetic, Product, at_least_fp32
 
 _MOST_SUMS_IN_16_BITS = 16
 _BLOCKS_OF_CLASSES = 16
-
-
-class PassTensors(NamedTuple):
-    """The tensors of a pass, or their gradients.
-
-    `hidden` is (rows, features), `weight` is (classes, features), and `target` is (rows, ...).
-    """
-
-    hidden: Any
-    weight: Any
-    bias: Any
-    target: Any
-    operands: Sequence[Any]
-
-    @classmethod
-    def of(cls, flat: Sequence[Any]) -> "PassTensors":
-        return cls(flat[0], flat[1], flat[2], flat[3], flat[4:])
-
-    @property
-    def flat(self) -> tuple[Any, ...]:
-        return (self.hidden, self.weight, self.bias, self.target, *self.operands)
 
 
 def unseen_by_hooks() -> AbstractContextManager[Any]:
@@ -58,181 +34,137 @@ class _Product(torch.autograd.Function):
     """Starts a chunk's graph. As a leaf, its logits would be held until the gradient is done."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, factors: list[Any]) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, factors: list[Tensor]) -> Tensor:
         return F.linear(*factors)
 
 
-@dataclass(frozen=True)
 class ChunkPass:
-    """One pass over the chunks of logits, which applies `finish` to each."""
+    """One pass over the chunks. Of the tensors, those that go by row are matrices."""
 
-    arithmetic: Arithmetic
-    finish: Finish
+    def __init__(self, arithmetic: Arithmetic, tensors: Sequence[Tensor]) -> None:
+        self._arithmetic, self._tensors, size = arithmetic, tensors, arithmetic.chunk_size
+        self._chunks = [slice(start, start + size) for start in range(0, max(1, len(tensors[0])), size)]
+        self._cast: dict[tuple[int, torch.dtype], Tensor] = {}
 
-    def values(self, inputs: PassTensors) -> Tensor:
+    def values(self) -> Tensor:
         """The result for each row. In grad mode it has a graph, which keeps what plain training would."""
-        with without_autocast_or_hooks(inputs.hidden.device):
-            weight, bias = self._cast(inputs.weight), self._cast(inputs.bias)
-            values = []
-            for rows in self._chunks(inputs):
-                hidden, extra = self._features(inputs, rows)
-                values.append(self._rest(F.linear(hidden, weight, bias), extra, inputs, rows))
-            return torch.cat(values)
 
-    def gradients(
-        self, inputs: PassTensors, wanted: PassTensors, upstream: Tensor
-    ) -> tuple[Tensor | None, PassTensors]:
+        def multiply(rows: slice, product: Product, inputs: tuple[int, ...]) -> Tensor:
+            return F.linear(*self._factors(rows, product, inputs))
+
+        with without_autocast_or_hooks(self._tensors[0].device):
+            evaluate = self._arithmetic.evaluate
+            return torch.cat([evaluate(self._cut(rows), partial(multiply, rows)) for rows in self._chunks])
+
+    def gradients(self, wanted: Sequence[bool], upstream: Tensor) -> tuple[Tensor | None, list[Any]]:
         """`upstream` is the values' gradient. If one number serves all rows, they are returned too."""
         if torch.is_grad_enabled():
-            return None, self._differentiable_gradients(inputs, wanted, upstream)
-        chunks, values = self._chunks(inputs), []
-        operands = [
-            each.detach().requires_grad_(wants)
-            for each, wants in zip(inputs.operands, wanted.operands, strict=True)
-        ]
-        learned = [each for each in operands if each.requires_grad]
-        totals = [torch.zeros_like(each, dtype=_wide(each.dtype)) for each in learned]
-        sums = _Sums(inputs, wanted, len(chunks))
-        with without_autocast_or_hooks(inputs.hidden.device):
-            weight, bias = self._cast(inputs.weight), self._cast(inputs.bias)
-            anchor = torch.empty(0, requires_grad=True)
-            for rows in chunks:
-                hidden, extra = self._features(inputs, rows)
-                extra = extra.detach().requires_grad_()
-                with torch.enable_grad():
-                    logits = _Product.apply(anchor, [hidden, weight, bias])
-                    sought = [get_gradient_edge(each) for each in (logits, extra, *learned)]
-                    value = self._rest(logits, extra, inputs._replace(operands=operands), rows)
-                    del logits
-                seed = (upstream[rows] if upstream.ndim else upstream.expand(value.shape)).to(value.dtype)
-                of_logits, of_extra, *of_operands = torch.autograd.grad(
-                    value, sought, seed, allow_unused=True
-                )
-                sums.add(rows, of_logits, of_extra, hidden, weight)
-                for total, gradient in zip(totals, of_operands, strict=True):
-                    total += gradient
-                if not upstream.ndim:
-                    values.append(value.detach())
-                del value, of_logits
-        del weight
-        remaining = iter(totals)
-        placed = [next(remaining).to(each.dtype) if each.requires_grad else None for each in operands]
-        return torch.cat(values) if values else None, PassTensors(*sums.result(), None, placed)
+            return None, self._differentiable_gradients(wanted, upstream)
+        sums, values = _Sums(self._arithmetic, self._tensors, wanted, len(self._chunks)), []
+        with without_autocast_or_hooks(self._tensors[0].device):
+            for rows in self._chunks:
+                if upstream.ndim:
+                    self._add_gradients(rows, sums, wanted, upstream[rows])
+                else:
+                    values.append(self._add_gradients(rows, sums, wanted, upstream))
+        self._cast.clear()
+        return torch.cat(values) if values else None, sums.result()
 
-    def _differentiable_gradients(
-        self, inputs: PassTensors, wanted: PassTensors, upstream: Tensor
-    ) -> PassTensors:
+    def _add_gradients(self, rows: slice, sums: "_Sums", wanted: Sequence[bool], upstream: Tensor) -> Tensor:
+        """Autograd runs from the chunk's values back to the products' outputs, and to the other operands."""
+        tensors, anchor = self._cut(rows), torch.empty(0, requires_grad=True)
+        edges, receivers = [], []
+        steps = (step for step in self._arithmetic.steps if not isinstance(step.function, Product))
+        for number in {number for step in steps for number in step.inputs if number >= 0}:
+            tensors[number] = tensors[number].detach().requires_grad_(wanted[number])
+            if wanted[number]:
+                edges.append(get_gradient_edge(tensors[number]))
+                receivers.append(partial(sums.add, rows, number))
+
+        def multiply(product: Product, inputs: tuple[int, ...]) -> Tensor:
+            with torch.no_grad():
+                factors = self._factors(rows, product, inputs)
+                if not any(wanted[number] for number in inputs):
+                    return F.linear(*factors)
+            logits = _Product.apply(anchor, factors)
+            edges.append(get_gradient_edge(logits))
+            receivers.append(partial(sums.add_product, rows, inputs, factors))
+            return logits
+
+        with torch.enable_grad():
+            value = self._arithmetic.evaluate(tensors, multiply)
+        if value.requires_grad:
+            seed = upstream.expand(value.shape).to(value.dtype)
+            found = torch.autograd.grad(value, edges, seed, allow_unused=True)
+            for receive, gradient in zip(receivers, found, strict=True):
+                if gradient is not None:
+                    receive(gradient)
+        return value.detach()
+
+    def _differentiable_gradients(self, wanted: Sequence[bool], upstream: Tensor) -> list[Any]:
         # Aliases, or a tied weight's gradient would be sought through the whole model too.
-        aliases = [None if each is None else each.view_as(each) for each in inputs.flat]
-        values = self.values(PassTensors.of(aliases))
-        sought: list[Any] = [each for each, wants in zip(aliases, wanted.flat, strict=True) if wants]
+        aliases = [each.view_as(each) for each in self._tensors]
+        values = ChunkPass(self._arithmetic, aliases).values()
+        sought = [each for each, wants in zip(aliases, wanted, strict=True) if wants]
         seed = upstream.to(values.dtype).expand(values.shape)
-        found = iter(torch.autograd.grad(values, sought, seed, create_graph=True))
-        return PassTensors.of([next(found) if wants else None for wants in wanted.flat])
+        found = iter(torch.autograd.grad(values, sought, seed, create_graph=True, allow_unused=True))
+        return [next(found) if wants else None for wants in wanted]
 
-    def _chunks(self, inputs: PassTensors) -> list[slice]:
-        size = self.arithmetic.chunk_size
-        return [slice(start, start + size) for start in range(0, max(1, len(inputs.hidden)), size)]
+    def _cut(self, rows: slice) -> list[Tensor]:
+        by_row = self._arithmetic.by_row
+        return [each[rows] if number in by_row else each for number, each in enumerate(self._tensors)]
 
-    def _cast(self, tensor: Tensor | None) -> Any:
-        return None if tensor is None else tensor.to(self.arithmetic.product_dtype)
-
-    def _features(self, inputs: PassTensors, rows: slice) -> tuple[Tensor, Tensor]:
-        """These rows' input to the output layer, and their extra features."""
-        width = inputs.weight.shape[1]
-        return self._cast(inputs.hidden[rows, :width]), inputs.hidden[rows, width:]
-
-    def _rest(self, logits: Tensor, extra: Tensor, inputs: PassTensors, rows: slice) -> Tensor:
-        for step in self.arithmetic.steps:
-            logits = step(logits, extra, inputs.operands)
-        return self.finish(logits, None if inputs.target is None else inputs.target[rows], inputs.operands)
+    def _factors(self, rows: slice, product: Product, inputs: tuple[int, ...]) -> list[Tensor]:
+        """A weight is cast once for the whole pass."""
+        dtype = product.dtype
+        for number in inputs[1:]:
+            if (number, dtype) not in self._cast:
+                self._cast[number, dtype] = self._tensors[number].to(dtype)
+        return [self._tensors[inputs[0]][rows].to(dtype), *(self._cast[each, dtype] for each in inputs[1:])]
 
 
 class _Sums:
-    """The output layer's backward, added up in place: autograd would make a weight's gradient per chunk."""
+    """The tensors' gradients, added up in place: autograd would make a weight's gradient per chunk."""
 
-    def __init__(self, inputs: PassTensors, wanted: PassTensors, chunks: int) -> None:
-        self._inputs = inputs
-        weight, bias = inputs.weight, inputs.bias
-        dtype = weight.dtype if chunks <= _MOST_SUMS_IN_16_BITS else _wide(weight.dtype)
-        self._hidden = inputs.hidden.new_empty(inputs.hidden.shape) if wanted.hidden else None
-        self._weight = weight.new_zeros(weight.shape, dtype=dtype) if wanted.weight else None
-        self._bias = bias.new_zeros(bias.shape, dtype=_wide(bias.dtype)) if wanted.bias else None
-
-    def add(
-        self, rows: slice, of_logits: Tensor, of_extra: Tensor | None, hidden: Tensor, weight: Tensor
+    def __init__(
+        self, arithmetic: Arithmetic, tensors: Sequence[Tensor], wanted: Sequence[bool], chunks: int
     ) -> None:
-        if self._hidden is not None:
-            self._hidden[rows, : weight.shape[1]] = of_logits @ weight
-            self._hidden[rows, weight.shape[1] :] = 0 if of_extra is None else of_extra
-        if self._bias is not None:
-            self._bias += of_logits.sum(0)
-        if self._weight is not None and self._weight.dtype == of_logits.dtype:
-            self._weight.addmm_(of_logits.T, hidden)
-        elif self._weight is not None:
-            blocks = zip(
-                *(each.chunk(_BLOCKS_OF_CLASSES) for each in (self._weight, of_logits.T)), strict=True
+        self._tensors, self._by_row = tensors, arithmetic.by_row
+        weights = {inputs[1] for _, inputs in arithmetic.products}
+        narrow = self._by_row | (weights if chunks <= _MOST_SUMS_IN_16_BITS else set())
+        self._totals = {
+            number: each.new_zeros(
+                each.shape, dtype=each.dtype if number in narrow else at_least_fp32(each.dtype)
             )
-            for total, part in blocks:
-                total += part @ hidden
+            for number, each in enumerate(tensors)
+            if wanted[number]
+        }
 
-    def result(self) -> tuple[Any, Any, Any]:
-        weight = None if self._weight is None else self._weight.to(self._inputs.weight.dtype)
-        bias = None if self._bias is None else self._bias.to(self._inputs.bias.dtype)
-        return self._hidden, weight, bias
+    def add(self, rows: slice, number: int, gradient: Tensor) -> None:
+        total = self._totals[number]
+        (total[rows] if number in self._by_row else total).add_(gradient)
 
+    def add_product(
+        self, rows: slice, inputs: tuple[int, ...], factors: list[Tensor], of_logits: Tensor
+    ) -> None:
+        """An output layer's backward."""
+        hidden, weight = factors[:2]
+        if inputs[0] in self._totals:
+            self.add(rows, inputs[0], of_logits @ weight)
+        if len(inputs) > 2 and inputs[2] in self._totals:
+            self.add(rows, inputs[2], of_logits.sum(0))
+        if (total := self._totals.get(inputs[1])) is None:
+            return
+        if total.dtype == of_logits.dtype:
+            total.addmm_(of_logits.T, hidden)
+            return
+        for block, part in zip(
+            *(each.chunk(_BLOCKS_OF_CLASSES) for each in (total, of_logits.T)), strict=True
+        ):
+            block += part @ hidden
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-def fused_kernel_serves(formula: Formula, target: Tensor, label_smoothing: float) -> bool:
-    """Whether this is a bare cross-entropy in full precision, whose gradient is known without autograd."""
-    dtypes = {formula.hidden.dtype, formula.weight.dtype, formula.arithmetic.product_dtype}
-    return (
-        dtypes in ({torch.float32}, {torch.float64})
-        and target.dtype == torch.int64
-        and not (formula.arithmetic.steps or label_smoothing)
-    )
-
-
-def read_labels(
-    target: Tensor, ignore_index: int, class_weights: Sequence[Tensor], dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Whether each row is ignored, a valid label for it, and its share of the loss. Each is (rows, 1)."""
-    is_ignored = (target == ignore_index)[:, None]
-    labels = target[:, None].masked_fill(is_ignored, 0)
-    shares = class_weights[0][labels] if class_weights else torch.ones_like(labels, dtype=dtype)
-    return is_ignored, labels, shares.masked_fill(is_ignored, 0)
-
-
-def fused_sum_and_gradients(
-    ignore_index: int, chunk_size: int, inputs: PassTensors, wanted: PassTensors
-) -> tuple[Tensor, PassTensors]:
-    """The summed loss and its gradients. Class weights, if there are any, are the one operand.
-
-    It needs one buffer of logits where autograd needs three, and passes over it half as often.
-    """
-    hidden, weight, bias, target, class_weights = inputs
-    is_ignored, labels, shares = read_labels(target, ignore_index, class_weights, hidden.dtype)
-    picked = torch.empty_like(shares)
-    of_hidden = hidden.new_empty(hidden.shape) if wanted.hidden else None
-    of_weight = weight.new_empty(weight.shape) if wanted.weight else None
-    of_bias = torch.zeros_like(bias) if wanted.bias else None
-    with without_autocast_or_hooks(hidden.device):
-        for start in range(0, max(1, len(hidden)), chunk_size):
-            rows = slice(start, start + chunk_size)
-            values = F.linear(hidden[rows], weight, bias)
-            torch.log_softmax(values, 1, out=values)
-            picked[rows] = values.gather(1, labels[rows])
-            # These are the logits' gradients but for each row's share, which goes to the smaller factor.
-            values.exp_().scatter_(1, labels[rows], picked[rows].expm1())
-            if of_hidden is not None:
-                torch.mul(values @ weight, shares[rows], out=of_hidden[rows])
-            if of_weight is not None:
-                of_weight.addmm_(values.T, hidden[rows] * shares[rows], beta=int(start > 0))
-            if of_bias is not None:
-                of_bias.addmv_(values.T, shares[rows, 0])
-            del values
-    loss = -(picked.masked_fill_(is_ignored, 0) * shares).sum()
-    return loss, PassTensors(of_hidden, of_weight, of_bias, None, [None] * len(class_weights))
+    def result(self) -> list[Any]:
+        return [
+            self._totals.pop(number).to(each.dtype) if number in self._totals else None
+            for number, each in enumerate(self._tensors)
+        ]

@@ -18,17 +18,18 @@ from lowmem._torch.autograd import active_pack_hook, in_custom_function, in_func
 from lowmem._torch.compiling import never_compiled
 from lowmem._torch.modes import FakeTensor
 from lowmem._torch.tensors import is_streamed, is_weight
-from lowmem.base.nested import map_tensors
+from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.chunked_update.row_linear import InPlaceOfLinear, weight_by_rows
 from lowmem.core import deferred
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
 from lowmem.errors import ConfigError, explains_positions, require_count
 from lowmem.model.compiling import GraphBreaks, stops_compiling
+from lowmem.strategies.logits.arithmetic import Arithmetic, EarlyGradients, Product, RowStep, rows_per_chunk
 from lowmem.strategies.logits.deferred_logits import DeferredLogits
 from lowmem.strategies.logits.family import Family, Origin, entered_a_checkpoint
-from lowmem.strategies.logits.formula import Arithmetic, EarlyGradients, Formula, rows_per_chunk
+from lowmem.strategies.logits.formula import Formula
 from lowmem.strategies.logits.functions import DeferredLinear
-from lowmem.strategies.logits.heads import find_heads, find_table
+from lowmem.strategies.logits.heads import find_heads, find_table, find_teachers
 from lowmem.strategies.savings_check import SavingsCheck
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -39,10 +40,10 @@ _COPIES_IN_PLAIN_BACKWARD = 3  # The log-probabilities, their gradient, and the 
 @explains_positions
 @dataclass(frozen=True, repr=False)
 class ChunkedLoss(Strategy):
-    """Runs the output layer and its cross-entropy in chunks, so that the logits never exist whole. Exact.
+    """Runs the output layer and the loss in chunks, so that the logits never exist whole. Exact.
 
-    The output layer returns a stand-in for its logits. Any use that cannot be done in chunks
-    computes the real ones, with a warning.
+    The output layer returns a stand-in for its logits, and so does a teacher's. Any use that cannot be
+    done in chunks computes the real ones, with a warning.
 
     Args:
         chunk_size: How many rows of logits (tokens or samples) exist at once. By default an eighth
@@ -64,10 +65,13 @@ class ChunkedLoss(Strategy):
                 "to run in chunks. Compute the logits with an nn.Linear, which may share an embedding's "
                 "weight, or remove the strategy."
             )
-        layers = _OutputLayers(self, context, heads, table)
+        teachers = {each: find_heads(each) for each in find_teachers(context)}
+        tables = {table, *(find_table(*each) for each in teachers.items())}
+        layers = _OutputLayers(self, context, heads, set(filter(None, tables)))
+        of_teachers = {head: layers.run_teachers_head for each in teachers.values() for head in each}
         return InternalHooks(
             around_forward=layers.around_forward,
-            output_layers=dict.fromkeys(heads, layers.run_head),
+            output_layers=of_teachers | dict.fromkeys(heads, layers.run_head),
             on_exit=layers.graph_breaks.reset,
         )
 
@@ -98,8 +102,8 @@ class _LogitsSavings:
     def computed(self, classes: int, cause: str) -> None:
         self._why_computed[classes] = (
             f"an output of {classes:,} classes, which it took for the logits, goes into `{cause}`. That "
-            "cannot be done in chunks, so it is computed whole. Pass the logits to cross_entropy with only "
-            "reshapes, slices and element-wise changes in between, or remove the strategy."
+            "cannot be done in chunks, so it is computed whole. Use only reshapes, slices, element-wise "
+            "operations, and losses or sums over the classes on the logits, or remove the strategy."
         )
         if not self._in_forward:
             self._warn(self._why_computed.get(self._widest))
@@ -136,9 +140,9 @@ class _OutputLayers:
     """Replaces the product of each output layer with a stand-in, where that can save memory."""
 
     def __init__(
-        self, strategy: ChunkedLoss, context: Context, heads: list[nn.Linear], table: torch.Size | None
+        self, strategy: ChunkedLoss, context: Context, heads: list[nn.Linear], tables: set[torch.Size]
     ) -> None:
-        self._chunk_size, self._table = strategy.chunk_size, table
+        self._chunk_size, self._context, self._tables = strategy.chunk_size, context, tables
         self._savings = _LogitsSavings(strategy, context, heads)
         self.graph_breaks = GraphBreaks(strategy, context.model, _TO_STAY_COMPILED)
         owners = Counter(weight for _, weight in context.model.named_parameters(remove_duplicate=False))
@@ -149,17 +153,20 @@ class _OutputLayers:
     @stops_compiling
     def around_forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         families = self._without_graph = []
-        products = _InPlaceOfTableProducts(self._linear, self._table) if self._table else nullcontext()
+        products = _InPlaceOfTableProducts(self._linear, self._tables) if self._tables else nullcontext()
         try:
             with self._savings.watching_forward(), products:
                 output = call(*args, **kwargs)
         finally:
             self._without_graph = None
-        if deferred.are_expected() or all(family.has_loss for family in families):
+        # A frozen model's logits can be computed at any time, so it may be the teacher in someone's loop.
+        if deferred.are_expected() or not families or not _learns(self._context.model):
             return output
-        # With neither a graph nor a loss, the logits are what the caller came for.
-        for family in families:
-            if family.members and not (family.has_loss or family.is_taken_in):
+        # With neither a graph nor a loss, the logits are what the caller came for. In training it has a loss.
+        returned = tensors_in(output) if torch.is_grad_enabled() else ()
+        for_a_loss = {each for x in returned if isinstance(x, DeferredLogits) for each in x.family.lineage}
+        for family in [each for first in families for each in (first, *first.followers)]:
+            if family.members and not (family.has_loss or family.has_graph or family in for_a_loss):
                 family.materialize(cause=None)
         return map_tensors(
             lambda x: x.computed() if isinstance(x, DeferredLogits) and x.family.is_materialized else x,
@@ -176,17 +183,44 @@ class _OutputLayers:
         with InPlaceOfLinear(partial(self._linear, by_rows=by_rows)):
             return call(*args, **kwargs)
 
+    @never_compiled
+    def run_teachers_head(
+        self, _: nn.Module | None, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Outside the job's own steps, and wherever it learns, a teacher runs as usual."""
+
+        def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+            learns = any(each is not None and each.requires_grad for each in (input, weight, bias))
+            if learns and torch.is_grad_enabled():
+                return F.linear(input, weight, bias)
+            with torch.no_grad():
+                return self._linear(input, weight, bias, in_step=self._context.in_step)
+
+        with InPlaceOfLinear(linear):
+            return call(*args, **kwargs)
+
     def _linear(
-        self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *, by_rows: Tensor | None = None
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        by_rows: Tensor | None = None,
+        in_step: bool = False,
     ) -> Tensor:
         """The logits (..., classes) of `input` (..., features), or a stand-in for them.
 
         With a graph, only the arguments may decide which, or a recomputation could decide otherwise.
         """
         hidden, weight, bias = deferred.computed((input, weight, bias))
-        product = partial(F.linear, hidden, weight, bias)
         training = torch.is_grad_enabled()  # Even if all is frozen: an adapter may still be added.
-        is_inference = not training and self._without_graph is None and not deferred.are_expected()
+        is_for_a_loss = in_step or self._without_graph is not None or deferred.are_expected()
+        # A recomputation runs outside the forward, and must do as the checkpoint did.
+        is_inference = not training and (not is_for_a_loss or entered_a_checkpoint(None))
+        if not (training or is_inference) and _is_ordinary(hidden, weight, bias):
+            # The caller may give the parameters other memory, as when it swaps in their average.
+            weight, bias = map_tensors(Tensor.detach, (weight, bias))
+        product = partial(F.linear, hidden, weight, bias)
         if is_inference or in_custom_function() or in_function_transform() or torch.jit.is_tracing():
             return product()
         if (reason := self._why_not(hidden, weight, bias, by_rows is weight)) is not None:
@@ -195,12 +229,12 @@ class _OutputLayers:
             return product()
         formula = _formula(hidden, weight, bias, self._rows_per_chunk(hidden, weight), self._early_gradients)
         on_real = partial(self._savings.computed, formula.classes) if training else None
-        family = Family(hidden, weight, bias, on_real)
+        family = Family.of_layer(hidden, weight, bias, on_real)
         if training:
             self._savings.deferred(formula)
         elif self._without_graph is not None:
             self._without_graph.append(family)
-        return DeferredLogits.of(family, formula, Origin(None, product, hidden.device))
+        return DeferredLogits.of(family, formula, Origin([], product, hidden.device))
 
     def _why_not(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, by_rows: bool) -> str | None:
         if not _is_ordinary(hidden, weight, bias):
@@ -228,9 +262,9 @@ class _OutputLayers:
 class _InPlaceOfTableProducts(TorchFunctionMode):
     """Catches a head that is no module: `F.linear(x, embedding.weight)` or `x @ embedding.weight.T`."""
 
-    def __init__(self, linear: Callable[..., Tensor], table: torch.Size) -> None:
+    def __init__(self, linear: Callable[..., Tensor], tables: set[torch.Size]) -> None:
         super().__init__()
-        self._linear, self._table, self._pack_hook = linear, table, active_pack_hook()
+        self._linear, self._tables, self._pack_hook = linear, tables, active_pack_hook()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -238,9 +272,9 @@ class _InPlaceOfTableProducts(TorchFunctionMode):
         is_product = is_product and isinstance(args[1], Tensor)
         # A recomputation would not pass through here.
         if is_product and is_weight(args[1]) and not entered_a_checkpoint(self._pack_hook):
-            if func is F.linear and args[1].shape == self._table:
+            if func is F.linear and args[1].shape in self._tables:
                 return self._linear(*args, **kwargs)
-            if func is not F.linear and args[1].shape == self._table[::-1]:
+            if func is not F.linear and args[1].shape[::-1] in self._tables:
                 return self._linear(args[0], args[1].T)
         return func(*args, **kwargs)
 
@@ -251,10 +285,15 @@ def _formula(
     with torch.no_grad():  # It shows what autocast would do, and raises what the whole product would.
         dtype = F.linear(hidden[:0], weight[:1], None if bias is None else bias[:1]).dtype
     through_fp16 = torch.float16 in (dtype, hidden.dtype, weight.dtype)
-    arithmetic = Arithmetic(chunk_size, dtype, hidden.requires_grad, through_fp16, early_gradients)
-    marked = DeferredLinear.apply(hidden, weight, bias)
-    formula = Formula(marked, weight, bias, hidden.ndim - 1, len(weight), dtype, arithmetic)
+    tensors = (DeferredLinear.apply(hidden, weight, bias), weight, *([] if bias is None else [bias]))
+    step = RowStep(Product(dtype, hidden.requires_grad, early_gradients), tuple(range(len(tensors))))
+    arithmetic = Arithmetic((step,), frozenset([0]), chunk_size, through_fp16, is_bare=True)
+    formula = Formula(tensors, arithmetic, hidden.ndim - 1, len(weight), dtype)
     return formula if torch.is_grad_enabled() else formula.detached()
+
+
+def _learns(model: nn.Module) -> bool:
+    return any(each.requires_grad for each in model.parameters())
 
 
 def _is_ordinary(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

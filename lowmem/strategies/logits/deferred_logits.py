@@ -1,8 +1,8 @@
 """A tensor that has the logits' shape, dtype and place in the graph, but no memory."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,9 @@ from lowmem._torch.tensors import AUTOGRAD_ATTRIBUTES, make_wrapper_subclass, ve
 from lowmem.base.nested import map_tensors, tensors_in
 from lowmem.core.deferred import Deferred
 from lowmem.errors import LowmemError
-from lowmem.strategies.logits.deferred_operations import LogitsCall, added, follow
+from lowmem.strategies.logits import element_wise
+from lowmem.strategies.logits.calls import LogitsCall, Template
+from lowmem.strategies.logits.deferred_operations import follow, may_be_a_view
 from lowmem.strategies.logits.family import Family, Origin
 from lowmem.strategies.logits.formula import Formula
 from lowmem.strategies.logits.functions import link_to_formula, link_to_real
@@ -30,6 +32,7 @@ _READ_NO_VALUES = frozenset(
     | {"requires_grad", "grad_fn", "is_leaf", "is_inference", "untyped_storage"}
     | AUTOGRAD_ATTRIBUTES
 )
+_READ_THE_SECONDS_LAYOUT = ("to", "type_as", "expand_as")
 _READ_THE_GRADIENT = ("register_hook", "retain_grad")
 
 
@@ -39,12 +42,13 @@ class DeferredLogits(Deferred):
     family: Family
     formula: Any  # These two are None once the logits are materialized.
     origin: Any
+    memory: object  # It is the same for those that plain torch might have made views of each other.
     materialized: Any = None
     _real_version: int
     _node: Any
 
     @staticmethod
-    def of(family: Family, formula: Formula, origin: Origin) -> "DeferredLogits":
+    def of(family: Family, formula: Formula, origin: Origin, memory: object = None) -> "DeferredLogits":
         empty = make_wrapper_subclass(
             DeferredLogits,
             formula.shape,
@@ -54,6 +58,7 @@ class DeferredLogits(Deferred):
         )
         new: Any = link_to_formula(empty, formula, family)
         new.family, new.formula, new.origin = family, formula, origin
+        new.memory = memory or object()
         new.note_node()
         family.add(new)
         return new
@@ -64,9 +69,8 @@ class DeferredLogits(Deferred):
     def with_graph(self, start: Callable[[Tensor], Tensor]) -> Tensor:
         if self.family.is_materialized:
             return start(self.materialized)
-        formula = self.formula.detached()
-        arithmetic = replace(formula.arithmetic, hidden_learns=True)
-        return self.child(replace(formula, hidden=start(formula.hidden), arithmetic=arithmetic), start)
+        origin = Origin([self.origin], start, self.formula.hidden.device)
+        return self.of(self.family, self.formula.with_graph(start), origin, self.memory)
 
     @classmethod
     @never_compiled
@@ -78,13 +82,14 @@ class DeferredLogits(Deferred):
                 return func(
                     args[0] if args[0].materialized is None else args[0].materialized, *args[1:], **kwargs
                 )
-        if len(stand_ins) == 1 and not stand_ins[0].family.is_materialized:
-            call = _without(stand_ins[0], func, name, args, kwargs)
-            if call is not None and (result := stand_ins[0].without_values(call)) is not None:
-                return result
-        is_sum = name in ("add", "__add__") and len(stand_ins) == 2 and not kwargs
-        if is_sum and (result := stand_ins[0].plus(stand_ins[1])) is not None:
-            return result
+        if name in _READ_THE_SECONDS_LAYOUT and len(args) > 1 and _is_unread(other := args[1]):
+            layout = torch.empty((), dtype=other.dtype, device=other.device).expand(other.shape)
+            return func(args[0], layout, *args[2:], **kwargs)
+        if name == "stride" and stand_ins[0].materialized is None and _is_asked_by_trl():
+            with DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if stand_ins and (result := _without_values(LogitsCall.of(func, name, args, kwargs))) is not None:
+            return None if name == "__setitem__" else result
         if func is torch.autograd.grad or name in _READ_THE_GRADIENT:
             for each in stand_ins:
                 each.require_gradient()
@@ -107,53 +112,21 @@ class DeferredLogits(Deferred):
         args, kwargs = _with_values((args, kwargs or {}), func.__name__)
         return func(*args, **kwargs)
 
-    def without_values(self, call: LogitsCall) -> Any:
-        """The result of a call that needs no whole logits, or else None."""
-        family, formula = self.family, self.formula
-        hook: Any = call.argument(0, "hook") if call.name == "register_hook" else None
-        # FSDP and lowmem put a hook on every output, only to learn that backward has begun.
-        if is_observer(hook) or is_from_torch(hook, "distributed"):
-            family.signals.append(hook)
-            with DisableTorchFunctionSubclass():
-                return self.register_hook(hook)
-        if in_custom_function() or family.entered_a_checkpoint or "out" in call.kwargs:
-            return None
-        if not torch.is_grad_enabled():
-            formula = formula.detached()
-        if call.in_place and (len(family.members) > 1 or self.requires_grad != formula.hidden.requires_grad):
-            return None
-        if (followed := follow(formula, call)) is not None:
-            family.depend_on(call.tensors)
-            if isinstance(followed, tuple):
-                return tuple(self.child(part, partial(_part, call, i)) for i, part in enumerate(followed))
-            return self._change(followed, call) if call.in_place else self.child(followed, call)
-        family.require_unchanged(by_value=call.name not in LOSSES)
-        result = reduce(formula, call)
-        family.has_loss |= result is not None and call.name in LOSSES
-        if isinstance(result, Tensor) and result.requires_grad:
-            family.is_reduced = True
-            family.signal_from(result)
-        return result
+    def signal(self, hook: Callable[..., Any]) -> Any:
+        self.family.signals.append(hook)
+        with DisableTorchFunctionSubclass():
+            return self.register_hook(hook)
 
-    def plus(self, other: "DeferredLogits") -> Tensor | None:
-        family = self.family
-        if family.is_materialized or family.entered_a_checkpoint or in_custom_function():
-            return None
-        if not family.may_take_in(other.family):
-            return None
-        other = other.child(other.formula, torch.clone)  # Its values as they are now.
-        if (formula := added(self.formula, other.formula)) is None:
-            return None
-        family.take_in(other.family)
-        formula = formula if torch.is_grad_enabled() else formula.detached()
-        return self.child(formula, lambda logits: logits + other.computed())
+    def may_change(self) -> bool:
+        """Whether an in-place operation concerns this stand-in alone."""
+        views = [each for each in self.family.members if each.memory is self.memory]
+        return len(views) == 1 and (torch.is_grad_enabled() or not self.requires_grad)
 
-    def child(self, formula: Formula, make: Callable[[Tensor], Tensor]) -> "DeferredLogits":
-        return self.of(self.family, formula, Origin(self.origin, make, formula.hidden.device))
-
-    def _change(self, formula: Formula, call: LogitsCall) -> "DeferredLogits":
-        self.formula, self.origin = formula, Origin(self.origin, call, formula.hidden.device)
-        link_to_formula(self, formula, self.family)
+    def change(self, family: Family, formula: Formula, origin: Origin) -> "DeferredLogits":
+        if family is not self.family:
+            family.add(self)
+        self.family, self.formula, self.origin = family, formula, origin
+        link_to_formula(self, formula, family)
         self.note_node()
         return self
 
@@ -201,20 +174,91 @@ def _name(function: Any) -> str:
     return function.__self__.__name__ if name == "__get__" else name
 
 
-def _without(
-    stand_in: Tensor, function: Any, name: str, args: Any, kwargs: dict[str, Any]
-) -> LogitsCall | None:
-    for position, value in enumerate(args):
-        if value is stand_in:
-            return LogitsCall(function, name, (*args[:position], *args[position + 1 :]), kwargs, position)
-    if not args and kwargs.get("input") is stand_in:
-        return LogitsCall(function, name, (), {key: value for key, value in kwargs.items() if key != "input"})
-    return None
+def _is_asked_by_trl() -> bool:
+    """TRL reads a stride to choose between a kernel that needs whole logits, and code that can be chunked.
+
+    Anyone else may read strides in order to address memory, and so must get those of the real logits.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("lowmem.", "torch.")):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") == "trl.trainer.utils"
+
+
+def _without_values(call: LogitsCall) -> Any:
+    """The result of a call that needs no whole logits, or else None."""
+    hook: Any = call.argument(0, "hook") if call.name == "register_hook" else None
+    # FSDP and lowmem put a hook on every output, only to learn that backward has begun.
+    if (is_observer(hook) or is_from_torch(hook, "distributed")) and _is_unread(call.operands[0]):
+        return call.operands[0].signal(hook)
+    if in_custom_function() or "out" in call.template.kwargs:
+        return None
+    for each in call.operands:
+        if _is_unread(each) and each.family.entered_a_checkpoint and call.name not in _READ_THE_GRADIENT:
+            each.value_for(call.name)
+    if not (stand_ins := [each for each in call.operands if _is_unread(each)]):
+        return None
+    if call.name in element_wise.IN_PLACE and not (
+        call.operands[0] is stand_ins[0] and stand_ins[0].may_change()
+    ):
+        return None
+    call = call.on(list(map(_as_operand, call.operands)))
+    # A teacher's logits may serve many steps, so their own family must not come to depend on one's tensors.
+    anew = call.name in element_wise.RULES and len(stand_ins) < len(call.operands)
+    family = Family.joining([each.family for each in stand_ins], anew=anew)
+    if (followed := follow(call)) is not None:
+        return _stand_ins_for(followed, call, family, stand_ins)
+    family.require_unchanged(by_value=call.name not in LOSSES)
+    if (result := reduce(call, check := family.check_of_teachers())) is not None:
+        family.note_result(result, is_loss=call.name in LOSSES)
+        if call.name in LOSSES and family.has_graph:
+            check()
+    return result
+
+
+def _is_unread(tensor: Any) -> bool:
+    return isinstance(tensor, DeferredLogits) and not tensor.family.is_materialized
+
+
+def _as_operand(tensor: Any) -> Formula | Tensor:
+    return tensor.formula if _is_unread(tensor) else _with_values(tensor, cause=None)
+
+
+def _stand_ins_for(followed: Any, call: LogitsCall, family: Family, stand_ins: list[DeferredLogits]) -> Any:
+    tensors = [each if isinstance(each, Tensor) else None for each in call.operands]
+    family.depend_on(each for each in tensors if each is not None)
+    parents, device = [each.origin for each in stand_ins], call.lead.hidden.device
+
+    def stand_in(formula: Formula | Tensor, part: int | None = None) -> Tensor:
+        if isinstance(formula, Tensor):
+            return formula
+        formula = formula if torch.is_grad_enabled() else formula.detached()
+        origin = Origin(
+            parents,
+            partial(_replay, call.template, tensors, call.name in element_wise.IN_PLACE, part),
+            device,
+        )
+        if call.name in element_wise.IN_PLACE:
+            return stand_ins[0].change(family, formula, origin)
+        memory = stand_ins[0].memory if may_be_a_view(call, formula) else None
+        return DeferredLogits.of(family, formula, origin, memory)
+
+    if isinstance(followed, tuple):
+        return tuple(stand_in(each, part) for part, each in enumerate(followed))
+    return stand_in(followed)
+
+
+def _replay(
+    template: Template, tensors: Sequence[Tensor | None], in_place: bool, part: int | None, *logits: Tensor
+) -> Tensor:
+    """The call on real logits, which go where `tensors` has None."""
+    remaining = iter(logits)
+    operands = [next(remaining) if each is None else each for each in tensors]
+    if in_place:  # What was made from the values before may be replayed later.
+        template(changed := operands[0].clone(), *operands[1:])
+        return changed
+    return template(*operands) if part is None else template(*operands)[part]
 
 
 def _with_values(arguments: Any, cause: str | None) -> Any:
     return map_tensors(lambda x: x.value_for(cause) if isinstance(x, DeferredLogits) else x, arguments)
-
-
-def _part(call: LogitsCall, index: int, whole: Tensor) -> Tensor:
-    return call(whole)[index]

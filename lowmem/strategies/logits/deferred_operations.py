@@ -1,72 +1,44 @@
 """What can be done to logits without computing them. Each rule gives a new formula, or None if it cannot."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lowmem.base.nested import map_tensors, tensors_in
+from lowmem.strategies.logits import element_wise
+from lowmem.strategies.logits.calls import LogitsCall
 from lowmem.strategies.logits.formula import Formula
 
-
-@dataclass(frozen=True)
-class LogitsCall:
-    """An operation on the logits, which are left out of it: they go before `args[position]`."""
-
-    function: Callable[..., Any]
-    name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    position: int = 0
-
-    def __call__(self, logits: Tensor) -> Any:
-        return self.function(*self.args[: self.position], logits, *self.args[self.position :], **self.kwargs)
-
-    def argument(self, index: int, name: str, default: Any = None) -> Any:
-        return self.args[index] if index < len(self.args) else self.kwargs.get(name, default)
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return list(tensors_in((self.args, self.kwargs)))
-
-    @property
-    def in_place(self) -> bool:
-        return self.name in _IN_PLACE
+_NORMALISING = ("log_softmax", "softmax", "special_log_softmax", "special_softmax")
 
 
-def follow(formula: Formula, call: LogitsCall) -> Formula | tuple[Formula, ...] | None:
-    if call.name in _ELEMENT_WISE or (call.in_place and call.position == 0):
-        return _element_wise(formula, call)
-    rule = _RULES.get(call.name)
-    return rule(formula, call) if rule and call.position == 0 else None
+def follow(call: LogitsCall) -> Any:
+    """A formula, a tuple with some among it, or None."""
+    if any(isinstance(each, Formula) and each.stacked for each in call.operands):
+        return element_wise.across_stack(call) if call.is_on_logits_alone else None
+    if call.name in element_wise.RULES:
+        return element_wise.RULES[call.name](call)
+    if call.name == "broadcast_tensors":
+        return _broadcast(call)
+    return _RULES[call.name](call.lead, call) if call.is_on_logits_alone and call.name in _RULES else None
 
 
-def added(first: Formula, second: Formula) -> Formula | None:
-    """The sum of two layers' outputs. Only the second's weight, an adapter's say, goes through autograd."""
-    if (first.shape, first.axis) != (second.shape, second.axis) or second.extra_features:
+def may_be_a_view(call: LogitsCall, result: Formula) -> bool:
+    """Whether plain torch might give a result that shares memory with an operand."""
+    makes_new = call.name in (*element_wise.RULES, *_NORMALISING, "clone") or call.lead.stacked
+    return call.name == "broadcast_tensors" or not (makes_new or result.dtype != call.lead.dtype)
+
+
+def _broadcast(call: LogitsCall) -> tuple[Any, ...] | None:
+    if sum(isinstance(each, Formula) for each in call.operands) > 1 or not call.lines_up:
         return None
-    own, at = second.arithmetic, len(first.operands)
-    columns = slice(first.extra_features, first.extra_features + second.weight.shape[1])
-    factors = [second.weight] if second.bias is None else [second.weight, second.bias]
-    end = at + len(factors)
+    return tuple(each.expand(call.lead.shape) if isinstance(each, Tensor) else each for each in call.operands)
 
-    def step(chunk: Tensor, extra: Tensor, given: Sequence[Tensor]) -> Tensor:
-        other = F.linear(*(each.to(own.product_dtype) for each in (extra[:, columns], *given[at:end])))
-        for each in own.steps:
-            other = each(other, extra, given[end:])
-        return chunk + other
 
-    arithmetic = replace(
-        first.arithmetic,
-        hidden_learns=first.arithmetic.hidden_learns or own.hidden_learns,
-        through_fp16=first.arithmetic.through_fp16 or own.through_fp16,
-    )
-    hidden = torch.cat([first.hidden, second.hidden], first.axis)
-    return replace(first, hidden=hidden, arithmetic=arithmetic).then(step, [*factors, *second.operands])
+def _expanded(formula: Formula, call: LogitsCall) -> Formula | None:
+    return formula if tuple(call.argument(0, "other").shape) == formula.shape else None
 
 
 def _reshaped(formula: Formula, call: LogitsCall) -> Formula | None:
@@ -76,21 +48,22 @@ def _reshaped(formula: Formula, call: LogitsCall) -> Formula | None:
     after = call(formula.hidden.new_empty(()).detach().expand(before)).shape
     for axis, size in enumerate(after):
         if size == formula.classes and math.prod(after[:axis]) == math.prod(before[: formula.axis]):
-            features = formula.hidden.shape[formula.axis]
-            hidden = formula.hidden.reshape(*after[:axis], features, *after[axis + 1 :])
-            return replace(formula, hidden=hidden, axis=axis)
+            shapes = [
+                (*after[:axis], each.shape[formula.axis], *after[axis + 1 :]) for each in formula.by_row
+            ]
+            return formula.rearranged(list(map(torch.reshape, formula.by_row, shapes)), axis)
     return None
 
 
 def _moved(formula: Formula, move: Callable[[Tensor], Any]) -> Any:
     """Apply an operation that leaves the class axis whole. An empty tensor shows where that axis goes."""
 
-    def placed(hidden: Tensor, empty: Tensor) -> Formula:
-        axis = next(dim for dim in range(hidden.ndim) if hidden.shape[dim] != empty.shape[dim])
-        return replace(formula, hidden=hidden, axis=axis)
+    def placed(empty: Tensor, *by_row: Tensor) -> Formula:
+        axis = next(dim for dim in range(empty.ndim) if by_row[0].shape[dim] != empty.shape[dim])
+        return formula.rearranged(by_row, axis)
 
-    hidden, empty = move(formula.hidden), move(formula.hidden.detach().narrow(formula.axis, 0, 0))
-    return placed(hidden, empty) if isinstance(hidden, Tensor) else tuple(map(placed, hidden, empty))
+    moved = list(map(move, (formula.hidden.detach().narrow(formula.axis, 0, 0), *formula.by_row)))
+    return placed(*moved) if isinstance(moved[0], Tensor) else tuple(map(placed, *moved))
 
 
 def _along(dim_position: int) -> Callable[[Formula, LogitsCall], Any]:
@@ -114,7 +87,7 @@ def _indexed(formula: Formula, call: LogitsCall) -> Formula | None:
             classes, index[position] = part, slice(None)
         dim += formula.hidden.ndim - sum(spans) if part is Ellipsis else span
     moved: Formula = _moved(formula, lambda hidden: hidden[tuple(index)])
-    return moved if classes == slice(None) else moved.then(lambda chunk, *_: chunk[:, classes])
+    return moved if classes == slice(None) else moved.then(lambda chunk: chunk[:, classes])
 
 
 def _dimensions_taken(part: Any) -> int:
@@ -125,29 +98,6 @@ def _dimensions_taken(part: Any) -> int:
         return part.ndim if part.dtype in (torch.bool, torch.uint8) else 1
     is_list = isinstance(part, list) and all(type(each) is int for each in part)
     return 1 if type(part) in (int, slice) or is_list else -1
-
-
-def _element_wise(formula: Formula, call: LogitsCall) -> Formula | None:
-    """Add a step whose operands are numbers, or tensors that are the same for every row, such as a bias."""
-    operands, ndim = call.tensors, formula.hidden.ndim
-    for operand in operands:
-        shape = [1] * (ndim - operand.ndim) + list(operand.shape)
-        if len(shape) > ndim or operand.numel() != shape[formula.axis] or operand.is_complex():
-            return None
-    first = len(formula.operands)
-    # The step must not hold the operands, which are saved for backward like any other tensor.
-    blank = replace(call, **_with_tensors(call, [torch.empty(0)] * len(operands)))
-
-    def step(chunk: Tensor, _: Tensor, given: Sequence[Tensor]) -> Tensor:
-        return replace(blank, **_with_tensors(blank, given[first:]))(chunk)
-
-    changed = formula.then(step, [each.reshape(-1) if each.ndim else each for each in operands])
-    return changed if changed.dtype.is_floating_point and changed.classes == formula.classes else None
-
-
-def _with_tensors(call: LogitsCall, tensors: Sequence[Tensor]) -> dict[str, Any]:
-    remaining = iter(tensors)
-    return map_tensors(lambda _: next(remaining), {"args": call.args, "kwargs": call.kwargs})
 
 
 def _converted(formula: Formula, call: LogitsCall) -> Formula | None:
@@ -163,28 +113,20 @@ def _converted(formula: Formula, call: LogitsCall) -> Formula | None:
 def _normalised(formula: Formula, call: LogitsCall) -> Formula | None:
     if not formula.is_class_axis(call.argument(0, "dim")):
         return None
-    normalise = torch.log_softmax if call.name == "log_softmax" else torch.softmax
+    normalise = torch.log_softmax if "log" in call.name else torch.softmax
     dtype = call.argument(1, "dtype")
-    return formula.then(lambda chunk, *_: normalise(chunk, 1, dtype))
+    return formula.then(lambda chunk: normalise(chunk, 1, dtype))
 
 
-_ARITHMETIC = ("add", "sub", "mul", "div", "true_divide", "neg", "tanh", "sigmoid", "exp", "log")
-_ARITHMETIC_AND_LIMITS = (*_ARITHMETIC, "clamp", "clip", "clamp_min", "clamp_max", "masked_fill")
-_OPERATORS = ("add", "sub", "mul", "truediv", "div")
-_ELEMENT_WISE = {
-    *_ARITHMETIC_AND_LIMITS,
-    *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")),
-    "__neg__",
-}
-_IN_PLACE = {*(f"{name}_" for name in _ARITHMETIC_AND_LIMITS), *(f"__i{name}__" for name in _OPERATORS)}
 _RULES: dict[str, Callable[[Formula, LogitsCall], Any]] = {
     **dict.fromkeys(("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"), _reshaped),
     **dict.fromkeys(("transpose", "permute", "movedim", "moveaxis", "swapaxes", "t", "T", "mT"), _moved),
     **dict.fromkeys(("narrow", "select", "index_select", "unbind"), _along(0)),
     **dict.fromkeys(("split", "chunk"), _along(1)),
     **dict.fromkeys(("to", "type", "type_as", "float", "double", "half", "bfloat16"), _converted),
-    **dict.fromkeys(("log_softmax", "softmax"), _normalised),
+    **dict.fromkeys(_NORMALISING, _normalised),
     **dict.fromkeys(("contiguous", "clone"), lambda formula, _: formula),
     **dict.fromkeys(("detach", "data"), lambda formula, _: formula.detached()),
+    "expand_as": _expanded,
     "__getitem__": _indexed,
 }

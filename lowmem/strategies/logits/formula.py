@@ -1,88 +1,58 @@
 """Logits written as a formula, from which any few of their rows can be computed."""
 
 import math
-from collections.abc import Callable, MutableMapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-# Changes a chunk of shape (rows, classes), each row by itself. It is also handed those rows' extra
-# features, and the formula's operands.
-RowStep = Callable[[Tensor, Tensor, Sequence[Tensor]], Tensor]
-EarlyGradients = MutableMapping[int, Any]
+from lowmem._torch.modes import is_fake
+from lowmem._torch.tensors import is_streamed
+from lowmem.base.tensors import is_plain
+from lowmem.strategies.logits.arithmetic import Arithmetic, Product, RowStep, with_present_autocast
 
-_CHUNKS = 8
-_FEWEST_ROWS, _MOST_ROWS = 128, 1024  # Products are slow with fewer rows, and gain little from more.
-_FEWEST_LOGITS = 2**18
+_MOST_STEPS = 128  # A longer formula is no loss but a loop, which would be computed again for each use.
 
 
-def rows_per_chunk(given: int | None, rows: int, classes: int) -> int:
-    if given is not None:
-        return int(given)
-    return max(min(-(-rows // _CHUNKS), _MOST_ROWS), _FEWEST_ROWS, _FEWEST_LOGITS // classes)
+class Stacked(NamedTuple):
+    """The dimension that `torch.stack` has added. A chunk is then (rows, size, classes)."""
 
-
-def with_present_autocast(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, to be run later in the precision that it would run in now."""
-    if not torch.amp.is_autocast_available(device.type):
-        return function
-    dtype, enabled = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
-
-    def call(*args: Any) -> Any:
-        needed = enabled or torch.is_autocast_enabled(device.type)
-        with torch.autocast(device.type, dtype, enabled, cache_enabled=False) if needed else nullcontext():
-            return function(*args)
-
-    return call
-
-
-@dataclass(frozen=True)
-class Arithmetic:
-    """All of a formula but its tensors, which a graph must hold only as saved tensors.
-
-    Attributes:
-        chunk_size: How many rows are computed at once.
-        product_dtype: What the output layer multiplies in.
-        hidden_learns: Whether anything before the output layer wants a gradient.
-        through_fp16: Whether gradients pass through fp16, and so underflow until the loss is scaled.
-        early_gradients: Gradients that were computed with a loss and wait for backward, by the weight's id.
-        steps: What is done to the layer's output.
-        widening_steps: How many of them only cast it to a wider dtype.
-    """
-
-    chunk_size: int
-    product_dtype: torch.dtype
-    hidden_learns: bool
-    through_fp16: bool
-    early_gradients: EarlyGradients
-    steps: tuple[RowStep, ...] = ()
-    widening_steps: int = 0
+    dim: int
+    size: int
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """Logits written as `steps(linear(hidden, weight, bias))`.
+    """A row-wise function of one or several output layers, and of other tensors.
 
-    Whatever rearranges the logits' rows is done to `hidden` instead. So it has the logits' shape,
-    except at `axis`, where it has its features and they have their classes. Features beyond those that
-    `weight` takes are extra: the input of another layer, such as an adapter, which a step adds in.
+    Whatever rearranges the logits' rows is done to the tensors that go by row instead, such as a layer's
+    hidden states. So each has the logits' shape, except at `axis`, where the logits have their classes.
     """
 
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
+    tensors: tuple[Tensor, ...]
+    arithmetic: Arithmetic
     axis: int
     classes: int
     dtype: torch.dtype
-    arithmetic: Arithmetic
-    operands: tuple[Tensor, ...] = ()
+    stacked: Stacked | None = None
+
+    @property
+    def hidden(self) -> Tensor:
+        """The input of the first output layer."""
+        return self.tensors[0]
+
+    @property
+    def weight(self) -> Tensor:
+        return self.tensors[1]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.shape_with(self.classes)
+        shape = list(self.shape_with(self.classes))
+        if self.stacked is not None:
+            shape.insert(*self.stacked)
+        return tuple(shape)
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -91,10 +61,6 @@ class Formula:
     @property
     def rows(self) -> int:
         return math.prod(self.row_shape)
-
-    @property
-    def extra_features(self) -> int:
-        return self.hidden.shape[self.axis] - self.weight.shape[1]
 
     def shape_with(self, *at_axis: int) -> tuple[int, ...]:
         return (*self.hidden.shape[: self.axis], *at_axis, *self.hidden.shape[self.axis + 1 :])
@@ -109,31 +75,145 @@ class Formula:
     def from_rows(self, matrix: Tensor) -> Tensor:
         return matrix.reshape(*self.row_shape, matrix.shape[1]).movedim(-1, self.axis)
 
-    def then(self, step: RowStep, operands: Sequence[Tensor] = ()) -> Self:
-        """This formula with one more step, whose `operands` follow the present ones."""
-        step, operands = with_present_autocast(self.hidden.device, step), (*self.operands, *operands)
+    def matrices(self) -> list[Tensor]:
+        """The tensors as a pass takes them."""
+        by_row = self.arithmetic.by_row
+        return [self.as_rows(each) if number in by_row else each for number, each in enumerate(self.tensors)]
+
+    @property
+    def by_row(self) -> list[Tensor]:
+        return [self.tensors[number] for number in sorted(self.arithmetic.by_row)]
+
+    def rearranged(self, by_row: Sequence[Tensor], axis: int) -> Self:
+        new = dict(zip(sorted(self.arithmetic.by_row), by_row, strict=True))
+        tensors = tuple(new.get(number, each) for number, each in enumerate(self.tensors))
+        return replace(self, tensors=tensors, axis=axis)
+
+    def takes(self, operand: "Formula | Tensor") -> bool:
+        """Whether the operand lines up with these logits, row by row."""
+        if isinstance(operand, Formula):
+            steps = {*self.arithmetic.steps, *operand.arithmetic.steps}
+            layouts = {(each.shape, each.axis, each.hidden.device, each.stacked) for each in (self, operand)}
+            return len(layouts) == 1 and self.stacked is None and len(steps) < _MOST_STEPS
+        is_ordinary = is_plain(operand) or is_fake(operand) or is_streamed(operand)
+        if not is_ordinary or operand.is_complex() or operand.ndim > self.hidden.ndim:
+            return False
+        sizes = zip(reversed(operand.shape), reversed(self.shape), strict=False)
+        is_near = operand.device == self.hidden.device or not operand.ndim
+        return is_near and all(size in (1, own) for size, own in sizes)
+
+    def then(self, function: Callable[..., Tensor], *operands: "Formula | Tensor") -> Self:
+        """A formula for `function(*operands)`, or of these logits alone. It must take each operand."""
+        operands = operands or (self,)
+        changed = self.finished(function, *operands)
         with torch.no_grad():
-            row = self.hidden.new_zeros((1, self.classes), dtype=self.dtype)
-            sample = step(row, self.hidden.new_zeros((1, self.extra_features)), operands)
-        arithmetic = replace(
-            self.arithmetic,
-            steps=(*self.arithmetic.steps, step),
-            through_fp16=self.arithmetic.through_fp16 or sample.dtype == torch.float16,
+            sample = function(*map(self._sample_of, operands))
+        through_fp16 = changed.arithmetic.through_fp16 or sample.dtype == torch.float16
+        arithmetic = replace(changed.arithmetic, through_fp16=through_fp16)
+        changed = replace(changed, arithmetic=arithmetic, classes=sample.shape[-1], dtype=sample.dtype)
+        return changed if sample.is_floating_point() else changed.detached()
+
+    def finished(self, function: Callable[..., Tensor], *operands: "Formula | Tensor | Laid") -> Self:
+        """The same for a last step, whose result may have any shape for each row."""
+        merged = _Merger(self)
+        inputs = [merged.operand(each) for each in operands or (self,)]
+        merged.step(with_present_autocast(self.hidden.device, function), *inputs)
+        parts = [self.arithmetic, *(each.arithmetic for each in operands if isinstance(each, Formula))]
+        arithmetic = Arithmetic(
+            tuple(merged.steps),
+            frozenset(merged.by_row),
+            min(each.chunk_size for each in parts),
+            any(each.through_fp16 for each in parts),
         )
-        return replace(
-            self, classes=sample.shape[1], dtype=sample.dtype, arithmetic=arithmetic, operands=operands
-        )
+        return replace(self, tensors=tuple(merged.tensors), arithmetic=arithmetic, stacked=None)
+
+    def _sample_of(self, operand: "Formula | Tensor") -> Tensor:
+        if isinstance(operand, Formula):
+            layers = () if operand.stacked is None else (operand.stacked.size,)
+            return self.hidden.new_zeros((1, *layers, operand.classes), dtype=operand.dtype)
+        shape = (1, _width(self, operand))
+        return self.hidden.new_zeros(shape, dtype=operand.dtype) if operand.ndim else operand
 
     def cast(self, dtype: torch.dtype) -> Self:
-        changed = self.then(lambda chunk, *_: chunk.to(dtype))
-        count = self.arithmetic.widening_steps + (dtype.itemsize > self.dtype.itemsize)
-        return replace(changed, arithmetic=replace(changed.arithmetic, widening_steps=count))
+        changed = self.then(lambda chunk: chunk.to(dtype))
+        is_bare = self.arithmetic.is_bare and dtype.itemsize > self.dtype.itemsize
+        return replace(changed, arithmetic=replace(changed.arithmetic, is_bare=is_bare))
 
     def detached(self) -> Self:
-        return replace(
-            self,
-            hidden=self.hidden.detach(),
-            weight=self.weight.detach(),
-            bias=None if self.bias is None else self.bias.detach(),
-            operands=tuple(operand.detach() for operand in self.operands),
-        )
+        # The others keep their identity, by which a product is known to be the same.
+        return replace(self, tensors=tuple(t.detach() if t.requires_grad else t for t in self.tensors))
+
+    def with_graph(self, start: Callable[[Tensor], Tensor]) -> Self:
+        """A formula whose graph begins with `start` of each layer's hidden states."""
+        tensors, steps = list(self.detached().tensors), list(self.arithmetic.steps)
+        for index, (function, inputs) in enumerate(steps):
+            if isinstance(function, Product):
+                tensors[inputs[0]] = start(self.tensors[inputs[0]])
+                steps[index] = RowStep(replace(function, hidden_learns=True), inputs)
+        return replace(self, tensors=tuple(tensors), arithmetic=replace(self.arithmetic, steps=tuple(steps)))
+
+
+class Laid(NamedTuple):
+    """An operand that is not broadcast: one that goes by row with any width, or one that all rows share."""
+
+    tensor: Tensor
+    by_row: bool
+
+
+class _Merger:
+    """Joins formulas of one shape. What they have in common is computed once."""
+
+    def __init__(self, lead: Formula) -> None:
+        self._lead = lead
+        self.tensors: list[Tensor] = []
+        self.by_row: set[int] = set()
+        self.steps: dict[RowStep, int] = {}
+        self._numbers: dict[tuple[int, bool], int] = {}
+        self.operand(lead)
+
+    def operand(self, operand: Formula | Tensor | Laid) -> int:
+        if isinstance(operand, Laid):
+            return self._tensor(*operand)
+        if isinstance(operand, Tensor):
+            return self._broadcast(operand)
+        by_row, steps = operand.arithmetic.by_row, operand.arithmetic.steps
+        new = {number: self._tensor(each, number in by_row) for number, each in enumerate(operand.tensors)}
+        for index, (function, inputs) in enumerate(steps):
+            new[~index] = self.step(function, *(new[number] for number in inputs))
+        return new[~(len(steps) - 1)]
+
+    def step(self, function: Callable[..., Tensor] | Product, *inputs: int) -> int:
+        return self.steps.setdefault(RowStep(function, inputs), ~len(self.steps))
+
+    def _tensor(self, tensor: Tensor, by_row: bool) -> int:
+        number = self._numbers.setdefault((id(tensor), by_row), len(self.tensors))
+        if number == len(self.tensors):
+            self.tensors.append(tensor)
+        if by_row:
+            self.by_row.add(number)
+        return number
+
+    def _broadcast(self, tensor: Tensor) -> int:
+        lead = self._lead
+        if not tensor.ndim:
+            return self._tensor(tensor, by_row=False)
+        width = _width(lead, tensor)
+        if tensor.numel() == width and tensor.shape != lead.shape:
+            return self._tensor(tensor.reshape(-1), by_row=False)
+        whole = tensor.expand(lead.shape_with(width))
+        if width == 1 or lead.rows <= 1 or whole.requires_grad:
+            return self._tensor(whole, by_row=True)
+        # A mask or a reshape would copy a tensor as large as the logits, so only its rows' coordinates move.
+        ranges = [torch.arange(size, device=tensor.device) for size in lead.row_shape]
+        coordinates = torch.stack(torch.meshgrid(ranges, indexing="ij"), lead.axis)
+        source = self._tensor(whole.movedim(lead.axis, -1), by_row=False)
+        return self.step(_rows_at, source, self._tensor(coordinates, by_row=True))
+
+
+def _width(formula: Formula, tensor: Tensor) -> int:
+    """The size of a broadcast tensor along the classes."""
+    return (*[1] * (formula.hidden.ndim - tensor.ndim), *tensor.shape)[formula.axis]
+
+
+def _rows_at(source: Tensor, coordinates: Tensor) -> Tensor:
+    return source[coordinates.unbind(1)]

@@ -1,6 +1,6 @@
 """The autograd Functions that ChunkedLoss leaves in the model's graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,8 @@ from lowmem._torch.autograd import in_backward, save_arguments
 from lowmem._torch.modes import DisableTorchFunctionSubclass
 from lowmem.base.graph import LayerFunction
 from lowmem.core import deferred
-from lowmem.strategies.logits.chunk_pass import ChunkPass, PassTensors
+from lowmem.strategies.logits.arithmetic import Arithmetic, at_least_fp32
+from lowmem.strategies.logits.chunk_pass import ChunkPass
 from lowmem.strategies.logits.family import Family
 from lowmem.strategies.logits.formula import Formula
 
@@ -39,11 +40,13 @@ class Reduction:
         kind: "none", "sum" or "mean".
         denominator: What a mean is divided by.
         fused: A faster way to the sum and its gradients.
+        items: How many numbers are added up, if this stands for a plain `sum`.
     """
 
     kind: str = "none"
     denominator: Tensor | None = None
-    fused: Callable[[PassTensors, PassTensors], tuple[Tensor, PassTensors]] | None = None
+    fused: Callable[[Sequence[Tensor], Sequence[bool]], tuple[Tensor, list[Any]]] | None = None
+    items: int | None = None
 
     def divided(self, gradient: Tensor) -> Tensor:
         if self.denominator is None:
@@ -56,48 +59,52 @@ class Reduction:
 class _Ready:
     """Gradients that were computed along with the loss, which spares backward a second product."""
 
-    gradients: PassTensors
+    gradients: list[Any]
 
 
-def in_chunks(work: ChunkPass, reduction: Reduction, inputs: PassTensors) -> Tensor:
+def in_chunks(formula: Formula, reduction: Reduction, check: Callable[[], None]) -> Tensor:
+    """The formula's result for each row, or their total. `check` runs before backward computes it again."""
+    arithmetic, tensors = formula.arithmetic, formula.matrices()
     eager = (
         reduction.kind != "none"
         and torch.is_grad_enabled()
-        and not (work.arithmetic.through_fp16 or in_backward() or deferred.are_expected())
+        and not (arithmetic.through_fp16 or in_backward() or deferred.are_expected())
         # A model that takes many losses from one head must not hold a weight's gradient for each.
-        and id(inputs.weight) not in work.arithmetic.early_gradients
+        and not any(id(tensors[inputs[1]]) in each.early_gradients for each, inputs in arithmetic.products)
     )
-    return _InChunks.apply(work, reduction, eager, *inputs.flat)
-
-
-def wanted_gradients(work: ChunkPass, needed: tuple[bool, ...]) -> PassTensors:
-    return PassTensors.of([needed[0] and work.arithmetic.hidden_learns, *needed[1:]])
+    if not torch.is_inference_mode_enabled():  # Autograd cannot save what a teacher made in that mode.
+        tensors = [each.clone() if each.is_inference() else each for each in tensors]
+    return _InChunks.apply(arithmetic, reduction, eager, check, *tensors)
 
 
 class _InChunks(torch.autograd.Function):
-    """Computes a row-wise function of the logits chunk by chunk, in forward and in backward."""
+    """Computes a row-wise function of logits chunk by chunk, in forward and in backward."""
 
     @staticmethod
-    def forward(ctx: Any, work: ChunkPass, reduction: Reduction, eager: bool, *tensors: Any) -> Tensor:
+    def forward(
+        ctx: Any, arithmetic: Arithmetic, reduction: Reduction, eager: bool, check: Any, *tensors: Tensor
+    ) -> Tensor:
         ctx.save_for_backward(*tensors)
-        ctx.work, ctx.reduction, ctx.ready = work, reduction, None
-        inputs, wanted = PassTensors.of(tensors), wanted_gradients(work, ctx.needs_input_grad[3:])
+        ctx.arithmetic, ctx.reduction, ctx.check, ctx.ready = arithmetic, reduction, check, None
+        work, wanted = ChunkPass(arithmetic, tensors), arithmetic.wanted(ctx.needs_input_grad[4:])
         if reduction.kind == "none":
-            return work.values(inputs)
+            return work.values()
         # As on torch's own loss nodes, which is where accumulation reads a denominator.
-        save_arguments(ctx, reduction=_REDUCTION_CODES[reduction.kind], total_weight=reduction.denominator)
+        code = _REDUCTION_CODES[reduction.kind]
+        save_arguments(ctx, reduction=code, total_weight=reduction.denominator, items=reduction.items)
         values: Any
-        if eager and any(wanted.flat):
+        if eager and any(wanted):
             if reduction.fused is not None:
-                values, gradients = reduction.fused(inputs, wanted)
+                values, gradients = reduction.fused(tensors, wanted)
             else:
-                values, gradients = work.gradients(inputs, wanted, inputs.hidden.new_ones(()))
+                values, gradients = work.gradients(wanted, tensors[0].new_ones(()))
             ctx.ready = _Ready(gradients)
-            if gradients.weight is not None:
-                work.arithmetic.early_gradients[id(inputs.weight)] = ctx.ready
+            for product, inputs in arithmetic.products:
+                if wanted[inputs[1]]:
+                    product.early_gradients[id(tensors[inputs[1]])] = ctx.ready
         else:
-            values = work.values(inputs)
-        total = values.sum(dtype=torch.promote_types(values.dtype, torch.float32))
+            values = work.values()
+        total = values.sum(dtype=at_least_fp32(values.dtype))
         return (total if reduction.denominator is None else total / reduction.denominator).to(values.dtype)
 
     @staticmethod
@@ -106,16 +113,18 @@ class _InChunks(torch.autograd.Function):
         upstream = ctx.reduction.divided(upstream)
         if ready is not None and not torch.is_grad_enabled():
             gradients = [
-                None if each is None else each.mul_(upstream.to(each.device)) for each in ready.gradients.flat
+                None if each is None else each.mul_(upstream.to(each.device)) for each in ready.gradients
             ]
-            return None, None, None, *gradients
+            return None, None, None, None, *gradients
         del ready
-        wanted = wanted_gradients(ctx.work, ctx.needs_input_grad[3:])
+        ctx.check()
+        wanted = ctx.arithmetic.wanted(ctx.needs_input_grad[4:])
         return (
             None,
             None,
             None,
-            *ctx.work.gradients(PassTensors.of(ctx.saved_tensors), wanted, upstream)[1].flat,
+            None,
+            *ChunkPass(ctx.arithmetic, ctx.saved_tensors).gradients(wanted, upstream)[1],
         )
 
 
@@ -124,9 +133,8 @@ def link_to_formula(stand_in: Tensor, formula: Formula, family: Family) -> Tenso
 
     Python code goes around it, but an autograd.Function takes its edges from the tensors it is given.
     """
-    tensors = formula.hidden, formula.weight, formula.bias, *formula.operands
     with DisableTorchFunctionSubclass():
-        return _ToFormula.apply(family, formula, stand_in, *tensors)
+        return _ToFormula.apply(family, formula, stand_in, *formula.tensors)
 
 
 def link_to_real(stand_in: Tensor, real: Tensor) -> None:
@@ -135,7 +143,7 @@ def link_to_real(stand_in: Tensor, real: Tensor) -> None:
 
 
 class _ToFormula(torch.autograd.Function):
-    """A stand-in's own node, which computes the output layer's gradients in chunks."""
+    """A stand-in's own node, which computes its formula's gradients in chunks."""
 
     @staticmethod
     def forward(ctx: Any, family: Family, formula: Formula, stand_in: Tensor, *tensors: Any) -> Tensor:
@@ -148,16 +156,17 @@ class _ToFormula(torch.autograd.Function):
     def backward(ctx: Any, upstream: Any) -> Any:
         if upstream is None:
             return (None,) * len(ctx.needs_input_grad)
-        formula, needed = ctx.formula, ctx.needs_input_grad[3:]
+        formula, arithmetic = ctx.formula, ctx.formula.arithmetic
         ctx.family.require_unchanged(by_value=False)
-        work = ChunkPass(formula.arithmetic, lambda logits, *_: logits)
-        inputs = PassTensors(
-            formula.as_rows(formula.hidden), formula.weight, formula.bias, None, formula.operands
-        )
-        wanted = wanted_gradients(work, (*needed[:3], False, *needed[3:]))
-        _, found = work.gradients(inputs, wanted, formula.as_rows(upstream))
-        hidden = None if found.hidden is None else formula.from_rows(found.hidden)
-        return None, None, None, hidden, found.weight, found.bias, *found.operands
+        if formula.stacked is None:
+            upstream = formula.as_rows(upstream)
+        else:
+            upstream = torch.stack(list(map(formula.as_rows, upstream.unbind(formula.stacked.dim))), 1)
+        wanted = arithmetic.wanted(ctx.needs_input_grad[3:])
+        _, found = ChunkPass(arithmetic, formula.matrices()).gradients(wanted, upstream)
+        for number in arithmetic.by_row:
+            found[number] = None if found[number] is None else formula.from_rows(found[number])
+        return None, None, None, *found
 
 
 class _ToReal(torch.autograd.Function):

@@ -5,7 +5,12 @@ from contextlib import suppress
 import torch
 from torch import nn
 
+from lowmem.base.tensors import has_shards
+from lowmem.core.strategy import Context, InternalContext
+from lowmem.model.compiling import inside_compiled_code
+
 _WIDEST_HIDDEN_RATIO = 8  # That of a gated feed-forward layer with both its halves in one matrix.
+_PADDING = 0.1  # Models of one family pad their vocabularies to different sizes.
 
 
 def find_heads(model: nn.Module) -> list[nn.Linear]:
@@ -26,6 +31,29 @@ def find_table(model: nn.Module, heads: list[nn.Linear]) -> torch.Size | None:
     shapes = [each.weight.shape for each in model.modules() if isinstance(each, nn.Embedding)]
     largest = max(shapes, default=None)
     return largest if largest and all(head.out_features < largest[0] for head in heads) else None
+
+
+def find_teachers(context: Context) -> list[nn.Module]:
+    """The job's other models that have the model's classes, and whose output layers may be deferred."""
+    own = _classes_of(context.model)
+    beside = context.beside() if isinstance(context, InternalContext) else ()
+    return [
+        each
+        for each in beside
+        if abs(_classes_of(each) - own) <= _PADDING * own
+        and not (_is_distributed(each) or inside_compiled_code(each))
+    ]
+
+
+def _classes_of(model: nn.Module) -> int:
+    table = find_table(model, heads := find_heads(model))
+    return table[0] if table else max((head.out_features for head in heads), default=0)
+
+
+def _is_distributed(model: nn.Module) -> bool:
+    """FSDP frees a weight after forward."""
+    modules = (type(each).__module__ for each in model.modules())
+    return has_shards(model) or any(name.startswith("torch.distributed.") for name in modules)
 
 
 def _is_wide(layer: nn.Linear) -> bool:

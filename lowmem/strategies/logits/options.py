@@ -11,8 +11,8 @@ from torch import nn
 
 from lowmem.core.options import Offer, Reluctance, Setting, Situation, offered
 from lowmem.core.record import CallRecord, Timeline
+from lowmem.strategies.logits.arithmetic import rows_per_chunk
 from lowmem.strategies.logits.chunked_loss import ChunkedLoss
-from lowmem.strategies.logits.formula import rows_per_chunk
 from lowmem.strategies.logits.heads import find_heads, find_table
 
 _NOTICEABLE_SHARE = 0.02  # Of all that is saved for backward.

@@ -137,6 +137,8 @@ IN_CHUNKS = {
     "banned class": lambda x, y: token_loss(x.masked_fill(BANNED, -torch.inf), y.clamp(max=9)),
     "nll": lambda x, y: F.nll_loss(F.log_softmax(x, dim=2).flatten(0, 1), y.flatten()),
     "soft targets": lambda x, y: F.cross_entropy(x.mT, F.one_hot(y % CLASSES, CLASSES).mT * 0.9 + 0.01),
+    "squares": lambda x, y: x.square().mean(),
+    "scale for each row": lambda x, y: token_loss(x * (y > 3)[..., None], y),
     "z-loss": lambda x, y: token_loss(x, y) + x.logsumexp(-1).square().mean(),
     "all masked": lambda x, y: token_loss(x, torch.full_like(y, -100)),
     "all masked, smoothed": lambda x, y: token_loss(x, torch.full_like(y, -100), label_smoothing=0.1),
@@ -171,12 +173,11 @@ def changed_then_reversed(logits, labels):
 
 
 WHOLE = {
-    "squares": lambda x, y: x.square().mean(),
+    "sorted": lambda x, y: x.sort().values[..., 1:].mean(),
     "after the loss": lambda x, y: token_loss(x, y) + x.std(),
     "over samples": lambda x, y: token_loss(x.log_softmax(0), y),
     "other classes": lambda x, y: F.cross_entropy(x, x.new_zeros(4, CLASSES, dtype=torch.long)),
     "across rows": lambda x, y: F.cross_entropy(x.view(-1, 7), y.new_ones(4 * CLASSES)),
-    "scale for each row": lambda x, y: token_loss(x * (y > 3)[..., None], y),
     "added in place": lambda x, y: x.new_ones(CLASSES).add_(x[0, 0]).sum(),
     "joined": lambda x, y: token_loss(torch.cat([x, x * 2]), torch.cat([y, y])),
     "custom function": lambda x, y: token_loss(Reversed.apply(x.mT * 2).mT, y),

@@ -243,6 +243,7 @@ class Offer:
         needs_trial: Whether a plan that uses it must first be rehearsed, since it may not suit the model.
         lasts: Whether its effect is too costly to undo for a smaller batch.
         offloads: Whether it may need a disk.
+        precedes_model: Whether it acts on what a step does before calling the model, and so before a plan.
         helps_inference: Whether it can lower the peak of a forward without gradients.
         name: For reports, the subject of a sentence about it. By default, it is the name of `kind`.
         effect: For reports, a sentence that says what it does.
@@ -253,6 +254,7 @@ class Offer:
     needs_trial: ClassVar[bool] = False
     lasts: ClassVar[bool] = False
     offloads: ClassVar[bool] = False
+    precedes_model: ClassVar[bool] = False
     helps_inference: ClassVar[bool] = False
     name: ClassVar[str] = ""
     effect: ClassVar[str] = ""
@@ -274,7 +276,7 @@ class Offer:
         return ()
 
     def opening(self, context: Context, limit: int | None) -> Strategy | None:
-        """What a job needs before its first plan, to reach the device at all. "min" has no `limit`."""
+        """What a job needs before its first plan, as to reach the device at all. "min" has no `limit`."""
         return None
 
     def setting_for(self, strategy: Strategy, situation: Situation) -> Setting | None:

@@ -207,6 +207,7 @@ class CallRecord:
         growth: The input's size, against that of the call that was recorded.
         more_rows: The same for its first dimension alone.
         repeats: How many such calls are made before one backward. Smaller ones count in part.
+        loss_share: The part that is there at once of what the caller's loss was learned to take.
     """
 
     timeline: Timeline
@@ -215,6 +216,7 @@ class CallRecord:
     growth: float = 1.0
     more_rows: float = 1.0
     repeats: float = 1.0
+    loss_share: float = 1.0
 
     def scaled(self, growth: float, longer: float = 1.0) -> "CallRecord":
         """For an input that is `growth` times as large, and whose samples are each `longer` times as long."""
@@ -226,11 +228,11 @@ class CallRecord:
             self, sizes=self.sizes * factors, work=work, growth=self.growth * growth, more_rows=more_rows
         )
 
-    def with_loss(self, working: float, saved: float) -> "CallRecord":
+    def with_loss(self, working: float, saved: float, share: float = 1.0) -> "CallRecord":
         """With these bytes more for a loss that the record has not seen."""
         sizes = self.sizes.copy()
-        sizes[list(self.timeline.unseen_loss)] = working, saved
-        return replace(self, sizes=sizes)
+        sizes[list(self.timeline.unseen_loss)] = share * working, saved
+        return replace(self, sizes=sizes, loss_share=share)
 
     def curve(self, lives: np.ndarray) -> np.ndarray:
         """The bytes at each tick."""

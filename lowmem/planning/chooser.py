@@ -49,10 +49,11 @@ class Corrections:
     """What real steps took beyond the record, in bytes, for a problem of this `size`.
 
     Attributes:
-        loss_working: What the loss takes for a moment.
+        loss_working: What the loss takes for a moment, if it runs whole.
         loss_saved: What it saves for backward.
         ahead: What the step holds before it calls the model, such as a teacher's output.
         excess: What is left unexplained.
+        loss_shrinks: Whether the loss has been run in parts, so that a smaller batch is known to take less.
     """
 
     size: float = 1.0
@@ -60,12 +61,14 @@ class Corrections:
     loss_saved: float = 0.0
     ahead: float = 0.0
     excess: float = 0.0
+    loss_shrinks: bool = False
 
     def at(self, size: float) -> "Corrections":
         """They grow with a larger batch. Nothing shows that they would shrink with a smaller one."""
         factor = max(1.0, size / self.size)
         figures = self.loss_working, self.loss_saved, self.ahead, self.excess
-        return Corrections(max(size, self.size), *(factor * each for each in figures))
+        working, saved, ahead, excess = (factor * each for each in figures)
+        return Corrections(max(size, self.size), working, saved, ahead, excess, self.loss_shrinks)
 
 
 class Choice(NamedTuple):
@@ -115,7 +118,8 @@ class Chooser:
     def solver(self, problem: Problem, assumed: Corrections, repeats: float = 1.0) -> Solver:
         situation, step = problem.situation, problem.step
         records = [replace(each, repeats=each.repeats * repeats) for each in situation.records]
-        records[-1] = records[-1].with_loss(assumed.loss_working, assumed.loss_saved)
+        share = min(1.0, problem.size / assumed.size) if assumed.loss_shrinks else 1.0
+        records[-1] = records[-1].with_loss(assumed.loss_working, assumed.loss_saved, share)
         step = replace(step, held=step.holding("other", step.held["other"] + assumed.ahead + assumed.excess))
         margin = _MARGIN if self.corrections is None else _MARGIN_ONCE_OBSERVED
         return Solver(
@@ -274,19 +278,24 @@ class Chooser:
         )
         passes, (offloaded, covers_loss) = solution.step.passes, solution.offloaded
         # The rise that the record alone explains, and what the loss saved where offloading shows that.
-        explained = (
-            solution.loss_rise - (assumed.loss_working + assumed.loss_saved * (not covers_loss)) / passes
-        )
+        of_loss = solution.loss_share * assumed.loss_working + assumed.loss_saved * (not covers_loss)
+        explained = solution.loss_rise - of_loss / passes
+        # If a setting has turned out not to work, the loss may have run whole.
+        has_failed = any(offer in self.ruled_out.entries for offer in solution.settings)
+        share = 1.0 if has_failed else solution.loss_share
         saved = known.loss_saved
         if covers_loss and choice.problem.situation.is_differentiated:
             saved = max(saved, passes * (observed.offloaded - offloaded) + assumed.loss_saved)
         working = max(
-            known.loss_working, passes * (observed.loss_rise - explained) - saved * (not covers_loss)
+            known.loss_working,
+            (passes * (observed.loss_rise - explained) - saved * (not covers_loss)) / share,
         )
         ahead = max(known.ahead, observed.ahead)
-        found = (working - known.loss_working) / passes + ahead - known.ahead
+        found = share * (working - known.loss_working) / passes + ahead - known.ahead
         excess = known.excess + max(0.0, peak - solution.pass_peak - found)
-        self.corrections = Corrections(known.size, working, saved, ahead, excess)
+        self.corrections = Corrections(
+            known.size, working, saved, ahead, excess, known.loss_shrinks or share < 1
+        )
 
     def add_excess(self, problem: Problem, size: float) -> None:
         known = self.known_for(problem)

@@ -41,6 +41,7 @@ class Solution:
         loss_rise: How far memory rises between the end of the model's forward and the start of its backward.
         offloaded: What forward moves off the device, and whether that takes in what the loss saves.
         samples: How many the batch has.
+        loss_share: The part that is there at once of what the user's loss was learned to take.
     """
 
     strategies: tuple[Strategy, ...]
@@ -55,6 +56,7 @@ class Solution:
     loss_rise: float
     offloaded: tuple[float, bool]
     samples: int
+    loss_share: float
 
     @property
     def peak(self) -> int:
@@ -343,6 +345,7 @@ class Solver:
             max(loss.forward_peak, loss.backward_peak) - chains[-1].carried[-1],
             (sum(each.offloaded for each in options), any(each.option for each in self._all(settings))),
             max(self._situation.samples, *(each.samples for each in self._situation.records)),
+            chains[-1].record.loss_share,
         )
 
     def _strategies(

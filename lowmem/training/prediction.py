@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lowmem.base.nested import map_tensors, tensors_in, to_device
 from lowmem.base.samples import count_samples
+from lowmem.core import deferred
 from lowmem.loss.objective import Objective, call_model
 from lowmem.loss.probe import Adding
 from lowmem.loss.split_proof import prove_split
@@ -54,7 +55,7 @@ class Predictor:
             output = call_model(self._model, batch, _ADVICE)
         else:
             output = applied.run(self._forward_fn, self._model, batch)
-        return map_tensors(lambda tensor: tensor.detach().cpu(), output)
+        return map_tensors(lambda tensor: tensor.detach().cpu(), deferred.computed(output))
 
 
 def _sum_of_outputs(model: nn.Module, batch: Any) -> Tensor:

@@ -90,7 +90,7 @@ class Governor:
         if batch is not NO_BATCH:
             self._batch = self.step_batch(batch)
             self.choice = self._choice_before(self._batch)
-        own = _lasting(self._applied.added) if self.choice is None else self.choice.solution.strategies
+        own = _until_planned(self._applied.added) if self.choice is None else self.choice.solution.strategies
         # All processes must update in the same way, so the one with the largest batch decides.
         size = 0 if self._batch is None else sum(InputSize.of(self._batch.first).elements)
         plans = self._applied.sync.processes.exchange((size, own, self.choice is not None))
@@ -390,6 +390,11 @@ class Governor:
 
 def _lasting(strategies: Sequence[Strategy]) -> list[Strategy]:
     return [each for each in strategies if any(o.lasts and isinstance(each, o.kind) for o in OFFERS)]
+
+
+def _until_planned(strategies: Sequence[Strategy]) -> list[Strategy]:
+    kinds = tuple(offer.kind for offer in OFFERS if offer.lasts or offer.precedes_model)
+    return [each for each in strategies if isinstance(each, kinds)]
 
 
 def _never_called(model: object) -> str:

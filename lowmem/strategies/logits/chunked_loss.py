@@ -29,7 +29,7 @@ from lowmem.strategies.logits.deferred_logits import DeferredLogits
 from lowmem.strategies.logits.family import Family, Origin, entered_a_checkpoint
 from lowmem.strategies.logits.formula import Formula
 from lowmem.strategies.logits.functions import DeferredLinear
-from lowmem.strategies.logits.heads import find_heads, find_table, find_teachers
+from lowmem.strategies.logits.heads import find_heads, find_table, find_teachers, is_distributed
 from lowmem.strategies.savings_check import SavingsCheck
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -160,7 +160,7 @@ class _OutputLayers:
         finally:
             self._without_graph = None
         # A frozen model's logits can be computed at any time, so it may be the teacher in someone's loop.
-        if deferred.are_expected() or not families or not _learns(self._context.model):
+        if deferred.are_expected() or not families or _is_settled(self._context.model):
             return output
         # With neither a graph nor a loss, the logits are what the caller came for. In training it has a loss.
         returned = tensors_in(output) if torch.is_grad_enabled() else ()
@@ -292,8 +292,9 @@ def _formula(
     return formula if torch.is_grad_enabled() else formula.detached()
 
 
-def _learns(model: nn.Module) -> bool:
-    return any(each.requires_grad for each in model.parameters())
+def _is_settled(model: nn.Module) -> bool:
+    """Whether no update will change its weights, and nothing will free them."""
+    return not (any(each.requires_grad for each in model.parameters()) or is_distributed(model))
 
 
 def _is_ordinary(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -51,7 +51,7 @@ _OUT_OF_PLACE = (
         "isnan",
         "isfinite",
     ),
-    *("isneginf", "logical_not", "logical_and", "logical_or", "bitwise_not", "zeros_like", "ones_like"),
+    *("isneginf", "logical_not", "logical_and", "logical_or", "bitwise_not"),
     *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")),
     *(f"__{name}__" for name in (*_COMPARISONS, "neg", "abs", "invert")),
 )
@@ -62,6 +62,11 @@ def _applied(call: LogitsCall) -> Formula | None:
         return None
     changed = call.lead.then(call.template, *call.operands)
     return None if changed.dtype.is_complex else changed
+
+
+def _constant(call: LogitsCall) -> Formula | None:
+    formula = _applied(call)
+    return formula and formula.detached()
 
 
 def _in_place(call: LogitsCall) -> Formula | None:
@@ -147,6 +152,7 @@ RULES: dict[str, Callable[[LogitsCall], Formula | None]] = {
     **dict.fromkeys(_OUT_OF_PLACE, _applied),
     **dict.fromkeys(IN_PLACE, _in_place),
     **dict.fromkeys(PAIRWISE_LOSSES, _unreduced),
+    **dict.fromkeys(("zeros_like", "ones_like"), _constant),
     "__setitem__": _assigned,
     "where": _chosen,
     "stack": _stacked,

@@ -35,22 +35,22 @@ def find_table(model: nn.Module, heads: list[nn.Linear]) -> torch.Size | None:
 
 def find_teachers(context: Context) -> list[nn.Module]:
     """The job's other models that have the model's classes, and whose output layers may be deferred."""
-    own = _classes_of(context.model)
-    beside = context.beside() if isinstance(context, InternalContext) else ()
+    own = classes_of(context.model)
+    beside = context.beside() if own and isinstance(context, InternalContext) else ()
     return [
         each
         for each in beside
-        if abs(_classes_of(each) - own) <= _PADDING * own
-        and not (_is_distributed(each) or inside_compiled_code(each))
+        if abs(classes_of(each) - own) <= _PADDING * own
+        and not (is_distributed(each) or inside_compiled_code(each))
     ]
 
 
-def _classes_of(model: nn.Module) -> int:
+def classes_of(model: nn.Module) -> int:
     table = find_table(model, heads := find_heads(model))
     return table[0] if table else max((head.out_features for head in heads), default=0)
 
 
-def _is_distributed(model: nn.Module) -> bool:
+def is_distributed(model: nn.Module) -> bool:
     """FSDP frees a weight after forward."""
     modules = (type(each).__module__ for each in model.modules())
     return has_shards(model) or any(name.startswith("torch.distributed.") for name in modules)

@@ -9,14 +9,18 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
+from lowmem.base.tensors import size_in_bytes
 from lowmem.core.options import Offer, Reluctance, Setting, Situation, offered
 from lowmem.core.record import CallRecord, Timeline
+from lowmem.core.strategy import Context, Strategy
+from lowmem.model.compiling import has_compiled_parts
 from lowmem.strategies.logits.arithmetic import rows_per_chunk
 from lowmem.strategies.logits.chunked_loss import ChunkedLoss
-from lowmem.strategies.logits.heads import find_heads, find_table
+from lowmem.strategies.logits.heads import classes_of, find_heads, find_table, find_teachers
 
 _NOTICEABLE_SHARE = 0.02  # Of all that is saved for backward.
 _CHUNK_SECONDS = 3e-4
+_LARGE_VOCABULARY = 1024
 # The logits, their log-probabilities, and the gradients of both.
 _IN_CROSS_ENTROPY, _AT_ONCE_IN_PLAIN_BACKWARD = 4, 3
 
@@ -29,14 +33,25 @@ class _Logits(NamedTuple):
     family: np.ndarray
     summed: list[int]  # The sum of a tied weight's two gradients, which chunks let autograd form in place.
     is_bare: bool  # Whether cross-entropy reads them as they are, which needs one buffer.
+    gradient_bytes: int  # Those of the output layer, which chunks add up while the loss runs.
+    has_teacher: bool  # Whether the model runs a second such layer without gradients.
 
 
 @offered
 class Chunking(Offer):
     """Shrinks the logits, and all that the loss makes of them, to one chunk."""
 
-    kind, rank, needs_trial = ChunkedLoss, 30, True
+    kind, rank, needs_trial, precedes_model = ChunkedLoss, 30, True, True
     name, effect = "Chunking the loss", "Never holds the whole logits."
+
+    def opening(self, context: Context, limit: int | None) -> Strategy | None:
+        """`forward_fn` may call a teacher first, whose logits would otherwise be whole before any plan."""
+        is_due = context.forward_fn is not None and classes_of(context.model) >= _LARGE_VOCABULARY
+        return (
+            ChunkedLoss()
+            if is_due and not has_compiled_parts(context.model) and find_teachers(context)
+            else None
+        )
 
     def settings(self, situation: Situation) -> Iterator[Setting]:
         model = situation.context.model
@@ -52,7 +67,10 @@ class Chunking(Offer):
         if chunks:
             # A loss that lowmem has not seen may read the logits whole.
             is_unread = situation.drops_output and all(each.timeline.sees_loss for each in situation.records)
-            is_doubtful = (situation.has_users_loss and not is_unread) or bool(situation.compiled)
+            # One with a teacher takes so many copies of them that even its first step may need chunks.
+            distils = any(each and each.has_teacher for each in found.values())
+            is_sure = is_unread or not situation.has_users_loss or distils or find_teachers(situation.context)
+            is_doubtful = not is_sure or bool(situation.compiled)
             yield Setting(
                 ChunkedLoss(),
                 record=partial(_chunked, found),
@@ -87,7 +105,11 @@ def _find_logits(record: CallRecord, heads: list[nn.Linear], table: tuple[int, .
         and each.shape[1:]
     ]
     is_bare = first.dtype.itemsize >= 4 and family.sum() <= _IN_CROSS_ENTROPY
-    return _Logits(size // classes, classes, family, parts[1:2], is_bare)
+    calls = [call for call in timeline.calls if widths.get(id(call.module)) == classes]
+    learning = [each.weight for each in heads if each.out_features == classes and each.weight.requires_grad]
+    gradient_bytes = max(map(size_in_bytes, learning), default=0)
+    has_teacher = len({call.is_opaque for call in calls}) > 1
+    return _Logits(size // classes, classes, family, parts[1:2], is_bare, gradient_bytes, has_teacher)
 
 
 def _chunked(found: dict[Timeline, _Logits | None], record: CallRecord) -> CallRecord:
@@ -100,4 +122,8 @@ def _chunked(found: dict[Timeline, _Logits | None], record: CallRecord) -> CallR
     shares = np.where(record.timeline.is_output, 0.0, share)  # The model returns a stand-in.
     sizes = np.where(logits.family, shares * record.sizes, record.sizes)
     sizes[logits.summed] = 0
-    return replace(record, sizes=sizes)
+    if record.timeline.sees_loss:
+        return replace(record, sizes=sizes)
+    working = record.timeline.unseen_loss[0]
+    sizes[working] = share * sizes[working] + logits.gradient_bytes
+    return replace(record, sizes=sizes, loss_share=share * record.loss_share)

@@ -208,6 +208,7 @@ class CallRecord:
         more_rows: The same for its first dimension alone.
         repeats: How many such calls are made before one backward. Smaller ones count in part.
         loss_share: The part that is there at once of what the caller's loss was learned to take.
+        loss_doubt: The part of that loss's buffer that is only a margin for running it whole.
     """
 
     timeline: Timeline
@@ -217,6 +218,7 @@ class CallRecord:
     more_rows: float = 1.0
     repeats: float = 1.0
     loss_share: float = 1.0
+    loss_doubt: float = 0.0
 
     def scaled(self, growth: float, longer: float = 1.0) -> "CallRecord":
         """For an input that is `growth` times as large, and whose samples are each `longer` times as long."""
@@ -228,11 +230,15 @@ class CallRecord:
             self, sizes=self.sizes * factors, work=work, growth=self.growth * growth, more_rows=more_rows
         )
 
-    def with_loss(self, working: float, saved: float, share: float = 1.0) -> "CallRecord":
+    def with_loss(
+        self, working: float, saved: float, share: float = 1.0, margin: float = 0.0
+    ) -> "CallRecord":
         """With these bytes more for a loss that the record has not seen."""
         sizes = self.sizes.copy()
-        sizes[list(self.timeline.unseen_loss)] = share * working, saved
-        return replace(self, sizes=sizes, loss_share=share)
+        sizes[list(self.timeline.unseen_loss)] = share * working + margin, saved
+        return replace(
+            self, sizes=sizes, loss_share=share, loss_doubt=margin and margin / (share * working + margin)
+        )
 
     def curve(self, lives: np.ndarray) -> np.ndarray:
         """The bytes at each tick."""

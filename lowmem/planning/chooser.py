@@ -24,6 +24,7 @@ _CERTAIN_SHARE = 0.8  # A real step takes at least this share of the activations
 # For a step that has not been seen whole: how many such calls to leave room for, and how large a loss.
 _CAUTIONS = ((4.0, 3.0), (2.0, 1.0))
 _USUAL_LOSS = 2  # Beyond the record, an everyday loss takes up to this many times the model's output.
+_MORE_IF_WHOLE = 2  # Run whole, a loss also holds the values that it drops early when it runs in parts.
 _SECOND_GRAPH = 16  # Differentiating a model twice saves about this many times what its forward does.
 _SLIGHTLY_LARGER, _MANY_TIMES = 1.25, 3.0
 
@@ -118,8 +119,11 @@ class Chooser:
     def solver(self, problem: Problem, assumed: Corrections, repeats: float = 1.0) -> Solver:
         situation, step = problem.situation, problem.step
         records = [replace(each, repeats=each.repeats * repeats) for each in situation.records]
-        share = min(1.0, problem.size / assumed.size) if assumed.loss_shrinks else 1.0
-        records[-1] = records[-1].with_loss(assumed.loss_working, assumed.loss_saved, share)
+        share, more = 1.0, 0.0
+        if assumed.loss_shrinks:
+            share = min(1.0, problem.size / assumed.size)
+            more = _MORE_IF_WHOLE * (share * assumed.loss_working + records[-1].output_bytes)
+        records[-1] = records[-1].with_loss(assumed.loss_working, assumed.loss_saved, share, more)
         step = replace(step, held=step.holding("other", step.held["other"] + assumed.ahead + assumed.excess))
         margin = _MARGIN if self.corrections is None else _MARGIN_ONCE_OBSERVED
         return Solver(

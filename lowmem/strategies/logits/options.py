@@ -125,5 +125,5 @@ def _chunked(found: dict[Timeline, _Logits | None], record: CallRecord) -> CallR
     if record.timeline.sees_loss:
         return replace(record, sizes=sizes)
     working = record.timeline.unseen_loss[0]
-    sizes[working] = share * sizes[working] + logits.gradient_bytes
-    return replace(record, sizes=sizes, loss_share=share * record.loss_share)
+    sizes[working] = share * (1 - record.loss_doubt) * sizes[working] + logits.gradient_bytes
+    return replace(record, sizes=sizes, loss_share=share * record.loss_share, loss_doubt=0.0)

@@ -277,7 +277,7 @@ def test_a_teacher_that_changes_before_backward_is_refused():
 
 
 def test_a_teachers_logits_serve_several_steps_of_any_loop():
-    teacher, student, (ids, labels) = language_model(width=9).requires_grad_(False), language_model(), text()
+    teacher, student, (ids, _) = language_model(width=9).requires_grad_(False), language_model(), text()
 
     def trained(strategies):
         optimizer = sgd(model := copy.deepcopy(student))
@@ -402,14 +402,15 @@ def test_low_precision_loses_no_more_than_without_chunks(dtype):
     assert (update([lowmem.Autocast(dtype), *CHUNKED]) - exact).norm() < 1.5 * (whole - exact).norm()
 
 
-def test_a_budget_chunks_a_distillation_from_the_first_step():
+@pytest.mark.parametrize(("loss_fn", "copies"), [(jensen_shannon, 3), (kl, 6)])
+def test_a_budget_holds_for_a_distillation_from_the_first_step(loss_fn, copies):
     student, teacher, _ = large()
     # One sample cannot be split, and the last is too short for chunks to be worth their while.
-    data = [text(1, length, VOCABULARY) for length in (2048, 2048, 2048, 128)]
+    data = [text(1, length, VOCABULARY) for length in (1024, 1024, 64)]
     forward_fn, reference, budget = (
-        distilling(jensen_shannon, teacher),
+        distilling(loss_fn, teacher),
         copy.deepcopy(student),
-        8 * LOGIT_BYTES,
+        copies * 1024 * VOCABULARY * 4,
     )
     train_plainly(reference, data, forward_fn)
     trainer = lowmem.Trainer(

@@ -80,6 +80,18 @@ def test_attention_matches_the_cpu():
         torch.testing.assert_close(*results, check_device=False, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_product_is_rounded_once(dtype):
+    bias, left, right = (torch.randint(-9, 9, (64, 64), device="cuda").to(dtype) for _ in range(3))
+    expected = (bias.float() + 2 * left.float() @ right.float()).to(dtype)
+    columns = torch.zeros(64, 128, dtype=dtype, device="cuda")[:, :64]
+    torch.addmm(bias, left, right, alpha=2, out=columns)
+    for result in (torch.addmm(bias, left, right, alpha=2), columns, bias.addmm_(left, right, alpha=2)):
+        assert torch.equal(result, expected)
+    with pytest.raises(RuntimeError, match="same dtype"):
+        left @ right.float()
+
+
 def test_a_child_process_has_the_gpu():
     code = "import torch; assert torch.ones(2).cuda().sum() == 2 and torch.cuda.mem_get_info()[1] == 2**26"
     subprocess.run([sys.executable, "-c", code], env={**os.environ, "SIM_GPU_MIB": "64"}, check=True)

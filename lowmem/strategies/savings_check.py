@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lowmem._torch.autograd import Node, in_backward
 from lowmem._torch.saved_tensors import is_spent, saved_by
-from lowmem._torch.tensors import is_weight
+from lowmem._torch.tensors import is_streamed, is_weight
 from lowmem.base import graph
 from lowmem.base.devices import device_of
 from lowmem.base.findings import NoSaving, warn
@@ -120,11 +120,15 @@ class SavingsCheck:
         )
 
     def fixed_bytes(self) -> int:
-        """Those of the weights, their gradients and their optimizer state."""
+        """Those of the weights and gradients that stay on the device, and of the optimizer's state."""
         optimizer, params = self._context.optimizer, self._context.model.parameters()
         settings = optimizer.defaults if optimizer is not None else {}
         state = 2 if "betas" in settings else int(bool(settings.get("momentum")))
-        return sum(size_in_bytes(param) * (2 + state if param.requires_grad else 1) for param in params)
+        total = 0
+        for param in params:
+            copies = 0 if is_streamed(param) else 1 + param.requires_grad
+            total += size_in_bytes(param) * (copies + state * param.requires_grad)
+        return total
 
 
 class PackingCheck(SavingsCheck):

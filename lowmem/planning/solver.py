@@ -255,15 +255,20 @@ class Solver:
         return self._chains[changes]
 
     def _seconds(self, settings: _Settings) -> float:
-        """The step's time without any option. Backward takes twice as long as forward."""
+        """The step's time without any option."""
         step, chains = self._step_with(settings), self._chains_with(settings)
-        forward = sum(each.seconds(0, each.record.timeline.blocks) * each.record.repeats for each in chains)
         gradients = sum(each.gradient_bytes(0, each.record.timeline.blocks) for each in chains)
         update = step.update_seconds + _UPDATE_TRAFFIC * gradients / self._situation.bandwidth
-        one_pass = forward * (1 + 2 * step.backwards)
+        one_pass = self._pass_seconds(settings, step)
         if step.streaming_seconds:
             one_pass = self._situation.together(one_pass, step.streaming_seconds)
         return step.passes * one_pass + update + sum(each.seconds for each in self._all(settings))
+
+    def _pass_seconds(self, settings: _Settings, step: StepCosts) -> float:
+        """Backward takes twice as long as forward."""
+        chains = self._chains_with(settings)
+        forward = sum(each.seconds(0, each.record.timeline.blocks) * each.record.repeats for each in chains)
+        return forward * (1 + 2 * step.backwards)
 
     def _of_forward(self, settings: _Settings) -> Hashable:
         return tuple((each.record, each.option) for each in self._all(settings) if each.record or each.option)
@@ -289,13 +294,26 @@ class Solver:
             step.frees_gradients and step.update_bytes,
             step.gradient_share,
         )
-        key = key, step.parked, step.never_formed
+        link_is_busy = bool(step.streaming_seconds) and self._link_is_busy(settings, step)
+        key = key, step.parked, step.never_formed, link_is_busy
         if key not in self._courses:
             chains = self._chains_with(settings)
             if of_forward not in self._options:
                 self._options[of_forward] = [self._options_of(each, settings, level) for each in chains]
-            self._courses[key] = Course(chains, self._options[of_forward], step)
+            options = self._options[of_forward]
+            if link_is_busy:
+                options = [list(map(self._behind_the_weights, each)) for each in options]
+            self._courses[key] = Course(chains, options, step)
         return self._courses[key]
+
+    def _link_is_busy(self, settings: _Settings, step: StepCosts) -> bool:
+        """Whether a GPU waits for its weights in any case."""
+        is_gpu = self._situation.context.device.type == "cuda"
+        return is_gpu and step.streaming_seconds > self._pass_seconds(settings, step)
+
+    def _behind_the_weights(self, option: Option) -> Option:
+        """Activations come back over the same link as the weights, so no compute hides that copy."""
+        return option._replace(seconds=option.seconds + option.offloaded / self._situation.link)
 
     def _options_of(self, chain: Chain, settings: _Settings, level: Reluctance | None) -> list[Option]:
         options = [chain.plain(index, index + 1) for index in range(chain.record.timeline.blocks)]

@@ -1,8 +1,9 @@
-"""Trains 1.74 billion parameters with exact fp32 Adam in 7 GiB, where the plain loop needs over 26.
+"""Trains 1.74 billion parameters with exact fp32 Adam, where the plain loop needs over 26 GiB.
 
 python recipes/large_model.py [--small] [--steps 3] [--directory FOLDER]
 
-Adam's state takes 13 GiB of host memory beside a GPU, and otherwise 13 GiB of disk.
+A GPU holds neither the weights nor Adam's state, which take 20 GiB of host memory. On a CPU, the weights
+take 7 GiB of memory, and the state takes 13 GiB of disk.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import lowmem
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--small", action="store_true")
 parser.add_argument("--steps", type=int, default=3)
-parser.add_argument("--directory", help="keep Adam's state in files on this folder's disk")
+parser.add_argument("--directory", help="keep what is offloaded in files on this folder's disk")
 options = parser.parse_args()
 samples, height, width, outputs = (8, 19, 22, 1000) if options.small else (100, 45, 43, 29_913)
 
@@ -35,12 +36,16 @@ class WideHeads(nn.Module):
         return torch.cat([head(features) for head in self.heads], dim=1)
 
 
+strategies = [lowmem.StepInBackward(), lowmem.OffloadOptimizer(options.directory)]
+if torch.cuda.is_available():  # On a CPU, building the model has taken the weights' memory already.
+    strategies.append(lowmem.OffloadWeights(directory=options.directory))
+
 torch.manual_seed(0)
 with lowmem.measure() as memory:
     model = WideHeads()
     trainer = lowmem.Trainer(
         model,
-        [lowmem.StepInBackward(), lowmem.OffloadOptimizer(options.directory)],
+        strategies,
         train_data=[(torch.randn(samples, 20, height, width), torch.randn(samples, 3 * outputs))],
         loss_fn=F.mse_loss,
         optimizer=torch.optim.Adam(model.parameters(), lr=1e-4),
@@ -48,4 +53,4 @@ with lowmem.measure() as memory:
     history = trainer.fit(max_steps=options.steps)
 weights = sum(weight.nbytes for weight in model.parameters())
 print("Losses:", *(f"{loss:.4f}" for loss in history.losses))
-print(f"Peak {memory.peak_bytes / 2**20:.0f} MiB, of which the weights are {weights / 2**20:.0f} MiB")
+print(f"Peak {memory.peak_bytes / 2**20:.0f} MiB, for {weights / 2**20:.0f} MiB of weights")

@@ -114,6 +114,33 @@ def test_language_model_recipe_lowers_perplexity(tmp_path):
     assert after < before < 500
 
 
+def peak_and_weights(printed):
+    return map(int, re.search(r"Peak (\d+) MiB, for (\d+) MiB of weights", printed).groups())
+
+
+@pytest.mark.long
+def test_lora_recipe_learns_in_less_memory_than_its_weights(tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+    except Exception:
+        pytest.skip("needs SmolLM2-135M-Instruct from the Hugging Face hub")
+    printed = run("recipes/lora_under_budget.py", "--small", "--out", tmp_path)
+    before, after = map(float, re.findall(r"([\d.]+) (?:before|after)", printed))
+    peak, weights = peak_and_weights(printed)
+    assert after < before < 6
+    assert peak <= 256 < weights
+    assert (tmp_path / "adapter_model.safetensors").stat().st_size < 2**21
+
+
+@pytest.mark.long
+def test_folder_recipe_trains_in_less_memory_than_its_weights(tmp_path):
+    peak, weights = peak_and_weights(run("recipes/model_from_folder.py", "--small", "--out", tmp_path))
+    assert peak <= 96 < weights
+    assert (tmp_path / "adapter_model.safetensors").exists()
+
+
 def test_untouched_loop_recipe():
     plain, *others = re.findall(r"loss ([\d.]+) +peak ([\d.]+)", run("recipes/untouched_loop.py"))
     assert [loss for loss, _ in others] == [plain[0]] * 2
@@ -138,7 +165,7 @@ def test_two_process_recipe_under_accelerate():
 
 
 def test_large_model_recipe():
-    peak, weights = map(int, re.findall(r"(\d+) MiB", run("recipes/large_model.py", "--small")))
+    peak, weights = peak_and_weights(run("recipes/large_model.py", "--small"))
     assert peak < 1.2 * weights
 
 

@@ -14,6 +14,7 @@ FUSED_ENCODER_LAYER = private("torch:ops.aten._transformer_encoder_layer_fwd.def
 FUSED_ADDMM = private("torch:ops.aten._addmm_activation", _ESTIMATES)
 convolution_backend = private("torch._C:_select_conv_backend", _ESTIMATES)
 
+ATTENTION, PRODUCT = "attention", "product"
 COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
 PADDING_FUNCTIONS = ("_pad_packed_sequence", "pad_sequence")
 
@@ -106,6 +107,31 @@ def name_of(operator: Any) -> str:
     name = operator.overloadpacket.__name__.strip("_").removeprefix("unsafe_split").strip("_")
     name = {"": "split", "with_sizes": "split_with_sizes", "unsafe_index": "index"}.get(name, name)
     return name if operator.namespace == "aten" else f"{operator.namespace}.{name}"
+
+
+@cache
+def costly_kind(operator: Any) -> str:
+    """`ATTENTION` or `PRODUCT`, which takes in convolutions. For any other operator, it is empty."""
+    name = name_of(operator)
+    if written_arguments(operator) or is_composite(operator) or "backward" in name:
+        return ""
+    if name.startswith("scaled_dot_product"):
+        return ATTENTION
+    return PRODUCT if name in PRODUCTS or name in ("convolution", "grouped_mm") else ""
+
+
+def draws_noise(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """torch tags attention as random even without dropout."""
+    is_tagged = torch.Tag.nondeterministic_seeded in operator.tags
+    return is_tagged and bool(arguments_by_name(operator, args, kwargs).get("dropout_p", True))
+
+
+def overwritten_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    if not (names := written_arguments(operator)):
+        return []
+    values = map(arguments_by_name(operator, args, kwargs).get, names)
+    lists = (each if isinstance(each, list | tuple) else [each] for each in values)
+    return [each for listed in lists for each in listed if isinstance(each, torch.Tensor)]
 
 
 def is_pointwise(operator: Any) -> bool:

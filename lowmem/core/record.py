@@ -27,6 +27,8 @@ class Buffer:
         last: The last tick at which the code holds it, or None if that is beyond the call.
         is_output: Whether only the caller holds it beyond the call.
         savers: The block, the tick in backward and the kind of each node that saves it.
+        costly: The kind of costly operator that made it, if nothing has overwritten it since.
+        seconds: That operator's time.
     """
 
     bytes: int
@@ -39,6 +41,8 @@ class Buffer:
     is_output: bool = False
     readers: list[int] = field(default_factory=list)  # The later blocks that read it.
     savers: list[tuple[int, int, str]] = field(default_factory=list)
+    costly: str = ""
+    seconds: float = 0.0
 
 
 @dataclass(eq=False)
@@ -137,12 +141,16 @@ class Timeline:
         self.saves = np.bincount(savers, minlength=self.blocks)
         self._read_in: defaultdict[int, list[int]] = defaultdict(list)
         self._handed_on_by: defaultdict[int, list[int]] = defaultdict(list)
+        self._made_by: defaultdict[int, list[int]] = defaultdict(list)
         for index, buffer in enumerate(self.buffers):
+            if buffer.costly or buffer.savers:
+                self._made_by[buffer.block].append(index)
             for block in buffer.readers:
                 self._read_in[block].append(index)
             if buffer.readers or buffer.last is None:
                 self._handed_on_by[buffer.block].append(index)
         self._edges: dict[tuple[int, int], tuple[list[int], list[int]]] = {}
+        self._results: dict[tuple[int, int], list[int]] = {}
 
     def edges(self, start: int, end: int) -> tuple[list[int], list[int]]:
         """The buffers that these blocks take in, and those that they hand on."""
@@ -155,6 +163,22 @@ class Timeline:
                 [index for index in made if buffers[index].last is None or buffers[index].readers[-1] >= end],
             )
         return self._edges[start, end]
+
+    def replayed_results(self, start: int, end: int) -> list[int]:
+        """The results of costly operators that these blocks make up to their last save, and then free."""
+        if (start, end) not in self._results:
+            made = {
+                index: self.buffers[index] for block in range(start, end) for index in self._made_by[block]
+            }
+            last_saved = max((each.first for each in made.values() if each.savers), default=-1)
+            self._results[start, end] = [
+                index
+                for index, each in made.items()
+                if each.costly
+                and each.first <= last_saved
+                and (each.last or self.ticks) < self.forward_starts[end]
+            ]
+        return self._results[start, end]
 
     @cached_property
     def lives(self) -> tuple[np.ndarray, np.ndarray]:

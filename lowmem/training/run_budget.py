@@ -139,7 +139,8 @@ class RunBudget:
         self._has_plan = bool(self.added)
         self.governor.note_in_use(self.added)
         if corrections := state.get("corrections"):
-            self.governor.planner.chooser.corrections = Corrections(**corrections)
+            figures: dict[str, Any] = {**corrections, "loss_shrinks": bool(corrections.get("loss_shrinks"))}
+            self.governor.planner.chooser.corrections = Corrections(**figures)
 
     def _signature(self, given: list[Strategy]) -> list[str]:
         """Describe all that a plan depends on, apart from the batch."""

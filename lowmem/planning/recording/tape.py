@@ -11,7 +11,15 @@ from torch import Tensor
 
 from lowmem._torch.autograd import active_pack_hook, in_custom_function, next_sequence_number
 from lowmem._torch.modes import TorchDispatchMode
-from lowmem._torch.operators import BATCH_NORMS, arguments_by_name, flop_formulas, name_of, written_arguments
+from lowmem._torch.operators import (
+    BATCH_NORMS,
+    costly_kind,
+    draws_noise,
+    flop_formulas,
+    name_of,
+    overwritten_by,
+    written_arguments,
+)
 from lowmem.base.devices import kind_of
 from lowmem.base.nested import tensors_in
 from lowmem.base.tensors import storage_of
@@ -166,12 +174,22 @@ class Tape(TorchDispatchMode):
             _note_locality(block.locality, func, args, kwargs, inputs)
         if func.is_view:
             return
+        first_made, busy = len(self.buffers), block.fixed + block.growing
         made = self._note_outputs(output, keys, grows)
+        results = self.buffers[first_made:]
         block.hidden += made * is_hidden
         block.operators += 1
         block.fixed += (fixed_bytes + made * (not grows)) / self._rates.bytes
         block.growing += (growing_bytes + made * grows) / self._rates.bytes
         self._note_kernel(func, args, kwargs, output, sequence)
+        for buffer in results if costly_kind(func) else ():
+            buffer.costly, buffer.seconds = (
+                costly_kind(func),
+                (block.fixed + block.growing - busy) / len(results),
+            )
+        for tensor in overwritten_by(func, args, kwargs):
+            if entry := self._live.get(id(storage_of(tensor))):
+                entry[0].costly = ""
 
     def _note_outputs(self, output: Any, input_keys: set[int], grows: bool) -> int:
         made = 0
@@ -188,7 +206,7 @@ class Tape(TorchDispatchMode):
     def _note_kernel(self, func: Any, args: Any, kwargs: Any, output: Any, sequence: int) -> None:
         block, name = self.blocks[-1], name_of(func)
         block.norms += name in BATCH_NORMS and args[5] is True
-        block.draws_noise |= torch.Tag.nondeterministic_seeded in func.tags and _has_noise(func, args, kwargs)
+        block.draws_noise |= draws_noise(func, args, kwargs)
         if name in ("bmm", "baddbmm") and output.shape[-1] == output.shape[-2]:
             self.score_sides.add(output.shape[-1])
         if (formula := self._formulas.get(func.overloadpacket)) is not None:
@@ -237,8 +255,3 @@ def _note_locality(locality: Locality, func: Any, args: Any, kwargs: Any, inputs
 def _has_node(inputs: list[Tensor]) -> bool:
     """Whether autograd has just made a node for this operator."""
     return torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
-
-
-def _has_noise(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Attention counts as random even without dropout."""
-    return bool(arguments_by_name(func, args, kwargs).get("dropout_p", True))

@@ -8,8 +8,10 @@ from torch import nn
 
 from lowmem._torch.compiling import COMPILED_CALL, is_compiled_in_place
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy, as_code
+from lowmem.errors import ConfigError
 from lowmem.model.blocks import BlockName, block_names, require_blocks
 from lowmem.strategies.checkpoint.checkpointer import Checkpointer
+from lowmem.strategies.checkpoint.kept_results import KEPT_KINDS, Keep
 from lowmem.strategies.checkpoint.scope import segments_by_member
 
 
@@ -19,20 +21,33 @@ class CheckpointBlocks(Strategy):
 
     A block is a module, a module class, a name or glob (`"layer1.*"`), a method's name (`"encode"`),
     or a run of siblings (`"conv1..maxpool"`). With none given, the model's repeated blocks are used.
+
+    Args:
+        keep: Keep the results of "attention" too, or those of attention and of all matrix "products" and
+            convolutions. Backward then recomputes only the cheaper operations between them.
     """
 
     _nesting = Nesting.CHECKPOINTS
     blocks: tuple[BlockName, ...]
+    keep: Keep | None
 
-    def __init__(self, *blocks: BlockName | list[Any] | tuple[Any, ...]) -> None:
+    def __init__(self, *blocks: BlockName | list[Any] | tuple[Any, ...], keep: Keep | None = None) -> None:
+        if keep not in (None, *KEPT_KINDS):
+            raise ConfigError(
+                f"keep is {keep!r}, which names no kind of operation. Pass 'attention' or 'products', or "
+                "leave it out to recompute everything."
+            )
         object.__setattr__(self, "blocks", block_names(type(self).__name__, blocks))
+        object.__setattr__(self, "keep", keep)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(map(as_code, self.blocks))})"
+        arguments = [*map(as_code, self.blocks), *[f"keep={self.keep!r}"] * bool(self.keep)]
+        return f"{type(self).__name__}({', '.join(arguments)})"
 
     def hooks(self, context: Context) -> Hooks:
         blocks = require_blocks(self, context.model, self.blocks)
-        checkpointer = Checkpointer(self, context, with_glue=any(len(block.modules) > 1 for block in blocks))
+        has_runs = any(len(block.modules) > 1 for block in blocks)
+        checkpointer = Checkpointer(self, context, with_glue=has_runs, keep=self.keep)
         return InternalHooks(
             around_forward=checkpointer.around_forward,
             on_exit=checkpointer.graph_breaks.reset,

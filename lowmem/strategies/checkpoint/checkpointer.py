@@ -13,7 +13,15 @@ from lowmem.errors import ConfigError
 from lowmem.model.compiling import GraphBreaks, stops_compiling
 from lowmem.model.snapshot import has_lazy_parameters
 from lowmem.strategies.checkpoint.frame import Frame, Savings
-from lowmem.strategies.checkpoint.scope import Scope, Segment, current_scope, entered, in_tile, without_glue
+from lowmem.strategies.checkpoint.kept_results import Keep
+from lowmem.strategies.checkpoint.scope import (
+    Scope,
+    Segment,
+    around_model,
+    current_scope,
+    in_tile,
+    without_glue,
+)
 from lowmem.strategies.savings_check import SavingsCheck
 
 CUT_BY_OWN_BATCH = {
@@ -31,13 +39,15 @@ _NEED_A_CACHE = ("use_cache", "past_key_values", "cache", "position_ids")
 class Checkpointer:
     """Opens a frame for each of a strategy's segments, and judges what the first forward saved."""
 
-    def __init__(self, strategy: Strategy, context: Context, *, with_glue: bool = False) -> None:
+    def __init__(
+        self, strategy: Strategy, context: Context, *, with_glue: bool = False, keep: Keep | None = None
+    ) -> None:
         if any(isinstance(module, torch.jit.ScriptModule) for module in context.model.modules()):
             raise ConfigError(
                 f"{strategy!r} cannot recompute TorchScript modules, whose state is out of Python's reach. "
                 "Pass the model as it was before torch.jit.script or torch.jit.trace."
             )
-        self._context, self._with_glue = context, with_glue
+        self._context, self._with_glue, self._keep = context, with_glue, keep
         self.graph_breaks = GraphBreaks(strategy, context.model, _TO_STAY_COMPILED)
         self._outside_forward = Scope()  # It serves blocks that the user's loop calls directly.
         self._verified: set[Segment] = set()
@@ -55,7 +65,7 @@ class Checkpointer:
             kwargs = {**kwargs, "use_cache": False}
         savings = self._savings = None if self.check.is_done or self.is_lazy else Savings()
         try:
-            with entered(Scope(model_inputs=(args, kwargs)), with_glue=self._with_glue):
+            with around_model((args, kwargs), self._with_glue):
                 output = call(*args, **kwargs)
         finally:
             self._savings = None
@@ -95,7 +105,7 @@ class Checkpointer:
         with without_glue():
             if not continues and segment is not None:
                 verify = None if segment in self._verified else partial(self._verified.add, segment)
-                scope.open(segment, Frame(savings, verify))
+                scope.open(segment, Frame(savings, verify, self._keep))
                 if savings is not None:
                     savings.frames.append([])
             if savings is not None and savings.frames:

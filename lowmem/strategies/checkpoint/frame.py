@@ -8,7 +8,7 @@ between the calls does, so the choice of calls affects only memory, never the re
 
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from lowmem._torch.saved_tensors import peekable
 from lowmem._torch.tensors import is_weight, version
 from lowmem.base.nested import tensors_in
 from lowmem.base.tensors import storage_of
+from lowmem.strategies.checkpoint.kept_results import Keep
 from lowmem.strategies.checkpoint.record import Produced, Record
 from lowmem.strategies.checkpoint.scope import Scope, entered
 from lowmem.strategies.checkpoint.slots import Dropped, Held, Kept, differs
@@ -36,10 +37,13 @@ class Frame:
     Args:
         savings: Counts the bytes that are freed, in the first forward only.
         on_verified: If given, the replay is compared with samples of the first run, and then this is called.
+        keep: The kinds of result that are kept too.
     """
 
-    def __init__(self, savings: "Savings | None", on_verified: Callable[[], None] | None) -> None:
-        self._savings, self._on_verified = savings, on_verified
+    def __init__(
+        self, savings: "Savings | None", on_verified: Callable[[], None] | None, keep: Keep | None = None
+    ) -> None:
+        self._savings, self._on_verified, self._keep = savings, on_verified, keep
         self._records: list[Record] = []
         self._slots: list[weakref.ref[Dropped] | None] = []
         self._sources: dict[int, tuple[weakref.ref[Tensor], int, Kept | Produced]] = {}
@@ -50,11 +54,17 @@ class Frame:
         self.model_inputs: set[int] = set()
 
     def run(self, module: nn.Module | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        record = Record(module, function, (args, kwargs), self._source_of)
+        record = Record(module, function, (args, kwargs), self._source_of, self._keep)
         self.previous = None
         self._records.append(record)
-        with saved_tensors_hooks(self._pack, _unpack), entered(Scope(in_frame=True)), record.first_run():
+        with (
+            saved_tensors_hooks(self._pack, _unpack),
+            entered(Scope(in_frame=True)),
+            record.first_run(self._slots.__len__),
+        ):
             output = function(*args, **kwargs)
+        if self._savings is not None and record.results is not None:
+            self._savings.keep_results(record.results.tensors())
         record.saves_so_far = len(self._slots)
         for tensor in tensors_in(output):
             record.outputs.append(Produced())
@@ -121,7 +131,9 @@ class Frame:
             refill.block = record.name
             try:
                 with entered(Scope(in_frame=True)):
-                    output = record.replay(values, saved_tensors_hooks(refill.pack, Held.unpack))
+                    output = record.replay(
+                        values, saved_tensors_hooks(refill.pack, Held.unpack), lambda: refill.saves
+                    )
             except _ReplayDone:
                 break
             if refill.saves != record.saves_so_far:
@@ -183,6 +195,9 @@ class Savings:
         storage = storage_of(tensor)
         if storage is not None and tensor.grad_fn is not None:
             self._kept.add(storage)
+
+    def keep_results(self, tensors: Iterable[Tensor]) -> None:
+        self._kept.update(each.untyped_storage() for each in tensors)
 
     def complaint(self, model: nn.Module, check: SavingsCheck) -> str | None:
         """Why nothing was saved and what to do, or None. It is called at the end of the forward."""

@@ -10,9 +10,11 @@ from lowmem.model.blocks import Block, repeated_blocks
 from lowmem.model.snapshot import copied_bytes
 from lowmem.strategies.checkpoint.checkpoint_blocks import CheckpointBlocks
 from lowmem.strategies.checkpoint.checkpoint_sequential import CheckpointSequential
+from lowmem.strategies.checkpoint.kept_results import KEPT_KINDS, Keep
 
 # Python's time for each recomputed call, and for each operator in it.
 _CALL_SECONDS, _OPERATOR_SECONDS = 2e-4, 1e-5
+_WATCHED_OPERATOR_SECONDS = 1.5e-5  # More for each operator, where some results are kept.
 _SAMPLE_BYTES = 600  # The first replay is compared with about this much of each tensor.
 
 
@@ -21,6 +23,9 @@ class Recomputing(Offer):
     """Keeps a span's inputs, and runs it again in backward."""
 
     kind, rank = CheckpointBlocks, 20
+
+    def __init__(self, may_keep: bool = True) -> None:
+        self._may_keep = may_keep
 
     def options(self, chain: Chain) -> Iterator[Option]:
         if chain.situation.is_differentiated:  # The second graph would keep all that is recomputed.
@@ -41,29 +46,30 @@ class Recomputing(Offer):
             state, large_buffers = snapshot_bytes(chain, span)
             unsaved = state + _SAMPLE_BYTES * chain.saves(start, end)
             stops_compiling = span.calls[0].module in chain.situation.compiled
-            yield Option(
-                *(
-                    start,
-                    end,
-                    inputs + unsaved,
-                    forward + unsaved + large_buffers,
-                    backward + unsaved + state,
-                    seconds,
-                    span,
-                    (self,),
-                ),
+            option = Option(
+                start,
+                end,
+                inputs + unsaved,
+                forward + unsaved + large_buffers,
+                backward + unsaved + state,
+                seconds,
+                span,
+                (self,),
                 unsaved=unsaved,
                 reluctance=Reluctance.DOUBTFUL if stops_compiling else Reluctance.NONE,
             )
+            yield option
+            if self._may_keep and len(span.calls) == 1 and not chain.situation.compiled:
+                yield from _keeping_results(chain, option, host, plain.kept)
 
-    def strategy(self, names: Sequence[str], argument: None) -> Strategy:
-        return CheckpointBlocks(*names)
+    def strategy(self, names: Sequence[str], argument: Keep | None) -> Strategy:
+        return CheckpointBlocks(*names, keep=argument)
 
     def remedies(self, situation: Situation, given: Sequence[Strategy]) -> Iterator[Remedy]:
         """CheckpointSequential measures the model, and so finds the best cuts without names."""
         remedy = partial(Remedy, name="Checkpointing")
         yield remedy(
-            self,
+            Recomputing(may_keep=False),
             effect="Recomputes activations in backward.",
             unnamed=CheckpointSequential(),
             stops_compiling=bool(situation.compiled),
@@ -83,6 +89,7 @@ class _RecomputingRepeated(Recomputing):
     """Only the options that CheckpointBlocks takes when it is given no names."""
 
     def __init__(self, blocks: list[Block]) -> None:
+        super().__init__(may_keep=False)
         self._lengths = {block.modules[0]: len(block.modules) for block in blocks}
 
     def _spans(self, chain: Chain) -> Iterator[NamedSpan]:
@@ -93,6 +100,31 @@ class _RecomputingRepeated(Recomputing):
                     run.append(following)
                 name = f"{first.name}..{run[-1].name.rpartition('.')[2]}" if run[1:] else first.name
                 yield NamedSpan(name, tuple(run), first.start, run[-1].end)
+
+
+def _keeping_results(chain: Chain, whole: Option, host: float, plain_bytes: float) -> Iterator[Option]:
+    """The same checkpoint, with the results of its attention kept, and with those of its products too."""
+    start, end, record = whole.start, whole.end, chain.record
+    buffers, count = record.timeline.buffers, 0
+    host += chain.operators(start, end) * _WATCHED_OPERATOR_SECONDS
+    for keep, kinds in KEPT_KINDS.items():
+        results = [
+            each for each in record.timeline.replayed_results(start, end) if buffers[each].costly in kinds
+        ]
+        size = chain.bytes_of(results)
+        if len(results) == count or whole.kept + size >= plain_bytes:
+            continue
+        count, spared = len(results), record.growth * sum(buffers[each].seconds for each in results)
+        seconds = chain.added_seconds(start, end, host, max(0.0, chain.busy_seconds(start, end) - spared))
+        if seconds < whole.seconds:
+            yield whole._replace(
+                kept=whole.kept + size,
+                forward_peak=whole.forward_peak + size,
+                backward_peak=whole.backward_peak + chain.unsaved_bytes(results),
+                seconds=seconds,
+                argument=keep,
+                unsaved=whole.unsaved + size,
+            )
 
 
 def snapshot_bytes(chain: Chain, span: NamedSpan) -> tuple[int, int]:

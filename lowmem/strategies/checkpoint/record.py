@@ -15,6 +15,7 @@ from lowmem.base.randomness import RandomState, generator_types
 from lowmem.errors import LowmemError
 from lowmem.model.compiling import has_compiled_parts
 from lowmem.model.snapshot import Snapshot
+from lowmem.strategies.checkpoint.kept_results import Keep, KeptResults
 from lowmem.strategies.checkpoint.slots import Kept
 
 _READ_NO_VALUES = (
@@ -94,6 +95,7 @@ class Record:
         function: Callable[..., Any],
         arguments: tuple[Any, Any],
         source_of: Callable[[Tensor], Kept | Produced],
+        keep: Keep | None = None,
     ) -> None:
         self.name = type(module).__name__ if module is not None else getattr(function, "__name__", "a call")
         self.saves_so_far: int | None = None  # How many tensors the frame had saved when this call ended.
@@ -105,6 +107,8 @@ class Record:
         devices = {weight.device for weight in module.parameters()} if module is not None else set()
         generators: list[Any] = []
         compiled = module is not None and has_compiled_parts(module)
+        # Compiled code would run uncompiled under the mode that watches the operators.
+        self.results = KeptResults(keep) if keep and module is not None and not compiled else None
         self._same_graphs = oldest_graph_first if compiled else nullcontext
 
         def stand_in(leaf: Any, in_object: bool) -> Any:
@@ -135,11 +139,12 @@ class Record:
         return self._unread[id(tensor)][1]
 
     @contextmanager
-    def first_run(self) -> Iterator[None]:
+    def first_run(self, count_saves: Callable[[], int]) -> Iterator[None]:
         watcher: AbstractContextManager[Any] = _ReadWatcher(self._unread) if self._unread else nullcontext()
         writes = self._snapshot.watching_writes() if self._watches_writes else nullcontext()
+        results = self.results.first_run(count_saves) if self.results else nullcontext()
         try:
-            with watcher, writes, self._same_graphs():
+            with watcher, writes, self._same_graphs(), results:
                 yield
         finally:
             self._unread.clear()
@@ -148,7 +153,9 @@ class Record:
             if in_object.kept is not None:
                 in_object.kept.settle()
 
-    def replay(self, values: dict[Any, Tensor], hooks: AbstractContextManager[Any]) -> Any:
+    def replay(
+        self, values: dict[Any, Tensor], hooks: AbstractContextManager[Any], count_saves: Callable[[], int]
+    ) -> Any:
         """Call again. `values` has the frame's tensors so far, and gains the inputs taken here."""
         if self._snapshot.outdated:
             raise weights_changed(self.name)
@@ -166,6 +173,8 @@ class Record:
             stack.enter_context(self._autocast.restored())
             stack.enter_context(self._same_graphs())
             stack.enter_context(hooks)
+            if self.results is not None:
+                stack.enter_context(self.results.replay(count_saves))
             return self._function(*args, **kwargs)
 
 

@@ -68,6 +68,7 @@ class Scope:
     ) -> None:
         self.in_frame, self.rehearsal, self.in_tile = in_frame, rehearsal, in_tile
         self.model_inputs = {id(tensor) for tensor in tensors_in(model_inputs)}
+        self.is_shared = False
         self.open_frame: Frame | None = None
         self._segment: Segment | None = None
         self._awaited: list[Hashable] = []
@@ -127,6 +128,15 @@ def entered(scope: Scope, *, with_glue: bool = False) -> Iterator[Scope]:
     finally:
         _stack.scopes.pop()
         scope.close()
+
+
+def around_model(inputs: Any, with_glue: bool) -> AbstractContextManager[Any]:
+    """Several strategies share a scope that has the glue, since a scope inside it would hide that."""
+    if (outer := current_scope()) is not None and outer.is_shared:
+        return nullcontext()
+    scope = Scope(model_inputs=inputs)
+    scope.is_shared = with_glue
+    return entered(scope, with_glue=with_glue)
 
 
 class _Glue(TorchFunctionMode):

@@ -98,7 +98,7 @@ def chunked_scratch_bytes(
     is the size of the window of streamed weights, if they train.
     """
     sizes = {param: each for member in _members(optimizer) for param, each in _moment_bytes(member).items()}
-    limit, most = chunk_limit(optimizer, device, window), 0
+    limit, most = chunk_limit(optimizer, device, window, is_bare=not offloads), 0
 
     def state_of(portion: _Portion) -> int:
         if portion.size == size_in_bytes(portion.param) and (
@@ -110,7 +110,7 @@ def chunked_scratch_bytes(
         )
         return sum(_allocated(size, device) for size in parts)
 
-    steps = list(_chunk_steps(optimizer, device, window))
+    steps = list(_chunk_steps(optimizer, limit))
     states = [sum(map(state_of, step)) for step in steps]
     for index, step in enumerate(steps):
         is_small = sum(each.size // each.param.element_size() for each in step) <= 2 * limit
@@ -130,9 +130,9 @@ def is_scratch_guessed(optimizer: Optimizer) -> bool:
     return not all(kind in (optim.Adam, optim.AdamW, optim.SGD) for kind in kinds)
 
 
-def row_chunk_count(optimizer: Optimizer, device: torch.device, window: int = 0) -> int:
+def row_chunk_count(optimizer: Optimizer, device: torch.device, window: int = 0, *, offloads: bool = True) -> int:
     """How many times a chunked update runs the optimizer's step."""
-    return sum(1 for _ in _chunk_steps(optimizer, device, window))
+    return sum(1 for _ in _chunk_steps(optimizer, chunk_limit(optimizer, device, window, is_bare=not offloads)))
 
 
 def _members(optimizer: Optimizer) -> list[Optimizer]:
@@ -180,9 +180,8 @@ def _whole(optimizer: Optimizer) -> list[_Portion]:
     return [_Portion(param, size_in_bytes(param), optimizer, group) for param, group in _trained(optimizer)]
 
 
-def _chunk_steps(optimizer: Optimizer, device: torch.device, window: int) -> Iterator[list[_Portion]]:
+def _chunk_steps(optimizer: Optimizer, limit: int) -> Iterator[list[_Portion]]:
     """What each step of `ChunkedOptimizerStep` holds, if every trained parameter has a gradient."""
-    limit = chunk_limit(optimizer, device, window)
     for member in _members(optimizer):
         found, waiting, size = granularity(member), list[_Portion](), 0
         for whole in _whole(member):

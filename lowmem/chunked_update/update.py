@@ -8,7 +8,7 @@ optimizer that is not known to allow this takes one whole step instead.
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
@@ -27,6 +27,7 @@ from lowmem.base.findings import WarnOnce
 from lowmem.base.gradients import multiply, parameters_of
 from lowmem.base.nested import tensors_in
 from lowmem.base.optimizers import as_one_optimizer, members_of
+from lowmem.chunked_update.fusing import can_fuse, fused
 from lowmem.chunked_update.known_optimizers import Granularity, beneath_accelerate, granularity, wraps_another
 from lowmem.chunked_update.state_codec import Rows, StateCodec, cut_rows, rows_of
 from lowmem.chunked_update.whole_step import PagedState, in_fp32
@@ -39,7 +40,7 @@ from lowmem.storage.streamed import on_device
 from lowmem.storage.transfers import DIRECT, OverlappedTransfers
 
 _ROLES = ("half_rounder", "quantizer", "store", "in_backward")
-_CHUNKS_PER_UPDATE = 64
+_CHUNKS_PER_UPDATE, _BARE_CHUNKS_ON_A_GPU = 64, 16
 _SMALLEST_CHUNK = 2**15
 _WINDOW_BYTES_PER_ELEMENT = 32  # A row chunk in fp32 takes an eighth of the window.
 
@@ -170,13 +171,15 @@ def stepped_whole(optimizer: Optimizer | None) -> list[Optimizer]:
     return [each for each in members_of(optimizer) if granularity(each) is Granularity.WHOLE]
 
 
-def chunk_limit(optimizer: Optimizer, device: torch.device, window: int | None = None) -> int:
+def chunk_limit(optimizer: Optimizer, device: torch.device, window: int | None = None, *, is_bare: bool = False) -> int:
     """The elements of a row chunk. A CPU is fastest within its cache, and a GPU with few launches.
 
     Streamed weights come in chunks that suit their window. `window` is its size, if it is only planned.
+    A chunk `is_bare` if it takes no memory but its gradient's, since its state is neither moved nor converted.
     """
     params = [param for param in parameters_of(optimizer) if not is_lazy(param)]
-    share = sum(param.numel() for param in params) // _CHUNKS_PER_UPDATE
+    chunks = _BARE_CHUNKS_ON_A_GPU if is_bare and kind_of(device) == "cuda" else _CHUNKS_PER_UPDATE
+    share = sum(param.numel() for param in params) // chunks
     windows = (param.window.size for param in params if is_streamed(param) and param.requires_grad)
     window = min(windows, default=None) if window is None else window
     most = window // _WINDOW_BYTES_PER_ELEMENT if window else share
@@ -201,7 +204,9 @@ class ChunkedOptimizerStep:
     def __init__(self, update: ChunkedUpdate, factor: float | Tensor, keeps_gradients: bool = False) -> None:
         self._update, self._factor, self._keeps_gradients = update, factor, keeps_gradients
         self._granularity = {optimizer: granularity(optimizer) for optimizer in update.codecs}
-        self._limit = chunk_limit(update.optimizer, update.device)
+        self._fusing = {each for each in update.codecs if can_fuse(each, update.device)}
+        is_bare = not (update.stores_state or update.half_rounder)
+        self._limit = chunk_limit(update.optimizer, update.device, is_bare=is_bare)
         self._owners = {param: each for each in update.codecs for param in parameters_of(each)}
         self._groups = {param: group for group in update.optimizer.param_groups for param in group["params"]}
         # Each optimizer's groups as they were before its first row chunk, since some count steps there.
@@ -409,7 +414,8 @@ class ChunkedOptimizerStep:
             for stand_in, chunk in chunks.items():
                 if self._owners[chunk.param] is optimizer:
                     self._groups[chunk.param]["params"].append(stand_in)
-            bare_step(optimizer)
+            with fused(optimizer, state) if optimizer in self._fusing else nullcontext():
+                bare_step(optimizer)
         finally:
             optimizer.state = real_state
             for group, params in zip(optimizer.param_groups, real_params, strict=True):

@@ -38,7 +38,7 @@ def in_chunks(situation: Situation, step: StepCosts, *, offloads: bool = False) 
         (in_chunks, offloads, window := step.update_window),
         lambda: (
             chunked_scratch_bytes(optimizer, device, offloads=offloads, window=window),
-            row_chunk_count(optimizer, device, window),
+            row_chunk_count(optimizer, device, window, offloads=offloads),
         ),
     )
     return replace(step, update_bytes=scratch, is_update_chunked=True, update_seconds=chunks * each)

@@ -45,7 +45,7 @@ def never_compiled(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(method)
     def choose(*args: Any, **kwargs: Any) -> Any:
-        return (uncompiled if compiler_is_loaded() else method)(*args, **kwargs)
+        return (uncompiled if compiler_is_loaded() and compiler_is_on() else method)(*args, **kwargs)
 
     return choose
 

@@ -37,6 +37,9 @@ class OffDevice(Tensor):
         raise NotImplementedError
 
 
+_WEIGHTS = nn.Parameter, OffDevice
+
+
 def is_streamed(tensor: object) -> TypeGuard[Any]:
     return isinstance(tensor, OffDevice)
 
@@ -111,7 +114,10 @@ def _hand_gradients_on(old: Tensor, new: Tensor, is_read: bool) -> None:
 
 def version(tensor: Tensor) -> int:
     """A count of in-place changes. Inference tensors keep none."""
-    return -1 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return -1
 
 
 def is_sharded(tensor: object) -> bool:
@@ -126,7 +132,13 @@ def local(tensor: Tensor) -> Tensor:
 
 def is_weight(tensor: Tensor) -> bool:
     """A parameter, or a view of one such as a Linear's transposed weight. A streamed cast counts too."""
-    return isinstance(tensor, nn.Parameter | OffDevice) or isinstance(tensor._base, nn.Parameter)
+    # Parameter's own instance check is slow, and this is asked of every saved tensor.
+    if type(tensor) is not Tensor and isinstance(tensor, _WEIGHTS):
+        return True
+    kind = type(base := tensor._base)
+    return kind is nn.Parameter or (
+        base is not None and kind is not Tensor and isinstance(base, nn.Parameter)
+    )
 
 
 def base_of(tensor: Tensor) -> Tensor:

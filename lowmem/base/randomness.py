@@ -109,6 +109,10 @@ def _set_generator_state(source: Any, state: Any) -> None:
         source.bit_generator.state = state
     elif hasattr(source, "getstate"):
         source.setstate(state)
+    elif isinstance(state, dict):  # NumPy reads a list twenty times as fast as its own array.
+        source.set_state(
+            {**state, "state": {key: without_numpy(each) for key, each in state["state"].items()}}
+        )
     else:
         source.set_state(state)
 

@@ -130,9 +130,13 @@ def is_scratch_guessed(optimizer: Optimizer) -> bool:
     return not all(kind in (optim.Adam, optim.AdamW, optim.SGD) for kind in kinds)
 
 
-def row_chunk_count(optimizer: Optimizer, device: torch.device, window: int = 0, *, offloads: bool = True) -> int:
+def row_chunk_count(
+    optimizer: Optimizer, device: torch.device, window: int = 0, *, offloads: bool = True
+) -> int:
     """How many times a chunked update runs the optimizer's step."""
-    return sum(1 for _ in _chunk_steps(optimizer, chunk_limit(optimizer, device, window, is_bare=not offloads)))
+    return sum(
+        1 for _ in _chunk_steps(optimizer, chunk_limit(optimizer, device, window, is_bare=not offloads))
+    )
 
 
 def _members(optimizer: Optimizer) -> list[Optimizer]:

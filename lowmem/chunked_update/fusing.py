@@ -32,7 +32,7 @@ def _leaves_the_choice(group: dict[str, Any]) -> bool:
 
 @contextmanager
 def fused(optimizer: optim.Optimizer, state: Mapping[Tensor, dict[str, Any]]) -> Iterator[None]:
-    """Around one step. The kernel reads its counters on the device, while the state keeps them on the host."""
+    """Around one step. The kernel reads its counters on the device, and the state keeps them on the host."""
     groups = [
         group
         for group in optimizer.param_groups

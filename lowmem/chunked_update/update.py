@@ -171,11 +171,13 @@ def stepped_whole(optimizer: Optimizer | None) -> list[Optimizer]:
     return [each for each in members_of(optimizer) if granularity(each) is Granularity.WHOLE]
 
 
-def chunk_limit(optimizer: Optimizer, device: torch.device, window: int | None = None, *, is_bare: bool = False) -> int:
+def chunk_limit(
+    optimizer: Optimizer, device: torch.device, window: int | None = None, *, is_bare: bool = False
+) -> int:
     """The elements of a row chunk. A CPU is fastest within its cache, and a GPU with few launches.
 
     Streamed weights come in chunks that suit their window. `window` is its size, if it is only planned.
-    A chunk `is_bare` if it takes no memory but its gradient's, since its state is neither moved nor converted.
+    A chunk `is_bare` if it takes no memory but its gradient's, as its state is neither moved nor converted.
     """
     params = [param for param in parameters_of(optimizer) if not is_lazy(param)]
     chunks = _BARE_CHUNKS_ON_A_GPU if is_bare and kind_of(device) == "cuda" else _CHUNKS_PER_UPDATE

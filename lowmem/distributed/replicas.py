@@ -17,7 +17,7 @@ from lowmem._torch.tensors import is_sharded, is_streamed
 from lowmem.base.tensors import size_in_bytes
 from lowmem.distributed.processes import Processes
 from lowmem.errors import ConfigError
-from lowmem.model.snapshot import has_lazy_parameters
+from lowmem.model.replay.snapshot import has_lazy_parameters
 from lowmem.storage.by_rows import outer_dim, row_chunks
 from lowmem.storage.streamed import on_device, parked
 

@@ -15,7 +15,7 @@ from lowmem.base.devices import kind_of
 from lowmem.base.nested import held_tensors
 from lowmem.base.tensors import is_plain, size_in_bytes, storage_of
 from lowmem.model.reach import is_followed, is_from_user, reach_of
-from lowmem.model.snapshot import tensors_near
+from lowmem.model.replay.attributes import tensors_near
 
 _CUDA_BLOCK = 512
 _BOOKKEEPING, _HOOKS = frozenset(vars(nn.Module())), (FORWARD_HOOKS, FORWARD_PRE_HOOKS)

@@ -19,7 +19,7 @@ from lowmem.base.randomness import RandomState, global_generators, reseed
 from lowmem.core.strategy import Strategy
 from lowmem.distributed.processes import ALONE, Processes
 from lowmem.errors import ConfigError
-from lowmem.model.snapshot import generators_of
+from lowmem.model.replay.attributes import generators_of
 from lowmem.step.applied import AppliedStrategies
 from lowmem.step.setup import Setup
 from lowmem.step.step import Update

@@ -30,7 +30,8 @@ from lowmem.loss.objective import Objective, Outcome, call_model
 from lowmem.measuring.allocation_log import AllocationLog
 from lowmem.model.isolation import Isolation, isolated
 from lowmem.model.modes import start_training
-from lowmem.model.snapshot import has_lazy_parameters, tensors_near
+from lowmem.model.replay.attributes import tensors_near
+from lowmem.model.replay.snapshot import has_lazy_parameters
 from lowmem.step.applied import AppliedStrategies, Runner
 from lowmem.step.setup import Setup, default_optimizer
 from lowmem.storage.store import is_offloaded

@@ -11,7 +11,8 @@ from torch import nn
 from lowmem.core.strategy import Context, Strategy
 from lowmem.errors import ConfigError
 from lowmem.model.compiling import GraphBreaks, stops_compiling
-from lowmem.model.snapshot import has_lazy_parameters
+from lowmem.model.replay.attributes import KnownAttributes
+from lowmem.model.replay.snapshot import has_lazy_parameters
 from lowmem.strategies.checkpoint.frame import Frame, Savings
 from lowmem.strategies.checkpoint.kept_results import Keep
 from lowmem.strategies.checkpoint.scope import (
@@ -50,6 +51,7 @@ class Checkpointer:
         self._context, self._with_glue, self._keep = context, with_glue, keep
         self.graph_breaks = GraphBreaks(strategy, context.model, _TO_STAY_COMPILED)
         self._outside_forward = Scope()  # It serves blocks that the user's loop calls directly.
+        self._known = KnownAttributes()
         self._verified: set[Segment] = set()
         self._savings: Savings | None = None
         self.check = SavingsCheck(strategy, context)
@@ -105,7 +107,7 @@ class Checkpointer:
         with without_glue():
             if not continues and segment is not None:
                 verify = None if segment in self._verified else partial(self._verified.add, segment)
-                scope.open(segment, Frame(savings, verify, self._keep))
+                scope.open(segment, Frame(savings, verify, self._known, self._keep))
                 if savings is not None:
                     savings.frames.append([])
             if savings is not None and savings.frames:

@@ -20,6 +20,7 @@ from lowmem._torch.saved_tensors import peekable
 from lowmem._torch.tensors import is_weight, version
 from lowmem.base.nested import tensors_in
 from lowmem.base.tensors import storage_of
+from lowmem.model.replay.attributes import KnownAttributes
 from lowmem.strategies.checkpoint.kept_results import Keep
 from lowmem.strategies.checkpoint.record import Produced, Record
 from lowmem.strategies.checkpoint.scope import Scope, entered
@@ -41,9 +42,14 @@ class Frame:
     """
 
     def __init__(
-        self, savings: "Savings | None", on_verified: Callable[[], None] | None, keep: Keep | None = None
+        self,
+        savings: "Savings | None",
+        on_verified: Callable[[], None] | None,
+        known: KnownAttributes,
+        keep: Keep | None,
     ) -> None:
         self._savings, self._on_verified, self._keep = savings, on_verified, keep
+        self._known_attributes = known
         self._records: list[Record] = []
         self._slots: list[weakref.ref[Dropped] | None] = []
         self._sources: dict[int, tuple[weakref.ref[Tensor], int, Kept | Produced]] = {}
@@ -54,7 +60,7 @@ class Frame:
         self.model_inputs: set[int] = set()
 
     def run(self, module: nn.Module | None, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        record = Record(module, function, (args, kwargs), self._source_of, self._keep)
+        record = Record(module, function, (args, kwargs), self._source_of, self._known_attributes, self._keep)
         self.previous = None
         self._records.append(record)
         with (
@@ -115,9 +121,9 @@ class Frame:
             self._slots.append(None)
             return Held(tensor)
         slot = Dropped(tensor, self._replay, sampled=self._on_verified is not None)
-        self._slots.append(weakref.ref(slot))
-        self._latest.append((weakref.ref(tensor), version(tensor), weakref.ref(slot)))
-        if isinstance(source := self._known(tensor), Kept):
+        self._slots.append(reference := weakref.ref(slot))
+        self._latest.append((weakref.ref(tensor), version(tensor), reference))
+        if id(tensor) in self._sources and isinstance(source := self._known(tensor), Kept):
             self._unchanging.append(source)  # Plain autograd would refuse a later change too.
         if self._savings is not None:
             self._savings.drop(tensor)
@@ -158,15 +164,15 @@ class _Refill:
         self._previous_was_ready = True
 
     def pack(self, tensor: Tensor) -> Held:
-        if slot := self.missing.pop(self.saves, None):
-            slot.fill(tensor, self.block)
+        slot = self.missing.pop(self.saves, None)
+        held = Held(tensor) if slot is None else slot.fill(tensor, self.block)
         self.saves += 1
         # An operation saves before it runs, and may save a buffer that it has yet to fill (RReLU's noise).
         ready = tensor.requires_grad or is_weight(tensor)
         if not self.missing and ready and self._previous_was_ready:
             raise _ReplayDone
         self._previous_was_ready = ready
-        return Held(tensor)
+        return held
 
 
 @peekable

@@ -7,7 +7,7 @@ from lowmem.core.chain import Chain
 from lowmem.core.options import NamedSpan, Offer, Option, Reluctance, Remedy, Situation, offered
 from lowmem.core.strategy import Strategy
 from lowmem.model.blocks import Block, repeated_blocks
-from lowmem.model.snapshot import copied_bytes
+from lowmem.model.replay.snapshot import copied_bytes
 from lowmem.strategies.checkpoint.checkpoint_blocks import CheckpointBlocks
 from lowmem.strategies.checkpoint.checkpoint_sequential import CheckpointSequential
 from lowmem.strategies.checkpoint.kept_results import KEPT_KINDS, Keep

@@ -13,8 +13,8 @@ from lowmem._torch.compiling import oldest_graph_first
 from lowmem.base.nested import copy_structure, tensors_in
 from lowmem.base.randomness import RandomState, generator_types
 from lowmem.errors import LowmemError
-from lowmem.model.compiling import has_compiled_parts
-from lowmem.model.snapshot import Snapshot
+from lowmem.model.replay.attributes import KnownAttributes
+from lowmem.model.replay.snapshot import Snapshot
 from lowmem.strategies.checkpoint.kept_results import Keep, KeptResults
 from lowmem.strategies.checkpoint.slots import Kept
 
@@ -95,7 +95,8 @@ class Record:
         function: Callable[..., Any],
         arguments: tuple[Any, Any],
         source_of: Callable[[Tensor], Kept | Produced],
-        keep: Keep | None = None,
+        known: KnownAttributes,
+        keep: Keep | None,
     ) -> None:
         self.name = type(module).__name__ if module is not None else getattr(function, "__name__", "a call")
         self.saves_so_far: int | None = None  # How many tensors the frame had saved when this call ended.
@@ -104,12 +105,8 @@ class Record:
         self._unread: dict[int, tuple[Tensor, _TensorInObject]] = {}
         self._in_objects: list[_TensorInObject] = []
         modules = [] if module is None else [module]
-        devices = {weight.device for weight in module.parameters()} if module is not None else set()
+        devices: set[torch.device] = set()
         generators: list[Any] = []
-        compiled = module is not None and has_compiled_parts(module)
-        # Compiled code would run uncompiled under the mode that watches the operators.
-        self.results = KeptResults(keep) if keep and module is not None and not compiled else None
-        self._same_graphs = oldest_graph_first if compiled else nullcontext
 
         def stand_in(leaf: Any, in_object: bool) -> Any:
             if isinstance(leaf, Tensor):
@@ -122,13 +119,18 @@ class Record:
             return leaf
 
         self._arguments = copy_structure(arguments, stand_in)
+        self._snapshot = Snapshot(*modules, known=known if modules in ([], [module]) else None)
+        devices |= self._snapshot.devices
+        compiled = self._snapshot.attributes.has_compiled_parts
+        self._same_graphs = oldest_graph_first if compiled else nullcontext
+        # Compiled code would run uncompiled under the mode that watches the operators.
+        self.results = KeptResults(keep) if keep and module is not None and not compiled else None
         while compiled and self._unread:  # Watching for reads would cut the graph, in the first run alone.
             tensor, in_object = self._unread.popitem()[1]
             in_object.kept = Kept(tensor, through_hooks=False)
-        self._snapshot = Snapshot(*modules)
         self._random = RandomState(devices, [*generators, *self._snapshot.generators])
         self._watches_writes = not compiled
-        if self._snapshot.has_cudnn_dropout:
+        if self._snapshot.attributes.has_cudnn_dropout:
             self._random.restore()  # So that this run's masks are seeded as the replay's will be.
         self._autocast = AutocastState.now(devices)
 

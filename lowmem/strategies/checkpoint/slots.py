@@ -129,7 +129,7 @@ class Dropped:
     def is_missing(self) -> bool:
         return self._value is None and self.kept_by_next is None
 
-    def fill(self, tensor: Tensor, block: str) -> None:
+    def fill(self, tensor: Tensor, block: str) -> Held:
         if _kind(tensor) != self._kind:
             raise differs(block, f"{_kind(tensor)} where the first run had {self._kind}")
         if self._sample is not None:
@@ -137,6 +137,7 @@ class Dropped:
             if after is not None and (after - before).norm() > _SAMPLE_TOLERANCE * before.norm() + 1e-4:
                 raise differs(block, "other values than the first run")
         self._value = Held(tensor)
+        return self._value
 
     def unpack(self) -> Tensor:
         if self.kept_by_next is not None:
@@ -158,7 +159,7 @@ def differs(block: str, what: str) -> LowmemError:
 
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:
-    return (None if tensor.is_nested else tuple(tensor.shape)), tensor.dtype
+    return (None if tensor.is_nested else tensor.shape), tensor.dtype
 
 
 def _sample(tensor: Tensor) -> Tensor | None:

@@ -32,7 +32,7 @@ from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strateg
 from lowmem.distributed import replicas
 from lowmem.distributed.processes import Processes, announced
 from lowmem.errors import ConflictError, explains_positions
-from lowmem.model.snapshot import awaiting_replay
+from lowmem.model.replay.snapshot import awaiting_replay
 from lowmem.saved_tensors.packing import SavedSlot
 from lowmem.storage.streamed import on_device
 from lowmem.strategies.savings_check import LARGEST_GRAPH_SHARE, SavingsCheck

@@ -25,7 +25,7 @@ from lowmem.model.blocks import (
 from lowmem.model.chain import CallKey
 from lowmem.model.compiling import stops_compiling
 from lowmem.model.patching import Wrapper
-from lowmem.model.snapshot import has_lazy_parameters
+from lowmem.model.replay.snapshot import has_lazy_parameters
 from lowmem.model.trace import Call
 from lowmem.strategies.checkpoint.checkpointer import CUT_BY_OWN_BATCH, Checkpointer
 from lowmem.strategies.checkpoint.cuts import Treatment

@@ -14,7 +14,7 @@ from lowmem.base.nested import leaves_of
 from lowmem.base.randomness import RandomState, generator_types
 from lowmem.errors import LowmemError
 from lowmem.model.compiling import all_eager
-from lowmem.model.snapshot import Snapshot
+from lowmem.model.replay.snapshot import Snapshot
 from lowmem.strategies.checkpoint.scope import Scope, entered, without_glue
 from lowmem.strategies.checkpoint.slots import Held
 from lowmem.strategies.tiles.program import Program

@@ -24,7 +24,7 @@ from lowmem.base.nested import tensors_in
 from lowmem.base.randomness import generator_state
 from lowmem.base.samples import is_time_first
 from lowmem.base.tensors import size_in_bytes, storage_of
-from lowmem.model.snapshot import tensors_near
+from lowmem.model.replay.attributes import tensors_near
 from lowmem.strategies.tiles.norms import Moments, NormCall, NormOverride
 from lowmem.strategies.tiles.product_cache import PRODUCTS
 from lowmem.strategies.tiles.program import Program, Slot, Untileable

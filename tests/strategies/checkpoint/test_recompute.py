@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import random
+import types
 import weakref
 from types import SimpleNamespace
 
@@ -518,3 +519,50 @@ class NormsBetweenLayers(nn.Module):
 )
 def test_a_functional_batch_norm_between_modules_counts_each_batch_once(strategy):
     assert_trains_as_plain(NormsBetweenLayers(), [strategy], [torch.randn(200, 8)] * 2, squared_output)
+
+
+class Settings(nn.Module):
+    """Its result depends on every kind of attribute that a replay must see as it was."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.scale, self.table, self.items, self.counts = 1.5, {"a": [2.5]}, [0.5], False
+        self.options, self.offset = types.SimpleNamespace(), torch.zeros(4)
+
+    def forward(self, x):
+        if self.counts:
+            self.items.append(len(self.items) / 4)
+            self.table["a"][0] += 0.25
+        factor = self.scale * self.table["a"][0] * self.items[-1] * getattr(self.options, "gain", 1.0)
+        return self.second((self.first(x) * factor + self.offset).sin()).tanh()
+
+
+CHANGES = [
+    lambda block, value: setattr(block, "scale", value),
+    lambda block, value: setattr(block, "counts", not block.counts),
+    lambda block, value: setattr(block, "offset", torch.full([4], value)),
+    lambda block, value: setattr(block, "items", [value]),
+    lambda block, value: setattr(block.options, "gain", value),
+    lambda block, value: block.table["a"].__setitem__(0, value),
+    lambda block, value: block.items.append(value),
+    lambda block, value: block.first.register_forward_hook(lambda _, inputs, output: output * value),
+]
+
+
+@tiny_model
+@pytest.mark.parametrize("seed", range(8))
+def test_a_replay_sees_each_step_s_attributes_however_they_change(seed):
+    torch.manual_seed(seed)
+    original, batch, found = nn.Sequential(Settings(), Settings()), torch.randn(3, 4), []
+    for strategies in ([], [lowmem.CheckpointBlocks("*")]):
+        model, choose = copy.deepcopy(original), random.Random(seed)
+        with lowmem.apply(model, strategies):
+            for step in range(25):
+                if step == 3:  # An empty object is not copied, since it may be a sentinel.
+                    model[0].options.gain = 1.0
+                loss = model(batch).square().sum()
+                if step >= 3 and choose.random() < 0.5:
+                    choose.choice(CHANGES)(model[0], choose.uniform(0.5, 1.5))
+                found.append(torch.autograd.grad(loss, list(model.parameters())))
+    torch.testing.assert_close(found[25:], found[:25], rtol=0, atol=0)

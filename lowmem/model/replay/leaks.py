@@ -30,11 +30,9 @@ class Leaks:
         count: How many writes of a tensor have been taken back.
     """
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        own, self.count = list(modules), 0
-        hooks = [hook for each in own for kind in _HOOKS for hook in vars(each)[kind].values()]
-        met = [(each, 0) for each in (*hooks, *set(map(type, own))) if is_from_user(each)]
-        seen = set(map(id, own))
+    def __init__(self, modules: Iterable[nn.Module], user_code: Iterable[Any]) -> None:
+        self.count = 0
+        met, seen = [(each, 0) for each in user_code], set(map(id, modules))
         self._places: list[Place] = []
         self._tensors: list[Tensor] = []
         for value, depth in met:  # It grows meanwhile, and keeps the ids in use.
@@ -73,6 +71,12 @@ class Leaks:
                 if version(tensor) != then:
                     tensor.data.copy_(copy)
                     self.count += 1
+
+
+def user_code_of(modules: list[nn.Module]) -> list[Any]:
+    """Those of their hooks and classes that the user has written."""
+    hooks = [hook for each in modules for kind in _HOOKS for hook in vars(each)[kind].values()]
+    return list(filter(is_from_user, (*hooks, *set(map(type, modules)))))
 
 
 def _is_small_constant(tensor: Tensor) -> bool:

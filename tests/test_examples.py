@@ -141,6 +141,21 @@ def test_folder_recipe_trains_in_less_memory_than_its_weights(tmp_path):
     assert (tmp_path / "adapter_model.safetensors").exists()
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("recipe", "share"), [("long_context", 5), ("whole_volume", 2)])
+def test_one_sample_recipes_learn_the_same_in_less_memory(recipe, share):
+    plain, ours = re.findall(r"loss ([\d.]+) +peak (\d+)", run(f"recipes/{recipe}.py", "--small"))
+    assert float(ours[0]) == pytest.approx(float(plain[0]), abs=1e-3)
+    assert int(ours[1]) <= int(plain[1]) / share + 1
+
+
+@pytest.mark.long
+def test_the_benchmark_of_one_sample_fits_more_under_a_budget(tmp_path):
+    run("-m", "benchmarks.one_sample", "--quick", "--samples", "sequence", "--out", tmp_path)
+    found = json.loads((tmp_path / "one_sample.json").read_text())["results"]["sequence"]
+    assert 0 < found["Plain"]["size"] <= found["Stock checkpointing"]["size"] < found["lowmem"]["size"]
+
+
 def test_untouched_loop_recipe():
     plain, *others = re.findall(r"loss ([\d.]+) +peak ([\d.]+)", run("recipes/untouched_loop.py"))
     assert [loss for loss, _ in others] == [plain[0]] * 2

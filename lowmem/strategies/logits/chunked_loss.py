@@ -127,8 +127,9 @@ class _LogitsSavings:
             self._warn(self._why_never_deferred)
         elif self._forwards == 2 and not self._freed_bytes:  # After the first, the loss could still run it.
             self._warn(
-                "the layer that it took for the output layer did not run in training. Compute the logits "
-                "by calling the model's last nn.Linear, or remove the strategy."
+                "the layer that it took for the output layer did not run in training, or has a kernel of its "
+                "own, as a quantized one does. Compute the logits by calling a plain nn.Linear, or remove "
+                "the strategy."
             )
 
     def _warn(self, reason: str | None) -> None:

@@ -56,6 +56,7 @@ class Chunking(Offer):
     def settings(self, situation: Situation) -> Iterator[Setting]:
         model = situation.context.model
         table = find_table(model, heads := find_heads(model))
+        heads = [each for each in heads if each.weight.is_floating_point()]  # Packed ones have own kernels.
         found = {each.timeline: _find_logits(each, heads, table) for each in situation.records}
         chunks = 0
         for record in situation.records:

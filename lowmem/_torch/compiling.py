@@ -62,13 +62,26 @@ def is_compiled(module: nn.Module) -> bool:
     return is_compiled_in_place(module) or "_orig_mod" in module._modules
 
 
+def is_compiled_function(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def compiler_of(module: nn.Module) -> Callable[[Callable[..., Any]], Callable[..., Any]] | None:
+    """For a wrapper from torch.compile, what compiles any other function with the same settings."""
+    return vars(module).get("dynamo_ctx") if "_orig_mod" in module._modules else None
+
+
+def can_pin_graphs() -> bool:
+    return hasattr(_frames, "_set_lru_cache")
+
+
 @contextmanager
 def oldest_graph_first() -> Iterator[None]:
     """For a call that must run the same compiled graph twice, since each graph saves its own tensors.
 
     torch prefers the graph that it used last, which may be one for dynamic shapes that came in between.
     """
-    if not hasattr(_frames, "_set_lru_cache"):
+    if not can_pin_graphs():
         raise ConfigError(
             f"A compiled block cannot be recomputed on torch {torch.__version__}, which may run another of "
             "its graphs the second time. Upgrade torch, or leave checkpointed blocks uncompiled."

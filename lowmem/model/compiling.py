@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 from lowmem._torch.compiling import (
     compiler_is_loaded,
     compiler_is_on,
+    compiler_of,
     forget_compiled_code,
     is_compiled,
     untraced,
@@ -25,6 +26,7 @@ class GraphBreaks:
 
     def __init__(self, strategy: object, model: nn.Module, advice: str) -> None:
         self._model, self._has_broken = model, False
+        self.is_harmless = False  # Whether the strategy compiles what it wraps by itself.
         self._message = (
             f"torch.compile cannot trace {strategy!r}, so the code that it wraps runs uncompiled. "
             f"Memory is saved as without compiling. {advice}"
@@ -34,7 +36,8 @@ class GraphBreaks:
     def say_that_a_strategy_stops_compiling(self) -> None:
         if not self._has_broken:
             self._has_broken = True
-            warn(self._message)
+            if not self.is_harmless:
+                warn(self._message)
 
     def reset(self) -> None:
         """Let the model compile again. torch never retries a function that had a graph break in a loop."""
@@ -71,6 +74,17 @@ def inside_compiled_code(model: nn.Module) -> set[nn.Module]:
     """The modules beneath a compiled one. A hook or wrapper on them would cut its graph."""
     compiled = filter(is_compiled, tree_of(model))
     return {inner for outer in compiled for inner in outer.modules() if inner is not outer}
+
+
+def compilers_for(model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
+    """For each block inside a wrapper from torch.compile, what compiles a call of it in the same way."""
+    wrappers = [(each, compiler) for each in tree_of(model) if (compiler := compiler_of(each))]
+    return {
+        inner: cache(compiler)
+        for wrapper, compiler in wrappers
+        for inner in tree_of(wrapper)[2:]
+        if next(inner.children(), None) is not None and not is_compiled(inner)
+    }
 
 
 def is_one_graph(model: nn.Module) -> bool:

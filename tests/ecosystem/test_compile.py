@@ -45,6 +45,7 @@ def plain():
     [
         pytest.param(BLOCKS, "blocks", "before", 4 * DEPTH, marks=pinned),  # Recomputation is compiled too.
         pytest.param(BLOCKS, "wrapped blocks", "before", 4 * DEPTH, marks=pinned),
+        pytest.param(BLOCKS, "wrapper", "before", 4 * DEPTH, marks=pinned),
         (OFFLOAD, "blocks", "after", 2 * DEPTH),
         (CHUNKED, "wrapper", "before", 2 * DEPTH),
         (AUTOCAST, "wrapper", "after", 2 * DEPTH + 2),
@@ -53,7 +54,7 @@ def plain():
     ids=repr,
 )
 def test_what_stays_compiled(strategy, how, order, layers):
-    run = train([strategy], how, order, fullgraph=strategy == BLOCKS)
+    run = train([strategy], how, order, fullgraph=strategy == BLOCKS and how != "wrapper")
     run.assert_follows(plain(), strategy, peak_share=0.9)
     assert run.compiled_layers >= layers
 
@@ -61,7 +62,8 @@ def test_what_stays_compiled(strategy, how, order, layers):
 @pytest.mark.parametrize(
     ("strategy", "how", "order"),
     [
-        *((each, "wrapper", "before") for each in (BLOCKS, TILES)),
+        (TILES, "wrapper", "before"),
+        (BLOCKS, "in place", "before"),
         *((each, "wrapper", "after") for each in (SEQUENTIAL, COMPRESS, CHUNKED)),
         (OFFLOAD, "in place", "before"),
         pytest.param(BLOCKS, "blocks", "after", marks=pinned),

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lowmem._torch.compiling import COMPILED_CALL, is_compiled_in_place
+from lowmem._torch.compiling import COMPILED_CALL, can_pin_graphs, is_compiled_in_place
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy, as_code
 from lowmem.errors import ConfigError
 from lowmem.model.blocks import BlockName, block_names, require_blocks
@@ -48,6 +48,8 @@ class CheckpointBlocks(Strategy):
         blocks = require_blocks(self, context.model, self.blocks)
         has_runs = any(len(block.modules) > 1 for block in blocks)
         checkpointer = Checkpointer(self, context, with_glue=has_runs, keep=self.keep)
+        if can_pin_graphs():
+            checkpointer.keep_compiled(blocks)
         return InternalHooks(
             around_forward=checkpointer.around_forward,
             on_exit=checkpointer.graph_breaks.reset,

@@ -10,7 +10,8 @@ from torch import nn
 
 from lowmem.core.strategy import Context, Strategy
 from lowmem.errors import ConfigError
-from lowmem.model.compiling import GraphBreaks, stops_compiling
+from lowmem.model.blocks import Block
+from lowmem.model.compiling import GraphBreaks, compilers_for, stops_compiling
 from lowmem.model.replay.attributes import KnownAttributes
 from lowmem.model.replay.snapshot import has_lazy_parameters
 from lowmem.strategies.checkpoint.frame import Frame, Savings
@@ -51,12 +52,20 @@ class Checkpointer:
         self._context, self._with_glue, self._keep = context, with_glue, keep
         self.graph_breaks = GraphBreaks(strategy, context.model, _TO_STAY_COMPILED)
         self._outside_forward = Scope()  # It serves blocks that the user's loop calls directly.
+        self._compilers: dict[nn.Module, Callable[..., Any]] = {}
         self._known = KnownAttributes()
         self._verified: set[Segment] = set()
         self._savings: Savings | None = None
         self.check = SavingsCheck(strategy, context)
         self._lazy = has_lazy_parameters(context.model)
         self._skips_cache = context.forward_fn is None and _builds_cache(context.model)
+
+    def keep_compiled(self, blocks: list[Block]) -> None:
+        """A checkpoint cuts the graph of a model that is compiled whole, so compile each block by itself."""
+        compilers = compilers_for(self._context.model)
+        single = [block.modules[0] for block in blocks if len(block.modules) == 1]
+        self._compilers = {module: compilers[module] for module in single if module in compilers}
+        self.graph_breaks.is_harmless = len(self._compilers) == len(blocks)
 
     @stops_compiling
     def around_forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -96,6 +105,8 @@ class Checkpointer:
         **kwargs: Any,
     ) -> Any:
         """Make the call inside the open frame of one of its segments, or a new one."""
+        if module in self._compilers:
+            call = self._compilers[module](call)
         if not torch.is_grad_enabled() or in_tile() or (self._lazy and has_lazy_parameters(module)):
             return call(*args, **kwargs)
         scope = current_scope() or self._outside_forward

@@ -15,6 +15,7 @@ from lowmem.strategies.checkpoint.kept_results import KEPT_KINDS, Keep
 # Python's time for each recomputed call, and for each operator in it.
 _CALL_SECONDS, _OPERATOR_SECONDS = 2e-4, 1e-5
 _WATCHED_OPERATOR_SECONDS = 1.5e-5  # More for each operator, where some results are kept.
+_COMPILERS_GAIN = 0.3  # A guess at the share of time that compiling saves.
 _SAMPLE_BYTES = 600  # The first replay is compared with about this much of each tensor.
 
 
@@ -46,6 +47,8 @@ class Recomputing(Offer):
             state, large_buffers = snapshot_bytes(chain, span)
             unsaved = state + _SAMPLE_BYTES * chain.saves(start, end)
             stops_compiling = span.calls[0].module in chain.situation.compiled
+            if stops_compiling and (len(span.calls) > 1 or not list(span.calls[0].module.children())):
+                seconds += _COMPILERS_GAIN * 3 * chain.seconds(start, end)  # Only a block stays compiled.
             option = Option(
                 start,
                 end,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lowmem._torch.compiling import oldest_graph_first
+from lowmem._torch.compiling import is_compiled_function, oldest_graph_first
 from lowmem.base.nested import copy_structure, tensors_in
 from lowmem.base.randomness import RandomState, generator_types
 from lowmem.errors import LowmemError
@@ -121,7 +121,7 @@ class Record:
         self._arguments = copy_structure(arguments, stand_in)
         self._snapshot = Snapshot(*modules, known=known if modules in ([], [module]) else None)
         devices |= self._snapshot.devices
-        compiled = self._snapshot.attributes.has_compiled_parts
+        compiled = self._snapshot.attributes.has_compiled_parts or is_compiled_function(function)
         self._same_graphs = oldest_graph_first if compiled else nullcontext
         # Compiled code would run uncompiled under the mode that watches the operators.
         self.results = KeptResults(keep) if keep and module is not None and not compiled else None

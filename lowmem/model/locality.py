@@ -12,6 +12,7 @@ from fractions import Fraction
 from functools import cache
 from typing import Any
 
+from numpy import float32
 from torch import Tensor
 
 from lowmem._torch.operators import (
@@ -263,6 +264,8 @@ def _resampled(call: CutCall) -> Axis:
     factor = Fraction(given) if given else Fraction(length, axis.length)
     if call.arguments.get("align_corners") or 1 not in (factor.numerator, factor.denominator):
         raise NotLocal("it resizes by a factor that is not whole, or with align_corners=True")
+    if "nearest" in call.name and float32(1 / factor) * float32(factor) < 1:
+        raise NotLocal(f"it resizes by {factor}, which torch rounds differently from position to position")
     radius, each = 2 if "cubic" in call.name else int("linear" in call.name), factor.numerator
     if factor < 1:
         return axis.through_window(factor.denominator + 2 * radius, factor.denominator, radius, length)

@@ -285,7 +285,8 @@ class _NamedBlocks:
                 NoSaving(
                     self._strategy,
                     "the first dimension of a block's input fits in one tile, so the block is only "
-                    f"checkpointed. Set tile_size below the batch size, and put the samples first.{more}",
+                    "checkpointed. Set tile_size below the batch size, and put the samples first, or give "
+                    f"dim to cut inside each sample.{more}",
                 )
             )
 

@@ -115,7 +115,7 @@ class _TilingUnnamed(Tiling):
 
     def options(self, chain: Chain) -> Iterator[Option]:
         yield from (each for each in super().options(chain) if each.argument is None)
-        yield from (each._replace(offers=(self,)) for each in Recomputing().options(chain))
+        yield from (each._replace(offers=(self,)) for each in Recomputing(may_keep=False).options(chain))
 
 
 def _may_tile(span: NamedSpan) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from inspect import isroutine
 from itertools import count
 from typing import Any
 
@@ -15,6 +16,7 @@ from lowmem.errors import LowmemError
 from lowmem.strategies.checkpoint.record import AutocastState
 
 _SETTINGS = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_MOST_SETTINGS = 256
 
 
 class Untileable(LowmemError):
@@ -51,6 +53,28 @@ class ProgramStep:
         leaves = [leaf if isinstance(leaf, _SETTINGS) else type(leaf) for leaf in leaves_of(self.arguments)]
         modes = tuple(map(_mode_of, self.modules))
         return self.module, self.function, tuple(self.arguments[1]), tuple(leaves), modes, self.autocast
+
+    @cached_property
+    def settings(self) -> Hashable:
+        """The modules' plain attributes and their tensors' shapes, from which a slab's overlap follows."""
+        known: dict[int, Any] = {}
+        held = [value for module in self.modules for value in vars(module).values()]
+        return tuple(_outline(each, 2, known) for each in (*held, *leaves_of(self.arguments)))
+
+
+def _outline(value: Any, levels: int, known: dict[int, Any]) -> Hashable:
+    """Only what is small and near is followed. A configuration that all modules share is read once."""
+    if isinstance(value, _SETTINGS):
+        return value
+    if isinstance(value, Tensor):
+        return value.shape
+    if id(value) not in known:
+        parts = () if isinstance(value, nn.Module) else getattr(value, "__dict__", value)
+        parts = list(parts.values()) if isinstance(parts, dict) else parts
+        is_followed = levels and isinstance(parts, tuple | list) and len(parts) <= _MOST_SETTINGS
+        inner = tuple(_outline(each, levels - 1, known) for each in parts) if is_followed else ()
+        known[id(value)] = type(value), value.__name__ if isroutine(value) else None, inner
+    return known[id(value)]
 
 
 def _mode_of(module: nn.Module) -> Hashable:

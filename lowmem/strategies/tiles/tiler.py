@@ -111,7 +111,8 @@ class Tiler:
         kinds = tuple(
             (each.device, each.shape, each.dtype, each.requires_grad, is_weight(each)) for each in inputs
         )
-        key = tuple(step.signature for step in program.steps), kinds, torch.is_grad_enabled()
+        settings = tuple(step.settings for step in program.steps) if self.cuts_slabs(inputs) else ()
+        key = tuple(step.signature for step in program.steps), settings, kinds, torch.is_grad_enabled()
         if len(self._verdicts) > MOST_REMEMBERED:
             self._verdicts = {}
         if key not in self._verdicts:
@@ -121,6 +122,8 @@ class Tiler:
                 self._verdicts[key] = str(reason)
         if isinstance(verdict := self._verdicts[key], str):
             raise Untileable(verdict)
+        if isinstance(verdict.cut, Slabs) and verdict.cut.holds_once:
+            del self._verdicts[key]
         return verdict
 
     def _facts_of(self, program: Program, inputs: list[Tensor]) -> ProgramFacts:

@@ -3,6 +3,7 @@
 import copy
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -255,6 +256,16 @@ def zero_the_edge(x):
     return x
 
 
+class ClipsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-0.1, 0.1)
+
+
 @pytest.mark.parametrize(
     ("inner", "words"),
     [
@@ -268,6 +279,9 @@ def zero_the_edge(x):
         (Function(lambda x: x.unflatten(2, (8, -1)).flatten(2)), "into several"),
         (Function(lambda x: x * x.max().item()), "`max` runs along"),
         (Function(zero_the_edge), "some of the positions"),
+        (Function(lambda x: x.tanh() if torch.rand(()) < 0.5 else x.sin()), "a random draw decides"),
+        (nn.Sequential(Function(ClipsGradient.apply), nn.AvgPool1d(3, 1)), "backward of its ClipsGradient"),
+        (nn.Upsample(scale_factor=41), "resizes by 41"),
         (WithTable(), "from position to position"),
         (nn.Upsample(scale_factor=2, mode="linear", align_corners=True), "align_corners"),
         (nn.Sequential(nn.Dropout(), nn.AvgPool1d(3)), "random numbers"),
@@ -280,6 +294,40 @@ def test_what_is_not_local_is_refused_if_named_and_left_whole_if_not(inner, word
         outcome(model, inputs, [lowmem.CheckpointTiles("forward", dim=2, tile_size=8)])
     if words != "random numbers":  # Its dropout can be cut alone, with other masks.
         assert_same_as_plain(model, inputs, lowmem.CheckpointTiles(dim=2))
+
+
+class Smoothing(nn.Module):
+    """Each of its settings changes how far it reaches, and none changes a shape."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.options = nn.Conv1d(4, 4, 3, padding=1), SimpleNamespace(repeats=1)
+        self.register_buffer("more", torch.tensor(0))
+
+    def forward(self, x):
+        for _ in range(self.options.repeats + int(self.more) if self.reads else self.options.repeats):
+            x = self.convolution(x)
+        return x
+
+
+@pytest.mark.parametrize(
+    ("change", "reads"),
+    [
+        (lambda block: vars(block.convolution).update(dilation=(4,), padding=(4,)), False),
+        (lambda block: setattr(block.convolution, "padding_mode", "circular"), False),
+        (lambda block: setattr(block.options, "repeats", 3), False),
+        (lambda block: block.more.add_(2), True),
+    ],
+)
+def test_the_overlap_follows_a_setting_that_changes_between_calls(change, reads):
+    original, x, found = nn.Sequential(Smoothing()).double(), torch.randn(1, 4, 64).double(), []
+    original[0].reads = reads
+    for strategies in ([], [lowmem.CheckpointTiles("0", dim=2, tile_size=8)]):
+        with lowmem.apply(model := copy.deepcopy(original), strategies):
+            model(x).sum().backward()
+            change(model[0])
+            found.append(model(x))
+    torch.testing.assert_close(*found)
 
 
 def test_dropout_among_positions_draws_the_same_masks_in_backward():

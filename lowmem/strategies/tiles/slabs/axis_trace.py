@@ -32,6 +32,7 @@ class AxisTrace(TorchDispatchMode):
         norms: That of each norm's input.
         wraps: Whether it pads circularly.
         draws: Whether it draws random numbers for each position, and whether it draws some for all at once.
+        reads_values: Whether a tensor that is not cut, such as a buffer, may steer it.
     """
 
     def __init__(self, length: int, input_axes: list[Axis | None]) -> None:
@@ -40,7 +41,7 @@ class AxisTrace(TorchDispatchMode):
         self.steps: list[Any] = []
         self.every: list[Axis] = []
         self.norms: list[Axis] = []
-        self.wraps, self.draws = False, [False, False]
+        self.wraps, self.draws, self.reads_values = False, [False, False], False
         self._axes: dict[int, Axis | None] = {}  # The indices of a pool have None.
         self._views: defaultdict[int, list[Tensor]] = defaultdict(list)  # It keeps the ids in use.
         self._is_paused = False
@@ -101,8 +102,12 @@ class AxisTrace(TorchDispatchMode):
             return self._set_unusable(func(*args))
         axes = [(each, self.axis_of(each)) for each in inputs]
         is_cut = any(axis for _, axis in axes) and not name.startswith("new_")
-        if is_cut and torch.Tag.data_dependent_output in func.tags:
-            raise NotLocal("it reads the values of its activations")
+        if torch.Tag.data_dependent_output in func.tags:
+            if is_cut:
+                raise NotLocal("it reads the values of its activations")
+            if self.draws[1]:
+                raise NotLocal("a random draw decides what it runs, as in LayerDrop")
+            self.reads_values = True
         output = func(*args, **kwargs)
         named, outputs = arguments_by_name(func, args, kwargs), list(tensors_in(output))
         if torch.Tag.nondeterministic_seeded in func.tags:
@@ -114,7 +119,7 @@ class AxisTrace(TorchDispatchMode):
         ]
         if not is_cut:
             # A number that was computed in Python may depend on the length.
-            constant = args[0].tolist() if name == "lift_fresh" and args[0].numel() < 16 else None
+            constant = args[0].tolist() if name == "lift_fresh" else None
             self.steps.append((func, settings, constant, [each.shape for each in outputs]))
             return output
         axis = axis_after(CutCall(name, named, inputs[0], outputs[0], axes), func)

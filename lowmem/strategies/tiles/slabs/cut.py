@@ -15,8 +15,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from lowmem._torch.autograd import custom_function_of
 from lowmem._torch.modes import fake_mode, is_fake, quiet_fake_tensors, without_dispatch_modes
 from lowmem._torch.tensors import is_weight
+from lowmem.base import graph
 from lowmem.base.devices import is_out_of_memory
 from lowmem.base.nested import leaves_of
 from lowmem.base.tensors import size_in_bytes
@@ -36,6 +38,9 @@ class Slabs(Cut):
         whole: The trace of the whole input.
         axes: Those of the inputs as they arrive, and of the results.
         owned_length: Given the overlap, it says about how many positions of the first input a slab owns.
+
+    Attributes:
+        holds_once: Whether the next call may take other steps, although no setting has changed.
     """
 
     def __init__(
@@ -44,7 +49,7 @@ class Slabs(Cut):
         self._axes, self._norms, self._wraps, length = axes, whole.norms, whole.wraps, whole.length
         self._shapes = {slot: each.shape for slot, each in trial.values.items()}
         self.shared = frozenset(trial.values.keys() - axes.keys())
-        self.shares_draws = whole.draws[1]
+        self.shares_draws, self.holds_once = whole.draws[1], whole.reads_values
         # A slab must begin on a position of every tensor, and end as the whole does.
         unit = math.lcm(*(each.scale.denominator for each in whole.every))
         needed = [*axes.values(), *whole.norms]
@@ -59,6 +64,10 @@ class Slabs(Cut):
         if whole.draws[0] and (before + after or whole.draws[1]):
             raise Untileable(
                 "it draws random numbers, such as dropout's, that overlapping slabs would not share"
+            )
+        if before + after and (function := _own_backward(trial)):
+            raise Untileable(
+                f"the backward of its {function.__name__} would get partial gradients where slabs overlap"
             )
         owned = max(unit, owned_length(before + after) // unit * unit)
         owned = _rounded_up(Fraction(length, -(-length // owned)), unit)
@@ -125,6 +134,13 @@ class Slabs(Cut):
             pieces.append(Part(axis.dim, start, min(missing, axis.length - start)))
             start, missing = 0, missing - pieces[-1].length
         return pieces
+
+
+def _own_backward(trial: Trial) -> type | None:
+    """A user's autograd Function. Parts of a gradient add up only through a backward that is linear."""
+    nodes = graph.upstream(*(each.grad_fn for each in trial.values.values()))
+    functions = filter(None, map(custom_function_of, nodes))
+    return next((each for each in functions if not each.__module__.startswith(("torch.", "lowmem."))), None)
 
 
 def find_slabs(program: Program, inputs: list[Tensor], dim: int | None, size: int | None) -> ProgramFacts:

@@ -100,16 +100,25 @@ def test_predict_keeps_to_the_budget():
     torch.testing.assert_close(outputs, [model(images).detach()])
 
 
-def test_predict_says_so_where_splitting_would_change_the_output():
-    model, images = convolutions().append(nn.Softmax(dim=0)), torch.randn(32, 1, 64, 64)
-    with pytest.warns(lowmem.LowmemWarning, match="cannot be split with the same result"):
-        outputs = list(lowmem.Trainer(model, budget="8MiB", device="cpu").predict([images]))
+def test_predict_cuts_slabs_where_splitting_would_change_the_output():
+    model, images, outputs = convolutions().append(nn.Softmax(dim=0)), torch.randn(32, 1, 64, 64), []
+    trainer = lowmem.Trainer(model, budget="8MiB", device="cpu")
+    assert peak_of(lambda: outputs.extend(trainer.predict([images]))) <= 8 * 2**20
     torch.testing.assert_close(outputs, [model(images).detach()])
 
 
-def test_validation_on_one_large_image_says_that_it_does_not_fit():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_on_one_large_image_keeps_to_the_budget(mode):
+    model, image, outputs = convolutions(), torch.randn(1, 1, 256, 256), []
+    with lowmem.apply(model, budget="4MiB"), mode():
+        assert peak_of(lambda: outputs.append(model(image))) <= 4 * 2**20
+    torch.testing.assert_close(outputs, [model(image).detach()])
+
+
+def test_validation_on_one_image_that_cannot_be_cut_says_that_it_does_not_fit():
     small, large = ([tuple(torch.randn(2, 1, 1, side, side))] for side in (16, 256))
-    trainer = lowmem.Trainer(convolutions(), loss_fn=F.mse_loss, budget="4MiB", device="cpu")
+    model = convolutions().insert(1, nn.Softmax(2)).insert(1, nn.Softmax(3))
+    trainer = lowmem.Trainer(model, loss_fn=F.mse_loss, budget="4MiB", device="cpu")
     with pytest.warns(lowmem.LowmemWarning, match="over the budget of 4.0 MiB"):
         trainer.fit(small, large)
 

@@ -13,6 +13,7 @@ from lowmem._torch.modes import NEEDS_VALUES, fake_mode, is_fake
 from lowmem._torch.operators import COLLECTIVE_NAMESPACES, written_arguments
 from lowmem._torch.shape_rules import rule_for
 from lowmem.base.nested import map_tensors, tensors_in
+from lowmem.measuring.workspaces import workspace_bytes
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
@@ -62,6 +63,8 @@ class Hollow:
                 return func(*args, **kwargs)
             if any(each.is_floating_point() and self._is_large(each) for each in tensors_in(output)):
                 return output
+            if inputs and workspace_bytes(func, args, output, inputs[0].device) > self._largest:
+                return map_tensors(_with_values, output)
         return func(*args, **kwargs)
 
     def _without_values(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

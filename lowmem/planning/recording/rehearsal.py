@@ -189,6 +189,9 @@ class Rehearser:
             findings = stack.enter_context(collecting_findings())
             for context in (without_dispatch_modes(), all_eager(), quiet_fake_tensors()):
                 stack.enter_context(context)
+            if torch.is_inference_mode_enabled():  # Operators would reach the tape whole, without rules.
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch.no_grad())
             if self.dry_mode is not None:
                 stack.enter_context(self.dry_mode)
             stack.enter_context(isolated([scene.module, *strategies, *others], [device]))

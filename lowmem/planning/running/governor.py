@@ -181,7 +181,8 @@ class Governor:
     def before_inference(self, scene: Scene) -> None:
         """A call that is no larger than those of training, or lies inside a step, needs no check."""
         self._watch.finish_gap()
-        if self._batch is not None or (self._pass is not None and not self._pass.is_over):
+        is_in_step = self._batch is not None or self._expected is None
+        if is_in_step or (self._pass is not None and not self._pass.is_over):
             return
         if (
             not self._is_own_loop

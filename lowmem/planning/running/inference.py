@@ -22,6 +22,7 @@ from lowmem.planning.running.step_planner import StepPlanner
 from lowmem.planning.solver import Solution
 
 _USABLE_SHARE, _USUAL_LOSS = 0.9, 2
+_PLANNED_SHARE = 0.8  # No real call corrects such a plan, as a step corrects one for training.
 
 
 class InferenceBudget:
@@ -75,7 +76,7 @@ class InferenceBudget:
         # A loss or a metric may follow.
         chooser.corrections = Corrections(problem.size, loss_working=_USUAL_LOSS * record.output_bytes)
         while True:
-            solution = chooser.nominal(problem, limit).solution
+            solution = chooser.nominal(problem, int(held + _PLANNED_SHARE * (limit - held))).solution
             if chooser.passes_trials(solution, lambda: scene, facts.rehearser):
                 return solution
 

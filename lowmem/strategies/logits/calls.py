@@ -9,6 +9,8 @@ from torch import Tensor
 from lowmem.base.nested import map_leaves
 from lowmem.strategies.logits.formula import Formula
 
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+
 
 class _Blank:
     """Marks the place of an operand."""
@@ -54,6 +56,7 @@ class LogitsCall:
 
         if not args and "input" in kwargs:
             args, kwargs = (kwargs["input"],), {key: each for key, each in kwargs.items() if key != "input"}
+        kwargs = {_NUMPY_NAMES.get(key, key): each for key, each in kwargs.items()}
         return cls(name, Template(function, *map_leaves(blank, (tuple(args), kwargs))), tuple(operands))
 
     def __call__(self, logits: Tensor) -> Any:

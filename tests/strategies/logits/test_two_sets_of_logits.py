@@ -90,6 +90,7 @@ LOSSES = {
     "where": lambda s, t, y: torch.where(t > 0, s - t, torch.zeros_like(s)).abs().sum(),
     "standardized": lambda s, t, y: kl(standardized(s), standardized(t)),
     "entropy": lambda s, t, y: -(s.softmax(-1) * s.log_softmax(-1)).sum(-1).mean(),
+    "NumPy's names": lambda s, t, y: ((s - s.mean(axis=-1, keepdims=True)) * t).sum(axis=-1).mean(),
     "distributions": lambda s, t, y: kl_divergence(Categorical(logits=t), Categorical(logits=s)).mean(),
     "policy": lambda s, t, y: ((p := Categorical(logits=s)).entropy() + p.log_prob(y.clamp(min=0))).mean(),
     "each sample": lambda s, t, y: sum(map(kl, s, t)) / len(s),

@@ -11,7 +11,7 @@ NormWithStatistics = private("torch.nn.modules.batchnorm:_NormBase", "recognisin
 Convolution = private("torch.nn.modules.conv:_ConvNd", "recognising convolutions")
 
 # The keys in a module's `__dict__`.
-PARAMETERS, BUFFERS = "_parameters", "_buffers"
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 LIGHTNING_DEVICE, LIGHTNING_TRAINER = "_device", "_trainer"  # Only a LightningModule has these.

@@ -20,15 +20,8 @@ def aliases_following(weights: Iterable[Tensor]) -> Iterator[None]:
     shared = defaultdict(list)
     for weight in filter(_may_have_aliases, weights):
         shared[_memory_of(weight)].append(weight)
-    with DisableTorchFunction():
-        others = [each for each in gc.get_objects() if _is_detached(each)] if shared else []
-        pairs = [
-            (alias, weight, weight.stride(), int(alias.storage_offset() - weight.storage_offset()))
-            for alias in others
-            for weight in shared.get(_memory_of(alias), ())
-            if alias is not weight and _lies_in(alias, weight)
-        ]
-    del others, shared
+    pairs = _aliases_of(shared) if shared else []
+    del shared
     yield
     for alias, weight, strides, offset in pairs:
         if (weight.device, weight.stride()) == (alias.device, strides) and _memory_of(
@@ -36,6 +29,17 @@ def aliases_following(weights: Iterable[Tensor]) -> Iterator[None]:
         ) is not _memory_of(weight):
             view = weight.detach().as_strided(alias.shape, alias.stride(), weight.storage_offset() + offset)
             become(alias, view, type(view), without="" if is_streamed(view) else HOME)
+
+
+def _aliases_of(by_memory: dict[object, list[Tensor]]) -> list[tuple[Tensor, Tensor, tuple[int, ...], int]]:
+    """Each alias, with its weight, that weight's strides, and how far into the weight it begins."""
+    with DisableTorchFunction():
+        return [
+            (alias, weight, weight.stride(), int(alias.storage_offset() - weight.storage_offset()))
+            for alias in filter(_is_detached, gc.get_objects())
+            for weight in by_memory.get(_memory_of(alias), ())
+            if alias is not weight and _lies_in(alias, weight)
+        ]
 
 
 def _may_have_aliases(weight: Tensor) -> bool:

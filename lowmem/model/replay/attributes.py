@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lowmem._torch.compiling import is_compiled
-from lowmem._torch.modules import BUFFERS, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS, tree_of
+from lowmem._torch.modules import BUFFERS, CHILDREN, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS, tree_of
 from lowmem.base.nested import blank_like
 from lowmem.base.randomness import generator_types, has_cudnn_dropout
 from lowmem.model.patching import beneath
@@ -71,11 +71,13 @@ class _Copy:
 
     Attributes:
         holes: For each tensor, the number of its `__dict__`, its place there, and its place in the copy.
+        objects: Each small object that was copied, with its `__dict__`.
     """
 
     def __init__(self, originals: Iterable[dict[str, Any]]) -> None:
         self.holes: list[tuple[int, _Place, _Place]] = []
         self.dicts: list[dict[str, Any]] = []
+        self.objects: list[tuple[Any, Any]] = []
         self._tables: list[tuple[Any, Any]] = []
         self._collections: list[tuple[Any, Any]] = []
         self._copies: dict[int, tuple[Any, Any]] = {}
@@ -93,7 +95,8 @@ class _Copy:
                 self._follow(original, copied, name, levels=2)
             elif isinstance(value, dict):  # Empty ones too, since a first call may register hooks.
                 copied[name] = value.copy()
-                self._tables.append((value, copied[name]))
+                # A ModuleDict's children may change their names alone.
+                (self._collections if name == CHILDREN else self._tables).append((value, copied[name]))
                 for key in value if name in (PARAMETERS, BUFFERS) else ():
                     self._follow(value, copied[name], key, levels=0)
         return copied
@@ -117,6 +120,7 @@ class _Copy:
             and (twin := blank_like(value)) is not None
         ):
             (copied := vars(twin)).update(parts)
+            self.objects.append((value, parts))
         else:
             if parts == {}:  # It is followed once it has attributes.
                 self._collections.append((parts, parts))
@@ -164,6 +168,7 @@ class Attributes:
     def is_current(self) -> bool:
         return (
             all(map(is_, map(vars, self.modules), self._dicts))
+            and all(vars(each) is parts for each, parts in self._then.objects)
             and self._watch.has_same_lengths
             and self._watch.has_same_objects
             # Nothing keeps a tensor alive, so another object may have taken its id.

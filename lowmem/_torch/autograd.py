@@ -24,6 +24,11 @@ def in_backward() -> bool:
     return _graph_task_id() != -1
 
 
+def backward_id() -> int:
+    """A backward pass that runs inside another has a number of its own."""
+    return _graph_task_id()
+
+
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     _engine.queue_callback(callback)
 

@@ -127,12 +127,14 @@ class InternalHooks(Hooks):
         output_layers: Wrappers that may replace a layer's product. They go inside all others. Each is first
             given the layer if it is among any strategy's `row_layers`, and otherwise None.
         placement: Keeps weights off the device.
+        keeps_batches_whole: Says that `split` only looks at each batch, and gives it back.
         on_exit: Is called when the strategies have come off the model.
     """
 
     row_layers: Sequence[nn.Linear] = ()
     output_layers: Mapping[nn.Linear, Wrapper] = field(default_factory=dict)
     placement: Placement | None = None
+    keeps_batches_whole: bool = False
     on_exit: Callable[[], None] | None = None
 
 

@@ -1,8 +1,4 @@
-"""Keeps the processes' copies of a model equal.
-
-DistributedDataParallel would wrap the model, keep buckets as large as the gradients, and hang on a
-weight or a batch that one process lacks. Here the gradients are summed where they are.
-"""
+"""Keeps the processes' copies of a model equal, and sums in place the gradients that no bucket has taken."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -43,12 +39,19 @@ def check_replicable(modules: Sequence[nn.Module], weights: Sequence[Tensor], pr
         raise ConfigError("The processes have models of different shapes. Build the same model in each.")
 
 
-def copy_from_main(tensors: Sequence[Tensor], processes: Processes) -> None:
-    whole = [tensor.detach() for tensor in tensors if not is_sharded(tensor) and not tensor.is_sparse]
-    shapes = processes.exchange([tuple(tensor.shape) for tensor in whole])
+def shapes_of(tensors: Sequence[Tensor]) -> list[list[int]]:
+    return [list(tensor.shape) for tensor in tensors]
+
+
+def copy_from_main(tensors: Sequence[Tensor], processes: Processes, shapes: Sequence[Any] = ()) -> None:
+    """`shapes` has every process's `shapes_of` the tensors, if they have told each other already."""
+    shapes = shapes or processes.tell(shapes_of(tensors))
     # A buffer whose shape differs is a cache that each process sized for its own batches.
-    alike = [tensor for tensor, *sizes in zip(whole, *shapes, strict=True) if len(set(sizes)) == 1]
-    _in_buckets(alike, lambda flat: dist.broadcast(flat.view(torch.uint8), 0, _group(flat, processes)))
+    alike = [each for each, *sizes in zip(tensors, *shapes, strict=True) if sizes[1:] == sizes[:-1]]
+    whole = [tensor for tensor in alike if not is_sharded(tensor) and not tensor.is_sparse]
+    _in_buckets(
+        whole, lambda flat: dist.broadcast(flat.view(torch.uint8), 0, processes.group_for(flat.device))
+    )
 
 
 def saved_buffers(modules: Sequence[nn.Module], running_averages: bool = True) -> list[Tensor]:
@@ -94,7 +97,7 @@ def sum_gradients(
 
 
 def sum_in_place(tensors: Sequence[Tensor], processes: Processes) -> None:
-    _in_buckets(tensors, lambda flat: dist.all_reduce(flat, group=_group(flat, processes)))
+    _in_buckets(tensors, lambda flat: dist.all_reduce(flat, group=processes.group_for(flat.device)))
 
 
 def _sum_sparse(weight: Tensor, dimensions: int, processes: Processes) -> Tensor:
@@ -108,17 +111,14 @@ def _sum_sparse(weight: Tensor, dimensions: int, processes: Processes) -> Tensor
     return on_host.to(weight.device)
 
 
-def _group(tensor: Tensor, processes: Processes) -> Any:
-    return processes.host_group if tensor.device.type == "cpu" else None
-
-
 def _in_buckets(tensors: Sequence[Tensor], communicate: Callable[[Tensor], Any]) -> None:
     for streamed in (tensor.detach() for tensor in tensors if is_streamed(tensor)):
         dim = outer_dim(streamed)
         for part in streamed.split(row_chunks(streamed, dim)[0].stop, dim):
             communicate((values := on_device(part).contiguous()).view(-1))
             part.copy_(values)
-    for bucket in _buckets([each.detach() for each in tensors if each.numel() and not is_streamed(each)]):
+    plain = [each.detach() for each in tensors if each.numel() and not is_streamed(each)]
+    for bucket in bucketed(plain, min(_LARGEST_BUCKET, sum(map(size_in_bytes, plain)) // _FEWEST_BUCKETS)):
         if len(bucket) == 1 and bucket[0].is_contiguous():
             communicate(bucket[0].view(-1))
             continue
@@ -127,9 +127,8 @@ def _in_buckets(tensors: Sequence[Tensor], communicate: Callable[[Tensor], Any])
             tensor.copy_(part.view(tensor.shape))
 
 
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def bucketed(tensors: Sequence[Tensor], limit: int) -> Iterator[list[Tensor]]:
     """Small tensors travel together, since each message has a fixed cost. A large one goes alone."""
-    limit = min(_LARGEST_BUCKET, sum(map(size_in_bytes, tensors)) // _FEWEST_BUCKETS)
     filling: dict[tuple[str, torch.dtype], tuple[list[Tensor], int]] = {}
     for tensor in tensors:
         kind, size = (tensor.device.type, tensor.dtype), size_in_bytes(tensor)

@@ -14,8 +14,8 @@ from lowmem.base.devices import device_of
 from lowmem.base.nested import to_device
 from lowmem.core import activity
 from lowmem.core.claims import Claims
-from lowmem.core.strategy import Hooks
-from lowmem.distributed.processes import Processes
+from lowmem.core.strategy import Hooks, InternalHooks
+from lowmem.distributed.processes import Processes, is_announced
 from lowmem.errors import ConfigError, ConflictError
 from lowmem.model.buffers import BufferGuard
 from lowmem.step import runner_state
@@ -73,9 +73,15 @@ class Step:
         self.on_update: Callable[[Update], None] | None = None
         self.listener: StepListener | None = None
         self.closed = False
+        self.missing_batches = 0  # How many of the latest update's batches no process had.
+        self._announced: list[Any] = []  # The micro-batches of the next batch.
         self._buffers: BufferGuard | None = None
         self._unconfirmed: _Unconfirmed | None = None
         self._needs_closure = setup.needs_closure
+        self._splits = any(
+            hooks.split is not None and not (isinstance(hooks, InternalHooks) and hooks.keeps_batches_whole)
+            for _, hooks in claims.hooks
+        )
         if self.policy.in_backward and self.sync.in_lockstep:
             raise ConflictError(
                 "SyncBatchNorm communicates during backward, so the weights cannot be updated then as well. "
@@ -117,8 +123,11 @@ class Step:
         return loss
 
     def _step(self, batch: Any) -> Tensor:
+        if self.is_between_updates and self._sums_in_buckets:
+            self.sync.open_buckets(self.policy.parameters())
         with self._stepping():
-            passes = self.sync.passes(self.micro_batches(batch))
+            announced, self._announced = self._announced, []
+            passes = self.sync.passes(announced or self.micro_batches(batch))
             if self._needs_closure:
                 return self._update_with_closure(batch, passes)
             loss = self._accumulate(batch, passes)
@@ -127,6 +136,35 @@ class Step:
         else:
             _with_open_window.add(self)
         return loss
+
+    @property
+    def _sums_in_buckets(self) -> bool:
+        """Buckets need an update with no other collectives in it, and memory that a budget does not count."""
+        is_apart = self.sync.in_lockstep or self.policy.in_backward or self._needs_closure
+        return self.sync.processes.count > 1 and not is_apart and self.listener is None
+
+    def announce(self, batch: Any) -> int | None:
+        """Split the next batch now if the other processes must know its number of passes, and return that."""
+        if not self.sync.in_lockstep or self.listener is not None:  # A budget has yet to choose the split.
+            return None
+        self._announced = self.micro_batches(batch)
+        return len(self._announced)
+
+    def expect(self, counts: list[int], fills_window: bool) -> None:
+        """Take what every process has announced, and whether the data is likely to last for an update."""
+        self.sync.expect(counts, has_one_pass_each=fills_window and not self._splits)
+
+    @contextmanager
+    def keeping_up(self) -> Iterator[None]:
+        """After an error inside, make the passes that the others wait in, so that they can hear of it."""
+        try:
+            yield
+        except Exception as error:
+            if self.sync.is_committed and not is_announced(error):
+                with self._stepping():
+                    for _ in range(self.batches_per_update - self.backward.window.batches):
+                        self._accumulate(NO_BATCH, self.sync.passes([]))
+            raise
 
     def micro_batches(self, batch: Any, parts: Hooks | None = None) -> list[Any]:
         split = (parts or self._parts).split
@@ -148,6 +186,7 @@ class Step:
         device, shares, checks = device_of(self._setup.model), self.backward.shares, self._split_checks
         split = SplitBatch(batch, [micro_batch for micro_batch, _ in passes])
         of_batch, loss = RunningLoss(), _NO_LOSS
+        closes_window = self.backward.window.batches + 1 >= self.batches_per_update
         try:
             for index, (micro_batch, counts) in enumerate(passes):
                 with self.sync.around_pass(counts):
@@ -158,18 +197,18 @@ class Step:
                     opens_batch = expected > 1 and not index
                     if opens_batch and (verdict := checks.prove_once(split, shares.turn_to(outcome.loss))):
                         shares.learn(verdict)
+                    is_last, probe = closes_window and index + 1 == len(passes), partial(checks.probe, split)
                     if counts:
-                        loss = self.backward(
-                            outcome, micro_batch, of_batch, expected, partial(checks.probe, split)
-                        )
+                        loss = self.backward(outcome, micro_batch, of_batch, expected, probe, is_last)
                     else:
-                        self.backward.run(outcome.loss, 0.0, True, expected)
+                        self.backward.run(outcome.loss, 0.0, True, expected, is_last)
                     del outcome  # The graph of one that was skipped must not last into the next forward.
         except BaseException:
             if of_batch.micro_batches:  # Part of a batch cannot be taken out of the gradients again.
                 self._undo_window()
             raise
         self.backward.window.batches += 1
+        self.backward.window.missing_batches += batch is NO_BATCH
         return of_batch.loss.to(loss.dtype) if len(passes) > 1 and of_batch.micro_batches else loss
 
     def update(self) -> None:
@@ -184,14 +223,18 @@ class Step:
                     policy.queue_update(window.gradient_factor, window.running.loss)
                     self._unconfirmed = window, buffers
                     return
-                window = self.sync.join(window.read(), policy.parameters())
+                # fp16 gradients may overflow as they are joined, so their norm is taken afterwards.
+                with_norm = policy.needs_norm and not self.backward.in_fp16
+                window = self.sync.join(window.read(), policy.parameters(), with_norm, not policy.in_backward)
+                self.missing_batches = window.missing_batches
                 if not window.running.micro_batches:
                     policy.skip_as_masked()
                     return
                 self.backward.shares.check_precision(window.running.micro_batches, policy.parameters())
                 try:
                     postponed = self.backward.take_postponed(window)
-                    updated = policy.update(window.gradient_factor, window.running.loss, postponed)
+                    factor, norm = window.gradient_factor, window.gradient_norm
+                    updated = policy.update(factor, window.running.loss, postponed, norm)
                 finally:
                     if not updated and buffers is not None:
                         buffers.restore()
@@ -247,13 +290,15 @@ class Step:
         return windows[0].running.loss
 
     def _report(self, window: AccumulationWindow) -> None:
-        self.sync.share_buffers(running_averages=False)
+        if self.policy.in_backward:  # At the join, backward had yet to read them.
+            self.sync.share_buffers(running_averages=False)
         if self.on_update is not None:
             scalars = {name: total / count for name, (total, count) in window.scalars.items()}
             self.on_update(Update(window.running.loss, window.samples, scalars))
 
     def _discard_window(self) -> None:
         self.backward.reset()
+        self.sync.close_window()
         self._buffers = None
         _with_open_window.discard(self)
 

@@ -57,6 +57,10 @@ class UpdatePolicy:
         return self.scaler is not None or self._guard is not None
 
     @property
+    def needs_norm(self) -> bool:
+        return self.may_skip or self._setup.max_grad_norm is not None
+
+    @property
     def skips_on_device(self) -> bool:
         """Whether an update can be queued before the host knows anything about its gradients."""
         steps_optimizer = self._replacement is None or (self.chunked is not None and not self.in_backward)
@@ -85,10 +89,11 @@ class UpdatePolicy:
         for parameter in self.parameters():
             parameter.grad = None
 
-    def update(self, factor: float, loss: Tensor, postponed: Tensor | None) -> bool:
+    def update(self, factor: float, loss: Tensor, postponed: Tensor | None, norm: Tensor | None) -> bool:
         """Update with the gradients times `factor`, and say whether that was done.
 
-        For an update `in_backward`, the gradients are those of the loss `postponed`.
+        For an update `in_backward`, the gradients are those of the loss `postponed`. `norm` is that of
+        the gradients, if it has been taken.
         """
         backward = (
             self._make_backward(self.chunked, postponed, self._processes)
@@ -96,8 +101,9 @@ class UpdatePolicy:
             else None
         )
         # In backward, the norm costs a pass, so the guard asks for it only where clipping does anyway.
-        norm, clips = None, self._setup.max_grad_norm is not None
-        if self.scaler is not None or (clips if backward is not None else self._guard is not None):
+        clips = self._setup.max_grad_norm is not None
+        is_needed = self.scaler is not None or (clips if backward is not None else self._guard is not None)
+        if is_needed and norm is None:
             norm = self._norm() if backward is None else backward.norm()
         if self.scaler is not None and norm is not None:
             unscale = self.scaler.settle(norm, loss)

@@ -79,6 +79,8 @@ class AccumulationWindow:
     samples: int = 0
     unit: float = 0.0
     scalars: dict[str, list[Any]] = field(default_factory=dict)  # Each name's sum and sample count.
+    missing_batches: int = 0  # Those of `batches` that came after this process's data had ended.
+    gradient_norm: Tensor | None = None  # It is set if joining the processes has measured it.
 
     def __post_init__(self) -> None:
         self._unread: list[_Unread] = []
@@ -133,19 +135,22 @@ class AccumulationWindow:
             total, count = self.scalars.get(name, (0.0, 0))
             self.scalars[name] = [total + value * samples, count + samples]
 
-    def as_numbers(self) -> "AccumulationWindow":
-        """A copy that holds no tensors, to send to other processes."""
-        scalars = {name: [float(total), count] for name, (total, count) in self.scalars.items()}
-        running = replace(self.running, weighted_sum=float(self.running.weighted_sum))
-        return replace(self, running=running, scalars=scalars)
+    def as_numbers(self) -> list[Any]:
+        """What `joined` needs of it, in a form to tell other processes."""
+        running = self.running
+        constant, guard = running.constant and float(running.constant), running.guard
+        loss = [float(running.weighted_sum), float(running.total_share), constant, running.micro_batches]
+        scalars = [[name, float(total), count] for name, (total, count) in self.scalars.items()]
+        return [loss, guard and list(map(float, guard)), self.samples, scalars, self.missing_batches]
 
     @classmethod
-    def joined(cls, windows: Sequence["AccumulationWindow"]) -> "AccumulationWindow":
-        whole = cls(RunningLoss(torch.zeros((), dtype=torch.float64)), windows[0].batches)
-        for window in windows:
-            whole.running.merge(window.running)
-            whole.samples += window.samples
-            for name, (total, count) in window.scalars.items():
+    def joined(cls, of_processes: Sequence[list[Any]], batches: int) -> "AccumulationWindow":
+        whole = cls(RunningLoss(torch.zeros((), dtype=torch.float64)), batches, missing_batches=batches)
+        for loss, guard, samples, scalars, missing_batches in of_processes:
+            whole.running.merge(replace(RunningLoss(*loss), guard=guard and Guard(*guard)))
+            whole.samples += samples
+            whole.missing_batches = min(whole.missing_batches, missing_batches)
+            for name, total, count in scalars:
                 earlier_total, earlier_count = whole.scalars.get(name, (0.0, 0))
                 whole.scalars[name] = [earlier_total + total, earlier_count + count]
         whole.unit = whole.running.denominator

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lowmem._torch.modules import BatchNorm
 from lowmem.base.findings import Inexact, NotSplit, WarnOnce
 from lowmem.base.samples import SPLIT_FN_ADVICE, count_samples, is_time_first, split_evenly
-from lowmem.core.strategy import Context, Hooks, Nesting, Strategy
+from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
 from lowmem.errors import ConfigError, explains_positions, require_count, require_function
 from lowmem.loss.loss_share import EXACT_ALTERNATIVE
 from lowmem.strategies.savings_check import SavingsCheck
@@ -49,8 +49,9 @@ class GradientAccumulation(Strategy):
         steps = self.steps if self.steps != 1 else None
         guessing = self.micro_batch_size is not None and self.split_fn is None
         time_first = filter(is_time_first, context.model.modules()) if guessing else ()
-        return Hooks(
+        return InternalHooks(
             split=splitter.split,
+            keeps_batches_whole=self.micro_batch_size is None,
             batches_per_update=steps,
             weight_fn=self.weight_fn,
             around_forward=SavingsCheck(self, context).of_activations(splitter.freed),

@@ -9,9 +9,12 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lowmem.base.findings import warn
+from lowmem.base.randomness import RandomState, global_generators
 from lowmem.core.claims import as_strategies
 from lowmem.errors import ConfigError
 from lowmem.loss.lightning_steps import RunPosition
+from lowmem.step.gradient_sync import NO_BATCH
+from lowmem.step.step import Step
 from lowmem.training.budgeted_runner import BudgetedRunner
 from lowmem.training.callbacks import Event, SaveState, check_monitors, listen_for_updates
 from lowmem.training.data.data_sharding import END
@@ -126,7 +129,9 @@ class Loop:
                 if run.follow_model():
                     runner.reopen()
                 run.switch_optimizer(training=True)
-                if self._train_to_end_of_epoch(feed, runner, bar):
+                with runner.step.keeping_up():
+                    has_ended = self._train_to_end_of_epoch(feed, runner, bar)
+                if has_ended:
                     self._end_epoch(feed, bar)
         runner.step.sync.share_buffers(running_averages=True)
 
@@ -136,19 +141,25 @@ class Loop:
         feed.peek()  # Its length is known once the epoch is open.
         if bar:
             bar.start_epoch(run.epoch, feed.position, feed.length)
-        while feed.peek() is not END:
+        run.processes.tell()  # The next chance to hear of a failure may be the end of an update.
+        while self._next_batch(feed, runner.step) is not END:
             step_before = run.step
             run.setup.objective.lightning.position = RunPosition(run.epoch, run.step, feed.position)
             runner.train_on(feed.peek())
             feed.advance()
             if runner.step.is_between_updates:
+                feed.end_before(runner.step.missing_batches)
                 feed.mark()
             if is_watched or feed.may_read_the_run or run.step + 1 == self.max_steps:
                 run.confirm()  # Otherwise the next batch is loaded first, while the device works.
-            if bar:
+            if bar and feed.position <= (feed.length or feed.position):
                 bar.advance()
             self._after_any_update(step_before)
-            if runner.step.is_between_updates and self._should_stop() and not feed.is_used_up:
+            if (
+                runner.step.is_between_updates
+                and self._stops_before_update(feed, runner.step)
+                and not feed.is_used_up
+            ):
                 return False
         step_before = run.step
         runner.flush()
@@ -196,7 +207,34 @@ class Loop:
 
     def _should_stop(self) -> bool:
         """All processes must ask at the same points, and they get the same answer."""
-        return self._is_done() or self.run.stop.share(self.run.processes)
+        return self._is_done() or self.run.stop.share(self.run.processes)[0]
+
+    def _next_batch(self, feed: Feed, step: Step) -> Any:
+        """Within an update the processes do not ask each other. If the data ends, NO_BATCH fills it."""
+        run = self.run
+        if run.processes.count > 1 and not step.is_between_updates and run.budget is None:
+            feed.settle(is_over=False)
+        return feed.peek()
+
+    def _stops_before_update(self, feed: Feed, step: Step) -> bool:
+        """As `_should_stop`. The same message says who has a next batch, and how many passes that takes."""
+        run = self.run
+        if run.processes.count == 1 or self._is_done() or feed.is_settled or not feed.should_last_for(1):
+            return self._should_stop()
+        undrawn, note = RandomState([run.device], global_generators()), None
+        if not run.stop.is_made:
+            note = [feed.draw() is not NO_BATCH, step.announce(feed.draw())]
+        stops, notes = run.stop.share(run.processes, note)
+        if stops:
+            if any(notes):  # A process has drawn before it knew, which a resumed run will do again.
+                feed.rewind()
+                undrawn.restore()
+            return True
+        have_batches, counts = zip(*notes, strict=True)
+        feed.settle(is_over=not any(have_batches))
+        if any(counts):
+            step.expect(list(counts), feed.should_last_for(step.batches_per_update))
+        return False
 
     def _check_repeatable(self, feed: Feed) -> None:
         if self.epochs is not None and isinstance(feed.data, Iterator) and self.epochs > self.run.epoch + 1:

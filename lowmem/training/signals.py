@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from lowmem.distributed.processes import Processes
@@ -24,13 +25,12 @@ class StopRequest:
             self.signals.add(number)
             self.is_made, self.is_noticed = True, False
 
-    def share(self, processes: Processes) -> bool:
-        """Return whether any process wants to stop. All must ask at the same points."""
-        requests = processes.exchange((self.is_made, tuple(self.signals)))
-        for _, numbers in requests:
-            for number in numbers:
-                self.add_signal(number)
-        return any(is_made for is_made, _ in requests)
+    def share(self, processes: Processes, note: Any = None) -> tuple[bool, list[Any]]:
+        """Return whether any process wants to stop, and each one's note. All must ask at the same points."""
+        wishes, signals, notes = zip(*processes.tell([self.is_made, list(self.signals), note]), strict=True)
+        for number in chain(*signals):
+            self.add_signal(number)
+        return any(wishes), list(notes)
 
 
 # Each SIGTERM that would have ended the process, had `fit` not taken it. A forked child has another id.

@@ -2,10 +2,12 @@
 
 import copy
 import json
+import re
 import signal
 import sys
 import traceback
 import warnings
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +18,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 import lowmem
@@ -24,9 +27,11 @@ from lowmem import (
     CheckpointSequential,
     GradientAccumulation,
     OffloadOptimizer,
+    OffloadWeights,
     Shard,
     StepInBackward,
 )
+from lowmem._torch.tensors import is_streamed
 from tests.support import assert_same_state, classify, flat, labelled, mlp, peak_of, seed, sgd, train_plainly
 from tests.training.runs import StopAt, build
 from tests.training.test_resume import files_limited_to
@@ -349,22 +354,205 @@ def a_sharded_output_layer_is_chunked(folder):
     assert_same_weights(model, reference)
 
 
+@cases(
+    whole=([OffloadWeights()],),
+    in_part=([OffloadWeights("2"), STEPS],),
+    in_backward=([OffloadWeights(), StepInBackward()],),
+)
+def streamed_weights_match_one_process(strategies, folder):
+    data, reference = TensorDataset(*labelled(18)), mlp(3, 256)
+    model = copy.deepcopy(reference)
+    train_plainly(reference, DataLoader(data, 16 if STEPS in strategies else 8))
+    trainer_for(model, strategies, forward_fn=classify).fit(DataLoader(data, 4))
+    assert is_streamed(model[2].weight)
+    assert_same_state(model, reference, 2e-5)
+
+
+class ThirdUpdate(lowmem.Callback):
+    """Records all between the second update and the third: the operators in order, and any pickling."""
+
+    def on_update(self, trainer):
+        if trainer.step == 2:
+            self.profile, self.pickles = torch.profiler.profile(), False
+            self.profile.start()
+            sys.setprofile(self.on_call)
+        elif trainer.step == 3:
+            sys.setprofile(None)
+            self.profile.stop()
+            events = sorted(self.profile.events(), key=lambda event: event.time_range.start)
+            self.names = [event.name for event in events]
+            self.collectives = Counter(name[6:] for name in self.names if name.startswith("c10d::"))
+
+    def on_call(self, frame, event, function):
+        if event == "c_call":
+            self.pickles |= "_pickle" in (function.__module__, type(function.__self__).__module__)
+
+
+@cases(
+    plain=([], 1),
+    accumulated=([GradientAccumulation(steps=2, micro_batch_size=3)], 1),
+    sharded_micro=([Shard(), MICRO], 2),
+    sharded_steps=([Shard(), STEPS], 2),
+)
+def a_steady_update_has_one_message(strategies, gathers, folder):
+    """Under Shard, the second gather is that of the gradients' norm, which has no bucket to travel in."""
+    model, third = Tagger(8, 1), ThirdUpdate()
+    model.register_buffer("table", torch.ones(3))
+    stream = (sentences(4).tensors for _ in range(16))
+    trainer_for(model, strategies, callbacks=[third], max_grad_norm=1.0).fit(stream, max_steps=3)
+    for_shards = ("_allgather_base_", "_reduce_scatter_base_") if Shard() in strategies else ()
+    others = {name: count for name, count in third.collectives.items() if name not in for_shards}
+    # The sum is that of the one bucket, or under Shard of the scalar weight. The buffer is broadcast.
+    assert others == {"allgather_": gathers, "allreduce_": 1, "broadcast_": 1}
+    assert not third.pickles
+
+
 @case
-def gradients_are_summed_once_for_each_update_and_never_copied(folder):
-    def run(steps):
-        model = mlp(8, 256)
+def sums_begin_during_the_last_backward_and_take_no_copy(folder):
+    def run(*callbacks):
+        model = mlp(9, 512)
+        model[-1].unused = nn.Parameter(torch.ones(3))  # It shares the first bucket.
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        strategies = [GradientAccumulation(steps=steps)] * (steps > 1)
-        trainer = trainer_for(model, strategies, forward_fn=classify, optimizer=optimizer)
-        trainer.fit([labelled(2)] * 8 * steps, max_steps=2)
+        trainer = trainer_for(model, [STEPS], forward_fn=classify, optimizer=optimizer, callbacks=callbacks)
+        trainer.fit([labelled(2)] * 12, max_steps=3)
 
-    def sums(steps):
-        with torch.profiler.profile() as profile:
-            run(steps)
-        return sum(event.name == "c10d::allreduce_" for event in profile.events())
+    run(third := ThirdUpdate())
+    after_first_sum = third.names[third.names.index("c10d::allreduce_") :]
+    assert 6 <= after_first_sum.count("AddmmBackward0") < 10
+    assert peak_of(run) < 2.3 * sum(weight.nbytes for weight in mlp(9, 512).parameters())
 
-    assert sums(3) == sums(1) > 0
-    assert peak_of(partial(run, 1)) < 2.2 * sum(weight.nbytes for weight in mlp(8, 256).parameters())
+
+@case
+def buckets_take_no_memory_in_forward_and_leave_kept_gradients_alone(folder):
+    def run(keeps):
+        def keep(*_):
+            kept.append((model[2].weight.grad[0], model[2].weight.grad[0].clone()))
+
+        def wasteful(model, batch):
+            torch.empty(2 * size, dtype=torch.uint8)
+            return classify(model, batch)
+
+        model, kept = mlp(9, 512), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer.register_step_pre_hook(keep if keeps else lambda *_: None)
+        trainer_for(model, forward_fn=wasteful, optimizer=optimizer).fit([labelled(2) for _ in range(4)])
+        assert not any(weight._post_accumulate_grad_hooks for weight in model.parameters())
+        return kept
+
+    size = sum(weight.nbytes for weight in mlp(9, 512).parameters())
+    assert peak_of(partial(run, False)) < 3.1 * size
+    for row, copied in run(True):
+        assert row.untyped_storage().nbytes()
+        assert torch.equal(row, copied)
+
+
+@case
+def gradients_that_come_twice_late_or_in_other_forms(folder):
+    def awkward(model, batch):
+        hidden = F.embedding(batch[0], model.table, sparse=True)
+        hidden = model.convolution(hidden.view(-1, 2, 2, 3)).flatten(1)
+        for _ in range(2):
+            hidden = checkpoint(model.shared, hidden, use_reentrant=True).tanh()
+        # Backward completes this layer's gradient, and then the checkpoint adds to it.
+        hidden = checkpoint(lambda x: F.linear(x, model.tied.weight), hidden, use_reentrant=True)
+        return F.cross_entropy(model.thawed(model.tied(hidden.tanh())), batch[1])
+
+    def thaw(model, *_):
+        model.thawed.requires_grad_(True)
+
+    reference = nn.Module()
+    reference.table = nn.Parameter(torch.randn(9, 4))
+    reference.convolution = nn.Conv2d(2, 2, 2).to(memory_format=torch.channels_last)
+    reference.shared, reference.tied, reference.thawed = (nn.Linear(4, 4) for _ in range(3))
+    reference.thawed.requires_grad_(False)
+    model, data = copy.deepcopy(reference), TensorDataset(torch.randint(9, (30, 3)), torch.randint(4, (30,)))
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (reference, model)]
+    for optimizer, each in zip(optimizers, (reference, model), strict=True):
+        optimizer.register_step_post_hook(partial(thaw, each))
+    forms = set()
+    optimizers[1].register_step_pre_hook(
+        lambda *_: forms.add((model.table.grad.is_sparse, model.convolution.weight.grad.stride()))
+    )
+    train_plainly(reference, DataLoader(data, 8), awkward, optimizers[0])
+    trainer_for(model, forward_fn=awkward, optimizer=optimizers[1]).fit(DataLoader(data, 4))
+    assert_same_weights(model, reference)
+    assert forms == {(True, model.convolution.weight.stride())}
+
+
+@case
+def an_account_too_long_for_its_frame_arrives_whole(folder):
+    names = [f"{torch.rand(()).item():.9f}" for _ in range(300)]
+
+    def logging(model, batch):
+        return {"loss": classify(model, batch)} | dict.fromkeys(names, torch.tensor(float(dist.get_rank())))
+
+    history = trainer_for(mlp(), forward_fn=logging).fit([labelled()] * 2)
+    assert [history.epochs[0][name] for name in names] == [0.5] * 300
+
+
+@cases(replicated=([],), sharded=([Shard()],))
+def a_stream_that_ends_within_an_update_ends_its_epoch(strategies, folder):
+    data, reference = TensorDataset(*labelled(36)), mlp()
+    model = copy.deepcopy(reference)
+    train_plainly(reference, DataLoader(data, 24))
+    trainer = trainer_for(model, [*strategies, GradientAccumulation(steps=3)], forward_fn=classify)
+    trainer.fit(iter(DataLoader(data, 4)), max_steps=2)
+    assert trainer.epoch == 1
+    assert_same_weights(model, reference)
+
+
+@case
+def a_run_that_one_process_stopped_goes_on_as_if_unbroken(folder):
+    unbroken = build(strategies=[], batch_size=2)
+    unbroken.fit(epochs=1)
+    stopped = build(strategies=[], batch_size=2, callbacks=[StopAt(2)] * dist.get_rank())
+    stopped.fit(epochs=1)
+    assert stopped.step == 2
+    stopped.fit(epochs=1)
+    assert_same_weights(stopped.model, unbroken.model, tolerance=0)
+
+
+@cases(
+    backward=("backward", []),
+    optimizer=("optimizer", []),
+    data=("data", [STEPS]),
+    sharded_data=("data", [Shard(), STEPS]),
+)
+def a_failure_is_named_wherever_the_other_waits(place, strategies, folder):
+    def fail(at, *_):
+        if at == place and dist.get_rank() and trainer.step == 1:
+            raise ValueError("broken")
+
+    def stream():
+        for number in range(8):
+            if number % 2:
+                fail("data")
+            yield labelled(4 + dist.get_rank())
+
+    model = mlp(4, 512)  # Some of its buckets are on their way when backward fails.
+    model.register_buffer("table", torch.ones(3))
+    model[2].bias.register_hook(partial(fail, "backward"))
+    trainer = trainer_for(model, strategies, forward_fn=classify)
+    trainer.optimizer.register_step_pre_hook(partial(fail, "optimizer"))
+    kind, text = (ValueError, "broken") if dist.get_rank() else (lowmem.LowmemError, "Process 1 .* broken")
+    with pytest.raises(kind, match=text):
+        trainer.fit(stream())
+    assert_all_equal("in step")
+
+
+@case
+def step_in_backward_reads_buffers_before_they_are_shared(folder):
+    def scaled(model, batch):
+        return F.cross_entropy(model(batch[0]) * model.scale, batch[1])
+
+    data, reference = TensorDataset(*labelled(8)), mlp()
+    for name in ("scale", "other"):
+        reference.register_buffer(name, torch.rand(4))
+    reference.register_buffer("large", torch.zeros(4096))  # The small ones then travel as one copy.
+    model = copy.deepcopy(reference)
+    train_plainly(reference, [data.tensors], scaled)
+    trainer_for(model, [StepInBackward()], forward_fn=scaled).fit(DataLoader(data, 4))
+    assert_same_weights(model, reference)
 
 
 @case
@@ -564,7 +752,7 @@ def main(root, pattern=""):
     print(f"is_main {trainer.is_main}", flush=True)
     outcomes = {}
     for number, (name, run) in enumerate(CASES.items()):
-        if pattern in name:
+        if re.search(pattern, name):
             seed()
             try:
                 run(Path(root) / str(number))

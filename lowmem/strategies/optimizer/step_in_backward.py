@@ -158,7 +158,7 @@ class _UpdatingBackward:
             return own
         numbers = {param: number for number, param in enumerate(self._params)}
         message = [[numbers[param] for param in each if param in numbers] for each in (own.order, own.late)]
-        orders, lates = zip(*self._processes.exchange(message), strict=True)
+        orders, lates = zip(*self._processes.tell(message), strict=True)
         order = dict.fromkeys(self._params[number] for each in orders for number in each)
         return _Schedule(list(order), {self._params[number] for each in lates for number in each})
 
@@ -196,7 +196,7 @@ class _UpdatingBackward:
                 self._loss.backward(retain_graph=measuring, inputs=self._own.order if measuring else None)
         queue.finish()
         if self._processes.count > 1:
-            layouts = self._processes.exchange(replicas.gradient_layouts(self._params))
+            layouts = self._processes.tell(replicas.gradient_layouts(self._params))
             replicas.sum_gradients(self._params, layouts, self._processes)
         for gradient in gradients.gradients_of(self._params):
             visit(gradient)

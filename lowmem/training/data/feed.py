@@ -83,20 +83,41 @@ class Feed:
     def length(self) -> int | None:
         return None if self._total is None else -(-self._total // self._processes.count)
 
+    def should_last_for(self, batches: int) -> bool:
+        """Whether some process has that many more, as far as the data's length tells."""
+        return self._total is None or self._used + (batches - 1) * self._processes.count < self._total
+
     @property
     def is_used_up(self) -> bool:
         """Only data with a length shows that it has ended without another batch being drawn."""
-        expected = self._total is not None and self._used >= self._total
-        return (expected or bool(self._ahead)) and self.peek() is END
+        return (self.is_settled or not self.should_last_for(1)) and self.peek() is END
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether `peek` has its answer already."""
+        return bool(self._ahead)
+
+    def draw(self) -> Any:
+        """Return this process's next batch, or NO_BATCH. It becomes that of `peek` through `settle`."""
+        if not self._drawn:
+            self._drawn.append(self._draw())
+        return self._drawn[0]
+
+    def settle(self, is_over: bool) -> None:
+        """Take in whether the data of all processes has ended."""
+        self.draw()
+        batch = self._drawn.pop(0)
+        self._ahead.append(END if is_over else batch)
+
+    def end_before(self, batches: int) -> None:
+        """Take in that no process had the latest so many batches, which were settled without asking."""
+        if batches:
+            self._used, self._ahead = self._used - batches * self._processes.count, [END]
 
     def peek(self) -> Any:
         """Return the next batch without using it up, or NO_BATCH if only other processes have one, or END."""
         if not self._ahead:
-            if not self._drawn:
-                self._drawn.append(self._draw())
-            is_over = not self._processes.any(self._drawn[0] is not NO_BATCH)
-            batch = self._drawn.pop(0)
-            self._ahead.append(END if is_over else batch)
+            self.settle(is_over=not self._processes.any(self.draw() is not NO_BATCH))
         if self._ahead[0] is END and self._used == 0:
             self.restart()
             raise no_batches(self._name)
@@ -213,5 +234,5 @@ class Feed:
         return self._batches
 
     def _count_batches(self, divided: bool) -> int | None:
-        lengths = self._processes.exchange(length_of(self.data))
+        lengths = self._processes.tell(length_of(self.data))
         return None if None in lengths else max(lengths) * (len(lengths) if divided else 1)

@@ -17,10 +17,11 @@ from lowmem.base.tensors import is_plain, size_in_bytes
 from lowmem.distributed import replicas
 from lowmem.distributed.processes import FRAME_BYTES, Processes, as_frame, packed, payload_in, unpacked
 
-# Buckets hold sums that are not yet divided by the joint denominator, for which fp16 has too little range.
+# Buckets hold sums over a guess at the joint denominator, and fp16 has too little range for a bad guess.
 _DTYPES = (torch.float32, torch.bfloat16, torch.float64)
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 2**20, 25 * 2**20
-_FEWEST_BUCKETS = 16
+_FEWEST_BUCKETS = 4
+_LARGEST_UNHOOKED_SHARE = 0.05
 
 
 def suits_a_bucket(weight: Tensor) -> bool:
@@ -42,12 +43,16 @@ class GradientBuckets:
         self._processes, self._device = processes, weights[0].device
         total = sum(map(size_in_bytes, weights))
         limit = min(_LARGEST_BUCKET, max(_SMALLEST_BUCKET, total // _FEWEST_BUCKETS))
-        buckets = list(replicas.bucketed(weights, limit))
+        # A hook costs more than a tiny gradient's sum, so those go last, once backward has ended.
+        tiny = _LARGEST_UNHOOKED_SHARE * total / len(weights)
+        buckets = list(replicas.bucketed(sorted(weights, key=lambda each: size_in_bytes(each) < tiny), limit))
         self._weights = [weight for bucket in buckets for weight in bucket]
+        self._hooked = [index for index, each in enumerate(self._weights) if size_in_bytes(each) >= tiny]
         self._bucket_of = [number for number, bucket in enumerate(buckets) for _ in bucket]
-        self._forms = [torch.empty_like(weight.detach(), device="meta") for weight in self._weights]
-        self._lengths = [(bucket[0].dtype, [weight.numel() for weight in bucket]) for bucket in buckets]
-        self._lengths[-1][1].append(processes.count * FRAME_BYTES)
+        self._forms = [
+            [torch.empty_like(each.detach(), device="meta") for each in bucket] for bucket in buckets
+        ]
+        self._forms[-1].append(self._forms[-1][-1].new_empty(processes.count, FRAME_BYTES))
         self._reducer: SlotReducer | None = None
         self._awaited: dict[int, None] | None = None  # The slots yet to fill, while an update is open.
         self._unused: list[int] = []  # The slots that got no gradient in the latest update.
@@ -77,15 +82,15 @@ class GradientBuckets:
         with ExitStack() as undo:
             if loss.requires_grad:
                 undo.enter_context(loss.register_hook(lambda _: outermost.append(backward_id())))
-            for index, weight in enumerate(self._weights):
-                if weight.requires_grad:
+            for index in self._hooked:
+                if (weight := self._weights[index]).requires_grad:
                     undo.enter_context(weight.register_post_accumulate_grad_hook(partial(on_gradient, index)))
             yield
 
     def fill_the_rest(self, factor: float) -> None:
         for index in list(self._awaited or ()):
             self._take(index, factor)
-        self._unused = [index for index, weight in enumerate(self._weights) if weight not in self.taken]
+        self._unused = [index for index in self._hooked if self._weights[index] not in self.taken]
 
     def finish(self, message: Any) -> list[Any]:
         """Wait for the sums, and return every process's message, as `Processes.tell` does."""
@@ -95,7 +100,9 @@ class GradientBuckets:
 
     def sums(self, wanted: set[Tensor]) -> dict[Tensor, Tensor]:
         """Views of the buckets, for those of these weights that have a slot."""
-        return {weight: self._view(index) for index, weight in enumerate(self._weights) if weight in wanted}
+        assert self._reducer is not None
+        slot = self._reducer.slot
+        return {each: slot(index).detach() for index, each in enumerate(self._weights) if each in wanted}
 
     def release(self) -> None:
         """Give up the buckets' memory until the next update's gradients come."""
@@ -104,7 +111,7 @@ class GradientBuckets:
 
     def _new_reducer(self) -> SlotReducer:
         group = self._processes.group_for(self._device) or dist.group.WORLD
-        return SlotReducer(self._lengths, self._device, group)
+        return SlotReducer(self._forms, self._device, group)
 
     def _unreached(self, loss: Tensor) -> list[int]:
         """Their buckets would wait for the end of backward. Most models have none, and skip the walk."""
@@ -113,16 +120,12 @@ class GradientBuckets:
         reached = {node.variable for node in graph.upstream(loss.grad_fn) if hasattr(node, "variable")}
         return [index for index in self._unused if self._weights[index] not in reached]
 
-    def _view(self, index: int) -> Tensor:
-        assert self._reducer is not None
-        return self._reducer.slot(index).as_strided(self._forms[index].shape, self._forms[index].stride())
-
     def _take(self, index: int, factor: float) -> None:
         if self._reducer is None or self._awaited is None or index not in self._awaited:
             return
-        weight, view = self._weights[index], self._view(index)
+        weight, view = self._weights[index], self._reducer.slot(index)
         if is_plain(gradient := weight.grad) and _form_of(gradient) == _form_of(view):
-            torch.mul(gradient.detach(), factor, out=view)
+            torch.mul(gradient, factor, out=view)
             weight.grad = None
             self.taken.add(weight)
         else:
@@ -133,11 +136,11 @@ class GradientBuckets:
     def _send_last(self, frame: Tensor) -> Tensor:
         """Each process writes its own row, and adding zeros keeps a byte exact even in bf16."""
         assert self._reducer is not None
-        rows = torch.zeros(self._processes.count, FRAME_BYTES, dtype=self._lengths[-1][0], device="cpu")
+        rows = torch.zeros_like(self._forms[-1][-1], device="cpu")
         rows[self._processes.rank] = frame
-        values = rows.view(-1).to(self._device)
+        values = rows.to(self._device)
         self._awaited = self._processes.before_failing = None
-        return self._reducer.finish(values).view_as(rows).to("cpu", torch.uint8)
+        return self._reducer.finish(values).to("cpu", torch.uint8)
 
     def _send_without_gradients(self) -> None:
         self.open()

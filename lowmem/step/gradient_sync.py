@@ -40,6 +40,8 @@ class GradientSync:
         in_lockstep: Whether forward and backward themselves communicate. Then all processes must make
             the same passes, and one that has too few micro-batches makes idle passes, which add nothing.
         standing_unit: In lockstep, a unit for the next window that all processes know. At first it is 0.
+        bucket_unit: What the buckets' sums are divided by, which is the latest update's denominator. While
+            that stays the same, they need no correction. It is saved, since it changes their rounding.
     """
 
     def __init__(self, processes: Processes, modules: Sequence[nn.Module], sharded: bool) -> None:
@@ -47,7 +49,7 @@ class GradientSync:
         self.in_lockstep = processes.count > 1 and (
             sharded or any(isinstance(each, nn.SyncBatchNorm) for root in modules for each in root.modules())
         )
-        self.standing_unit = 0.0
+        self.standing_unit, self.bucket_unit = 0.0, 1.0
         self._counts: list[int] | None = None
         self._has_one_pass_each = False
         self._spare: list[Any] = []  # A micro-batch to idle on, while the window needs no more messages.
@@ -114,7 +116,9 @@ class GradientSync:
 
     def summing(self, loss: Tensor, unit: float) -> AbstractContextManager[None]:
         """Surround the last backward pass of an update."""
-        return nullcontext() if self._buckets is None else self._buckets.filling(loss, unit)
+        return (
+            nullcontext() if self._buckets is None else self._buckets.filling(loss, unit / self.bucket_unit)
+        )
 
     def join(
         self,
@@ -134,7 +138,7 @@ class GradientSync:
         shards = list(filter(is_sharded, weights))
         buffers = replicas.saved_buffers(self._modules, running_averages=False) if with_buffers else []
         if self._buckets is not None:
-            self._buckets.fill_the_rest(window.unit)
+            self._buckets.fill_the_rest(window.unit / self.bucket_unit)
         measured = list(map(local, gradients.gradients_of(shards))) if with_norm else []
         own = _Account(
             window.as_numbers(),
@@ -180,8 +184,10 @@ class GradientSync:
         self._sparse.update(each for each in weights if each.grad is not None and each.grad.is_sparse)
         uses = zip(weights, *(each.in_buckets for each in accounts), strict=True)
         for weight, total in self._buckets.sums({weight for weight, *used in uses if any(used)}).items():
-            total.mul_(1 / joint_unit)
+            if joint_unit != self.bucket_unit:
+                total.mul_(self.bucket_unit / joint_unit)
             weight.grad = total if weight.grad is None else total.add_(weight.grad)
+        self.bucket_unit = joint_unit
 
     def _suited(self, weights: Sequence[Tensor]) -> list[Tensor]:
         return [weight for weight in weights if suits_a_bucket(weight) and weight not in self._sparse]
@@ -201,8 +207,8 @@ class GradientSync:
         forms = [
             [order.get(each), each.shape, each.stride(), str(each.dtype), each.is_cpu] for each in suited
         ]
-        of_processes = self.processes.tell(forms)
-        self._bucketed = self._description(weights)
+        of_processes, units = zip(*self.processes.tell([forms, self.bucket_unit]), strict=True)
+        self._bucketed, self.bucket_unit = self._description(weights), units[0]
         are_alike = of_processes[1:] == of_processes[:-1]
         return GradientBuckets(suited, self.processes) if suited and are_alike else None
 

@@ -41,6 +41,7 @@ class RunnerState(TypedDict):
     strategies: dict[str, dict[str, Any]]  # By class name, with "#1", "#2" and so on where that repeats.
     window: SavedWindow
     gradients: list[Tensor | None]  # In the optimizer's order. It is empty between updates.
+    bucket_unit: NotRequired[float]  # Only several processes have one, and earlier releases had none.
 
 
 def require_runner_state(state: Any) -> RunnerState:

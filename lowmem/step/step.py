@@ -325,6 +325,8 @@ class Step:
             window=runner_state.saved_window(self.backward.window),
             gradients=[None if p.grad is None else p.grad.detach().cpu().clone() for p in parameters],
         )
+        if self.sync.processes.count > 1:
+            saved["bucket_unit"] = self.sync.bucket_unit
         return dict(saved)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -335,7 +337,7 @@ class Step:
             runner_state.load_gradients(saved["gradients"], self.policy.parameters(), same_scaling)
             _with_open_window.add(self)
         self.backward.window, self._buffers = window, None
-        self.policy.updates = saved["updates"]
+        self.policy.updates, self.sync.bucket_unit = saved["updates"], saved.get("bucket_unit", 1.0)
         if scaler and saved["scaler"]:
             scaler.load_state_dict(saved["scaler"])
         runner_state.load_strategy_states(saved["strategies"], self._states)

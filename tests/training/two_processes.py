@@ -410,16 +410,16 @@ def a_steady_update_has_one_message(strategies, gathers, folder):
 @case
 def sums_begin_during_the_last_backward_and_take_no_copy(folder):
     def run(*callbacks):
-        model = mlp(9, 512)
-        model[-1].unused = nn.Parameter(torch.ones(3))  # It shares the first bucket.
+        model = mlp(13, 384)
+        model[-1].unused = nn.Parameter(torch.ones(2**15))  # It shares the first bucket.
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         trainer = trainer_for(model, [STEPS], forward_fn=classify, optimizer=optimizer, callbacks=callbacks)
         trainer.fit([labelled(2)] * 12, max_steps=3)
 
     run(third := ThirdUpdate())
     after_first_sum = third.names[third.names.index("c10d::allreduce_") :]
-    assert 6 <= after_first_sum.count("AddmmBackward0") < 10
-    assert peak_of(run) < 2.3 * sum(weight.nbytes for weight in mlp(9, 512).parameters())
+    assert 8 <= after_first_sum.count("AddmmBackward0") < 14
+    assert peak_of(run) < 2.4 * sum(weight.nbytes for weight in mlp(13, 384).parameters())
 
 
 @case

@@ -17,28 +17,29 @@ _register_comm_hook = private("torch.distributed:_register_comm_hook", _FEATURE)
 
 
 class SlotReducer:
-    """Sums flat slots over the processes, each bucket of them as soon as it and the earlier ones are full.
+    """Sums slots over the processes, each bucket of them as soon as it and the earlier ones are full.
 
     The Reducer hooks itself onto the leaves that it is given, and raises if one gets a second gradient. So it
     is given stand-ins that take no memory, whose gradients are the slots. A bucket has memory only from
     its first `slot` until `release`.
 
     Args:
-        buckets: Each bucket's dtype, and the lengths of its slots. Slots are numbered through all buckets.
+        buckets: For each bucket, dense meta tensors in the form of its slots. Slots are numbered through
+            all buckets.
     """
 
-    def __init__(
-        self, buckets: Sequence[tuple[torch.dtype, list[int]]], device: torch.device, group: Any
-    ) -> None:
-        self._leaves = [_leaf(length, dtype, device) for dtype, lengths in buckets for length in lengths]
-        ends = list(accumulate((len(lengths) for _, lengths in buckets), initial=0))
+    def __init__(self, buckets: Sequence[Sequence[Tensor]], device: torch.device, group: Any) -> None:
+        forms = [form for bucket in buckets for form in bucket]
+        self._leaves: list[Any] = [_flat_leaf(form, device) for form in forms]
+        ends = list(accumulate(map(len, buckets), initial=0))
         indices = [list(range(start, end)) for start, end in pairwise(ends)]
-        sizes = [dtype.itemsize * sum(lengths) for dtype, lengths in buckets]
-        self._reducer = _Reducer(self._leaves, indices, sizes, group, gradient_as_bucket_view=True)
+        self._sizes = [sum(form.nbytes for form in bucket) for bucket in buckets]
+        self._reducer = _Reducer(self._leaves, indices, self._sizes, group, gradient_as_bucket_view=True)
         _register_comm_hook(self._reducer, group, _sum)
-        self._slots: list[Any] = [leaf.grad for leaf in self._leaves]
+        pairs = zip(self._leaves, forms, strict=True)
+        self._slots = [leaf.grad.as_strided(form.shape, form.stride()) for leaf, form in pairs]
+        self._bucket_of = [number for number, bucket in enumerate(buckets) for _ in bucket]
         self._storages = [self._slots[start].untyped_storage() for start in ends[:-1]]
-        self._memory = [(self._storages[at], sizes[at]) for at, each in enumerate(indices) for _ in each]
         self._holders = list(map(holders_of, self._storages))
         self.release()
 
@@ -48,10 +49,10 @@ class SlotReducer:
         self._reducer.prepare_for_backward([])
 
     def slot(self, index: int) -> Tensor:
-        storage, size = self._memory[index]
-        if not storage.nbytes():
-            storage.resize_(size)
-        return self._slots[index].detach()
+        """Keep only a `detach` of it, since `release` knows nothing of references to the slot itself."""
+        if not self._storages[bucket := self._bucket_of[index]].nbytes():
+            self._storages[bucket].resize_(self._sizes[bucket])
+        return self._slots[index]
 
     def mark_full(self, index: int) -> None:
         self._reducer._autograd_hook(index)
@@ -59,7 +60,9 @@ class SlotReducer:
     def finish(self, values: Tensor) -> Tensor:
         """Fill the last slot, once all others are full. This waits for every sum, and returns that one's."""
         self.slot(-1).zero_()
-        self._leaves[-1].backward(values)  # The Reducer can only finish at the end of a backward pass.
+        self._leaves[-1].backward(
+            values.view(-1)
+        )  # The Reducer can only finish at the end of a backward pass.
         self._holders = list(map(holders_of, self._storages))
         return self.slot(-1)
 
@@ -72,8 +75,8 @@ class SlotReducer:
         return True
 
 
-def _leaf(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    zeros = torch.zeros((), dtype=dtype, device=device).expand(length)
+def _flat_leaf(form: Tensor, device: torch.device) -> Tensor:
+    zeros = torch.zeros((), dtype=form.dtype, device=device).expand(form.numel())
     leaf = zeros.detach().requires_grad_()
     leaf.grad = zeros  # The Reducer replaces it with a view of the bucket.
     return leaf

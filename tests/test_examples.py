@@ -185,6 +185,15 @@ def test_large_model_recipe():
 
 
 @pytest.mark.long
+def test_processes_benchmark_needs_no_more_memory_than_ddp(tmp_path):
+    only = ["--device", "cpu", "--workloads", "blocks", "--pairs", "2"]
+    run("-m", "benchmarks.processes", "--quick", *only, "--out", tmp_path)
+    row = json.loads((tmp_path / "processes.json").read_text())["results"]["blocks"]
+    assert row["peak_bytes"] <= row["ddp_peak_bytes"]
+    assert row["slowdown"] > 0
+
+
+@pytest.mark.long
 def test_architectures_benchmark_finds_no_difference(tmp_path):
     run("-m", "benchmarks.architectures", "--quick", "--out", tmp_path)
     results = json.loads((tmp_path / "architectures.json").read_text())["results"]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from lowmem._torch.fsdp import divided_like
 from lowmem._torch.modes import is_fake
 from lowmem._torch.tensors import holders_of, is_sharded, is_streamed, local
 from lowmem.base.gradients import HALF_DTYPES, parameters_of
@@ -118,11 +119,12 @@ class StateCodec:
             each = {"": 2}  # These are Adam's two moments in 8 bits.
         elif not self._is_known and "betas" in self._optimizer.defaults:
             each = {"": 2 if self.signs else 2 * unpacked}
-        return {name: int(param.numel() * size) for name, size in each.items()}
+        return {name: int(local(param).numel() * size) for name, size in each.items()}
 
     def _offloads(self, name: str, param: Tensor) -> bool:
         stays = not self._staying.get(param, set()).isdisjoint((name, ""))
-        return self._store is not None and param.numel() >= SMALLEST_PACKED and not stays
+        is_large = param.numel() >= SMALLEST_PACKED and local(param).numel() > 0
+        return self._store is not None and is_large and not stays
 
     def settle(self, param: Tensor) -> None:
         """Bring the parameter's moments into the stored form, from whatever form they are in."""
@@ -243,8 +245,8 @@ class StateCodec:
     def _converts(self, param: Tensor, rows: Rows) -> bool:
         """False if the optimizer can work on the stored state itself."""
         packed = bool(self.signs or self._store) and param.numel() >= SMALLEST_PACKED
-        half = self._half_rounder is not None and (param.dtype in HALF_DTYPES or is_sharded(param))
-        return rows is not None or packed or half
+        half = self._half_rounder is not None and param.dtype in HALF_DTYPES
+        return rows is not None or packed or half or is_sharded(param)
 
     def _form(self, name: str, param: Tensor, dtype: torch.dtype) -> tuple[torch.dtype, bool | None, bool]:
         """The stored dtype, the signedness if it is 8-bit, and whether it is offloaded."""
@@ -259,6 +261,15 @@ class StateCodec:
     def _allocate(self, name: str, param: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
         """The empty entries of one moment. In 8 bits, those are its codes and its (blocks,) scales."""
         dtype, signed, offloaded = self._form(name, param, dtype)
+        if is_sharded(param):
+            like = local(param)
+            layout = torch.empty_like(like, dtype=dtype, device="meta")
+            own = (
+                self._store.empty(layout, like)
+                if offloaded and self._store
+                else _empty_on_device(like, dtype)
+            )
+            return {name: divided_like(param, own)}
         if signed is None and not offloaded:
             return {name: _empty_on_device(param.detach(), dtype)}
         values = torch.empty_like(param.detach(), dtype=dtype, device="meta")

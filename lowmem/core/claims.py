@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from lowmem._torch.compiling import COMPILED_CALL
+from lowmem.base.units import Unit
 from lowmem.chunked_update.row_linear import by_rows
 from lowmem.chunked_update.update import ChunkedUpdate
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Stateful, Strategy, Target
@@ -94,6 +95,10 @@ class Claims:
     @property
     def recomputed(self) -> set[nn.Module]:
         return {_method(target)[0] for _, wrappers in self._giving("recompute") for target in wrappers}
+
+    @property
+    def runs(self) -> list[Unit]:
+        return [run for _, runs in self._giving("runs") for run in runs]
 
     def wrappers(self) -> dict[tuple[nn.Module, str], list[Wrapper]]:
         """Each target's wrappers, outermost first."""

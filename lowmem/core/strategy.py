@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from lowmem.base.units import Unit
 from lowmem.core import activity
 from lowmem.model.patching import Wrapper
 from lowmem.saved_tensors.packing import Packer
@@ -73,8 +74,26 @@ class Placement(Protocol):
     def move_out(self, keeps_gradients: bool) -> set[Tensor]:
         """Check that there is room, move them, and return them. It is never undone."""
 
+    def follow(self, shards: Mapping[Tensor, Tensor], keeps_gradients: bool) -> None:
+        """Take the shards that have just replaced some parameters, and move them out at once."""
+
     def attached(self, keeps_gradients: bool) -> AbstractContextManager[None]:
         """Inside, their gradients leave the device too, if those are kept beyond backward."""
+
+
+class Sharding(ABC):
+    """The `shard` part of lowmem's own strategy, which takes the model one unit at a time."""
+
+    @abstractmethod
+    def units(self, recomputed: set[nn.Module], runs: Sequence[Unit]) -> list[Unit]:
+        """Those that the model has, or would get beside strategies with these parts."""
+
+    @abstractmethod
+    def divide(self, units: Sequence[Unit], on_shards: Callable[[Mapping[Tensor, Tensor]], None]) -> None:
+        """Divide the main process's weights. `on_shards` is given each unit's, by the weights they replace."""
+
+    def __call__(self, recomputed: set[nn.Module]) -> None:
+        self.divide(self.units(recomputed, ()), lambda _: None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +147,7 @@ class InternalHooks(Hooks):
             given the layer if it is among any strategy's `row_layers`, and otherwise None.
         placement: Keeps weights off the device.
         keeps_batches_whole: Says that `split` only looks at each batch, and gives it back.
+        runs: The siblings that `recompute` would take as one, and whose weights it thus needs together.
         on_exit: Is called when the strategies have come off the model.
     """
 
@@ -135,6 +155,7 @@ class InternalHooks(Hooks):
     output_layers: Mapping[nn.Linear, Wrapper] = field(default_factory=dict)
     placement: Placement | None = None
     keeps_batches_whole: bool = False
+    runs: Sequence[Unit] = ()
     on_exit: Callable[[], None] | None = None
 
 

@@ -192,7 +192,11 @@ def repeated_blocks(model: nn.Module) -> list[Block]:
     """The outermost repeated modules that hold no series of blocks, or else runs of plain layers."""
     counts = Counter(_kind(module) for _, module in model.named_modules(remove_duplicate=False))
     blocks = [Block((module,)) for module in dict.fromkeys(_search(model, counts))]
-    return blocks or [run for module in model.modules() for run in _flat_runs(module)]
+    return blocks or flat_runs(model)
+
+
+def flat_runs(model: nn.Module) -> list[Block]:
+    return [run for module in model.modules() for run in _flat_runs(module)]
 
 
 def outer_modules(model: nn.Module) -> list[nn.Module]:

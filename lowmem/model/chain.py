@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from lowmem._torch.tensors import local
 from lowmem.base.tensors import size_in_bytes
+from lowmem.base.units import holds_units, lie_apart
 from lowmem.model.trace import Activation, Call, Operation, bytes_of
 
 # A module, and how many times it was called before at the level of the chain.
@@ -23,6 +25,7 @@ class Layer:
     gradient_bytes: int = 0  # This counts the parameters that no earlier layer uses.
     eligible: bool = True  # Whether the strategy may recompute it.
     operations: list[Operation] = field(default_factory=list)
+    follows_fence: bool = False  # Whether a unit of a sharded model ends or begins just before it.
 
     @property
     def inputs(self) -> list[Activation]:
@@ -46,17 +49,23 @@ def flatten(
     layers: list[Layer] = []
     calls: Counter[nn.Module] = Counter()
     counted: set[nn.Parameter] = set()
+    weighted: list[nn.Module] = []
     total = bytes_of(root.saved())
 
     def add(call: Call) -> None:
         trained = [each for each in call.module.parameters() if each.requires_grad and each not in counted]
         counted.update(trained)
-        key, gradients = (call.module, calls[call.module]), sum(map(size_in_bytes, trained))
+        key, gradients = (call.module, calls[call.module]), sum(map(size_in_bytes, map(local, trained)))
         layers.append(Layer(key, call, list(dict.fromkeys(call.saved())), gradients, eligible(call.module)))
+        if next(call.module.parameters(), None) is not None:  # One without weights may serve in any unit.
+            layers[-1].follows_fence = bool(weighted) and lie_apart(weighted[-1], call.module)
+            weighted.append(call.module)
 
     def should_open(call: Call) -> bool:
         if not (call.divisible and call.children):
             return False
+        if holds_units(call.module):
+            return True
         if (answer := opens(call)) is not None:
             return answer
         inner = [module for module in call.module.modules() if module is not call.module]

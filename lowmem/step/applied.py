@@ -1,6 +1,6 @@
 """`Runner`, and what puts strategies on a model and takes them off again."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -11,7 +11,7 @@ from torch import Tensor
 from lowmem.base.devices import device_of
 from lowmem.base.tensors import has_shards
 from lowmem.core.claims import Claims, as_strategies
-from lowmem.core.strategy import Context, Hooks, InternalContext, InternalHooks, Strategy
+from lowmem.core.strategy import Context, Hooks, InternalContext, InternalHooks, Sharding, Strategy
 from lowmem.distributed import launching, replicas
 from lowmem.distributed.processes import ALONE, Processes
 from lowmem.errors import ConfigError
@@ -146,22 +146,35 @@ class AppliedStrategies:
         if processes.count > 1:
             replicas.check_replicable(setup.modules, setup.weights, processes)
         policy = self.step.policy
-        if training and setup.optimizer is not None and policy.chunked is not None:
-            policy.chunked.check()
+        shard, chunked = self.parts.shard, policy.chunked if training and setup.optimizer else None
+        settles = setup.optimizer is not None and (training or self.parts.cast_weights is not None)
+        if chunked is not None and shard is None:
+            chunked.check()
         # In this order, so that the device never has to hold the weights at their old size.
         if self.parts.cast_weights is not None:
             self.parts.cast_weights()
+        if settles:
+            self._settle_state()
+        if isinstance(shard, Sharding):
+            # A budget's plan may change, so only the user's strategies shape the units.
+            shard.divide(shard.units(self.given.recomputed, self.given.runs), self._follow_shards)
         if processes.count > 1:
             replicas.copy_from_main([*setup.weights, *replicas.saved_buffers(setup.modules)], processes)
-        if setup.optimizer is not None and (training or self.parts.cast_weights is not None):
+        if shard is not None and not isinstance(shard, Sharding):
+            shard(self.claims.recomputed)
+        if chunked is not None and shard is not None:  # Only this process's part of the state needs room.
+            chunked.check()
             self._settle_state()
-        if self.parts.shard is not None:
-            self.parts.shard(self.claims.recomputed)
         self._weights.move_out(self.parts.placement, policy.in_backward)
         if self._move_to is not None:
             self._weights.move_in(self._move_to)
             self._weights.move_the_rest(self._move_to)
         self._is_prepared = True
+
+    def _follow_shards(self, shards: Mapping[Tensor, Tensor]) -> None:
+        """The device may be too small for all of this process's shards."""
+        if self.parts.placement is not None:
+            self.parts.placement.follow(shards, not self.step.policy.in_backward)
 
     @contextmanager
     def applied(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowmem._torch.fsdp import divided_like
 from lowmem._torch.modes import has_values
 from lowmem._torch.tensors import is_sharded, local
 from lowmem.base.devices import synchronize
@@ -37,14 +38,13 @@ def shaped_like(whole: Tensor, param: Tensor) -> Tensor:
         return torch.empty_strided(param.shape, param.stride(), dtype=whole.dtype, device=param.device).copy_(
             whole
         )
-    placed = torch.empty_like(param.detach(), dtype=whole.dtype)
-    local(placed).copy_(own_rows(whole, param))
-    return placed
+    own = local(whole) if is_sharded(whole) else own_rows(whole, param)
+    return divided_like(param, torch.empty(own.shape, dtype=own.dtype, device=param.device).copy_(own))
 
 
 def beside(value: Tensor, name: str, param: Any, group: dict[str, Any]) -> Tensor:
     """Any of a parameter's state, placed where the optimizer expects it."""
-    if is_offloaded(value):
+    if is_offloaded(value) and is_sharded(value) == is_sharded(param):
         return value
     if is_per_element(value, param) and type(value) is Tensor:
         return shaped_like(value, param)
@@ -70,7 +70,7 @@ def restore_plain_state(state: dict[str, Any], param: Tensor) -> None:
             values = eight_bit.decode(state.pop(key), state.pop(eight_bit.scales_name(name, signed)), signed)
             state[name] = shaped_like(values.to(param.dtype), param)
         elif is_offloaded(value) and not eight_bit.is_scales(key):
-            state[key] = shaped_like(value.clone(), param)
+            state[key] = shaped_like(value if is_sharded(value) else value.clone(), param)
 
 
 def await_state(optimizer: torch.optim.Optimizer) -> None:

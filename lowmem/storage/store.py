@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lowmem._torch.modes import fake_mode_of, has_values, without_dispatch_modes
+from lowmem._torch.tensors import local
 from lowmem.base.devices import kind_of
 from lowmem.base.tensors import size_in_bytes
 from lowmem.storage.arena import Arena, FileSlab, transfer
@@ -178,13 +179,13 @@ class SideCopy:
 
 
 def is_offloaded(value: object) -> bool:
-    """Whether `Store.empty` made this tensor."""
-    return isinstance(value, Tensor) and value in _extents
+    """Whether `Store.empty` made this tensor, or this process's part of it."""
+    return isinstance(value, Tensor) and local(value) in _extents
 
 
 def drop_pages(tensor: Tensor) -> None:
     """If the tensor lies in a file, take its pages out of this process. The file keeps their values."""
-    extent = _extents.get(tensor)
+    extent = _extents.get(local(tensor))
     if extent is not None and isinstance(extent.slab, FileSlab) and hasattr(mmap, "MADV_DONTNEED"):
         extent.slab.buffer.madvise(mmap.MADV_DONTNEED, extent.start, extent.end - extent.start)
 

@@ -53,6 +53,7 @@ class CheckpointBlocks(Strategy):
         return InternalHooks(
             around_forward=checkpointer.around_forward,
             on_exit=checkpointer.graph_breaks.reset,
+            runs=[block.modules for block in blocks],
             recompute={
                 _outside_compiled_code(*member): partial(checkpointer.run, of_member, member, member[0])
                 for member, of_member in segments_by_member(blocks).items()

@@ -10,10 +10,10 @@ from torch import nn
 
 from lowmem.core.strategy import Context, Hooks, InternalHooks, Nesting, Strategy
 from lowmem.errors import ConfigError, explains_positions, require_count
-from lowmem.model.blocks import find_module, has_forward
+from lowmem.model.blocks import find_module, flat_runs, has_forward
 from lowmem.model.chain import CallKey, flatten
 from lowmem.model.trace import Call, NeedsBackward, trace
-from lowmem.strategies.checkpoint.checkpointer import CUT_BY_OWN_BATCH, Checkpointer
+from lowmem.strategies.checkpoint.checkpointer import Checkpointer
 from lowmem.strategies.checkpoint.cuts import choose_cuts
 from lowmem.strategies.checkpoint.router import Route, Router, Routing, routes_for
 from lowmem.strategies.checkpoint.scope import Scope, entered
@@ -62,7 +62,7 @@ class CheckpointSequential(Strategy):
                 module: partial(router.call, module) for module in holder.modules() if module in layers
             },
             wrap={module: partial(router.call, module) for module in outer if has_forward(module)},
-            excludes=CUT_BY_OWN_BATCH,
+            runs=[run.modules for run in flat_runs(holder)],
         )
 
 

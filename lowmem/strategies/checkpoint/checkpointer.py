@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lowmem.base.units import holds_units
 from lowmem.core.strategy import Context, Strategy
 from lowmem.errors import ConfigError
 from lowmem.model.blocks import Block
@@ -26,10 +27,6 @@ from lowmem.strategies.checkpoint.scope import (
 )
 from lowmem.strategies.savings_check import SavingsCheck
 
-CUT_BY_OWN_BATCH = {
-    "shard": "each process would divide the work by its own batch, and they would wait for each other's "
-    "weights at different places. CheckpointBlocks() works with it"
-}
 _TO_STAY_COMPILED = (
     "To have both, use CheckpointBlocks(), and call block.compile() on each block before lowmem.apply or "
     "fit, in place of compiling the model."
@@ -108,6 +105,8 @@ class Checkpointer:
         if module in self._compilers:
             call = self._compilers[module](call)
         if not torch.is_grad_enabled() or in_tile() or (self._lazy and has_lazy_parameters(module)):
+            return call(*args, **kwargs)
+        if holds_units(module):
             return call(*args, **kwargs)
         scope = current_scope() or self._outside_forward
         savings = None if scope.rehearsal else self._savings

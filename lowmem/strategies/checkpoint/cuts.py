@@ -8,6 +8,7 @@ The last segment is not recomputed, since backward needs it at once.
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from enum import Enum, auto
 from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple
@@ -50,6 +51,8 @@ class _Path(NamedTuple):
 
 def choose_cuts(layers: list[Layer], segments: int | None = None) -> list[Span]:
     """Among the checkpoints with the lowest peak, those that recompute the fewest layers."""
+    if segments is not None:  # The count would be out of reach, and the fences cut the segments in any case.
+        layers = [replace(layer, follows_fence=False) for layer in layers]
     costs = SegmentCosts(layers)
     search = CutSearch(costs, [1] * len(layers), segments)
     low = high = max(1, *(next(costs.of_segments_from(start)).peak for start in range(len(layers))))
@@ -150,6 +153,8 @@ class SegmentCosts:
         inputs = saved = highest = never_dropped = 0
         for index in range(start, len(self._layers)):
             layer = self._layers[index]
+            if layer.follows_fence and index > start:
+                return
             for activation in (*layer.inputs, *layer.saved):
                 if activation not in seen and self._made_by[activation] < start:
                     seen.add(activation)

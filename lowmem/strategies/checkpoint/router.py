@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from lowmem._torch.autograd import in_backward
 from lowmem.base.nested import tensors_in
 from lowmem.base.samples import count_rows
 from lowmem.base.tensors import size_in_bytes
+from lowmem.base.units import holds_units, made_up_values, unsharded
 from lowmem.model.blocks import repeated_blocks
 from lowmem.model.chain import CallKey, Layer
 from lowmem.model.compiling import stops_compiling
@@ -104,9 +106,10 @@ class Router(ABC):
         routing = self._routings.get(key := (module, module.training, kind := self._kind_of(args, kwargs)))
         # The best cuts shift only as activations outgrow the parameters' gradients.
         if routing is None or input_bytes > 2 * routing.input_bytes:
-            routing = Routing(
-                self._trace(module, forward, args, kwargs), count_rows((args, kwargs)), input_bytes, kind
-            )
+            # Another process may not trace now, so this one cannot gather any weights for it.
+            with unsharded(module, made_up_values(module)) if holds_units(module) else nullcontext():
+                root = self._trace(module, forward, args, kwargs)
+            routing = Routing(root, count_rows((args, kwargs)), input_bytes, kind)
             routing.routes = self._choose(routing)
             self._routings[key] = routing
         recomputes = any(route.treatment is not Treatment.PLAIN for route in routing.routes.values())

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -98,10 +98,11 @@ class Scope:
 
 
 class _Stack(threading.local):
-    """The scopes that this thread is in, the innermost last."""
+    """The scopes that this thread is in, the innermost last, and the functions that end its tiled runs."""
 
     def __init__(self) -> None:
         self.scopes: list[Scope] = []
+        self.enders: list[Callable[[Any], Any]] = []
 
 
 _stack = _Stack()
@@ -137,6 +138,25 @@ def around_model(inputs: Any, with_glue: bool) -> AbstractContextManager[Any]:
     scope = Scope(model_inputs=inputs)
     scope.is_shared = with_glue
     return entered(scope, with_glue=with_glue)
+
+
+@contextmanager
+def ended_by(end: Callable[[Any], Any]) -> Iterator[None]:
+    """Inside, outputs may be pending. `end` computes them all, and gives its argument with real tensors."""
+    _stack.enders.append(end)
+    try:
+        yield
+    finally:
+        _stack.enders.pop()
+
+
+def end_recomputation(value: Any) -> Any:
+    """Let no later call join the open frame or tiled run. It gives `value` with real tensors."""
+    if (scope := current_scope()) is not None:
+        scope.close()
+    for end in _stack.enders:
+        value = end(value)
+    return value
 
 
 class _Glue(TorchFunctionMode):

@@ -43,7 +43,6 @@ class OffloadOptimizer(Strategy):
             ),
             around_forward=SavingsCheck(self, context).of_optimizer_state(),
             on_exit=store.arena.close,
-            excludes={"shard": "sharded state cannot leave its device"},
         )
 
 

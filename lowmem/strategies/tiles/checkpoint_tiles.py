@@ -19,6 +19,7 @@ from lowmem.model.blocks import (
     Block,
     BlockName,
     block_names,
+    flat_runs,
     has_forward,
     require_blocks,
 )
@@ -27,7 +28,7 @@ from lowmem.model.compiling import stops_compiling
 from lowmem.model.patching import Wrapper
 from lowmem.model.replay.snapshot import has_lazy_parameters
 from lowmem.model.trace import Call
-from lowmem.strategies.checkpoint.checkpointer import CUT_BY_OWN_BATCH, Checkpointer
+from lowmem.strategies.checkpoint.checkpointer import Checkpointer
 from lowmem.strategies.checkpoint.cuts import Treatment
 from lowmem.strategies.checkpoint.router import Route, Router, Routing, call_plainly, routes_for
 from lowmem.strategies.checkpoint.scope import (
@@ -113,7 +114,7 @@ class CheckpointTiles(Strategy):
             around_forward=tiler.around_forward,
             on_exit=tiler.graph_breaks.reset,
             recompute=wrappers,
-            excludes=CUT_BY_OWN_BATCH,
+            runs=[block.modules for block in blocks or flat_runs(model)],
         )
 
 

@@ -69,8 +69,12 @@ class TileChoice:
         work = [1 + bytes_of([*layer.saved, *layer.outputs]) for layer in self.layers]
         search = CutSearch(self._costs, work)
         *_, plain = self._costs.of_segments_from(0)
+        highest = plain.peak
+        while plain.end < len(self.layers):  # No span reaches across a fence.
+            *_, plain = self._costs.of_segments_from(plain.end)
+            highest += plain.peak
         search.allow(self._plain_from)
-        checkpointed = search.lowest_peak(0, plain.peak, _PRECISION)
+        checkpointed = search.lowest_peak(0, highest, _PRECISION)
         search.allow(self._tiled_from, self._plain_from)
         lowest = search.lowest_peak(0, checkpointed, _PRECISION)
         if lowest > _ENOUGH * checkpointed:
@@ -117,6 +121,8 @@ class TileChoice:
             layer, alone = self.layers[index], next(self._tiled_from(index), None)
             if alone is None or not layer.call.children or layer.operations:
                 return
+            if layer.follows_fence and index > start:
+                return
             peak, held = max(peak, held + alone.peak), held + alone.kept
             kept += bytes_of(set(layer.inputs) - made)
             made.update(layer.inputs, layer.outputs)
@@ -157,6 +163,8 @@ class TileChoice:
     def _joins(self, index: int, norms: int) -> bool:
         """Whether this layer can carry on the run of the one before."""
         flowing = self._after_glue[index - 1]
+        if self.layers[index].follows_fence:
+            return False
         if norms > _MOST_NORMS_IN_A_RUN or max(self._norms[index - 1 : index + 1]) > 1:
             return False
         if flowing is None or len(flowing) != 1 or has_hooks(self.layers[index - 1].call.module):

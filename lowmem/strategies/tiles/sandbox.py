@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from lowmem._torch.fsdp import is_fsdp_hook
 from lowmem._torch.hooks import is_from_torch, is_observer
 from lowmem._torch.modules import BACKWARD_HOOKS, FORWARD_HOOKS, FORWARD_PRE_HOOKS
 from lowmem.base.nested import leaves_of
 from lowmem.base.randomness import RandomState, generator_types
+from lowmem.base.units import holds_units
 from lowmem.errors import LowmemError
 from lowmem.model.compiling import all_eager
 from lowmem.model.replay.snapshot import Snapshot
@@ -25,12 +27,15 @@ _HOOKS = (FORWARD_HOOKS, FORWARD_PRE_HOOKS, *BACKWARD_HOOKS)
 def has_hooks(module: nn.Module) -> bool:
     hooks = (hook for kind in _HOOKS for hook in getattr(module, kind).values())
     # The hooks of torch's utilities only compute a weight from other weights.
-    return not all(is_observer(hook) or is_from_torch(hook, "nn.utils") for hook in hooks)
+    return not all(
+        is_observer(hook) or is_fsdp_hook(hook) or is_from_torch(hook, "nn.utils") for hook in hooks
+    )
 
 
 def has_inner_hooks(module: nn.Module) -> bool:
     """Whether a hook on a module beneath this one would be handed tiles, where it expects the batch."""
-    return any(has_hooks(inner) for inner in module.modules() if inner is not module)
+    inner = (each for each in module.modules() if each is not module)
+    return holds_units(module) or any(map(has_hooks, inner))
 
 
 def discard(_: Tensor) -> None:

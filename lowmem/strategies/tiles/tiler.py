@@ -22,7 +22,7 @@ from lowmem.base.tensors import size_in_bytes
 from lowmem.errors import LowmemError
 from lowmem.model.compiling import has_compiled_parts, stops_compiling
 from lowmem.strategies.checkpoint.checkpointer import Checkpointer
-from lowmem.strategies.checkpoint.scope import current_scope, without_glue
+from lowmem.strategies.checkpoint.scope import current_scope, ended_by, without_glue
 from lowmem.strategies.tiles.passes import Passes
 from lowmem.strategies.tiles.program import Program, Slot, Untileable, filled, slots_in
 from lowmem.strategies.tiles.sandbox import has_inner_hooks
@@ -68,14 +68,17 @@ class Tiler:
     def finishing(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Make a call, and leave no output pending."""
         try:
-            output = call(*args, **kwargs)
-            self.finish()
+            with ended_by(self._leave_none_pending):
+                return self._leave_none_pending(call(*args, **kwargs))
         finally:
-            self._run = None
-            held, self.pending = self.pending, weakref.WeakValueDictionary()
+            self._run, self.pending = None, weakref.WeakValueDictionary()
+
+    def _leave_none_pending(self, value: Any) -> Any:
+        self.finish()
+        held, self.pending = self.pending, weakref.WeakValueDictionary()
         # What an attribute or a hook has kept may be read after the parameters have changed.
         computed(list(held.values()))
-        return computed(output)
+        return computed(value)
 
     def finish(self) -> None:
         run, self._run = self._run, None

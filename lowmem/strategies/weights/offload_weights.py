@@ -1,16 +1,17 @@
 """OffloadWeights: keeps weights in host memory or files, and brings them to the device as they are read."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
+from lowmem._torch.fsdp import divided_like, let_shards_move
 from lowmem._torch.hooks import observer
 from lowmem._torch.modes import has_values
-from lowmem._torch.tensors import is_streamed
+from lowmem._torch.tensors import is_sharded, is_streamed, local
 from lowmem.base.sizes import parse_size
 from lowmem.base.tensors import size_in_bytes
 from lowmem.chunked_update.known_optimizers import needs_closure
@@ -106,7 +107,6 @@ class OffloadWeights(Strategy):
             around_forward=None
             if weights
             else SavingsCheck(self, context).known_in_advance(_NOTHING_TO_MOVE),
-            excludes={"shard": "sharded weights cannot leave their device"},
         )
 
 
@@ -133,8 +133,21 @@ class _Streaming:
     def observe(self, observer: Callable[[Tensor, bool], None]) -> None:
         self._window.observer = observer
 
+    def follow(self, shards: Mapping[Tensor, Tensor], keeps_gradients: bool) -> None:
+        arrived = []
+        for index, weight in enumerate(self._weights):
+            if (shard := shards.get(weight.parameter)) is not None:
+                self._weights[index] = replace(weight, parameter=shard, bytes=size_in_bytes(local(shard)))
+                arrived.append(self._weights[index])
+        self._move(arrived, keeps_gradients)
+
     def move_out(self, keeps_gradients: bool) -> set[Tensor]:
-        window, weights = self._window, self._weights
+        self._moved = self._move(self._weights, keeps_gradients)
+        self.moved_bytes = sum(map(size_in_bytes, self._moved))
+        return set(self._moved)
+
+    def _move(self, weights: Sequence[Weight], keeps_gradients: bool) -> list[Tensor]:
+        window, moved = self._window, []
         if any(each.parameter.is_meta for each in weights):
             raise ConfigError(
                 "The model is on the meta device, where it has no weights to move. "
@@ -147,7 +160,8 @@ class _Streaming:
         freed = sum(size_in_bytes(each) for each in moving if each.is_cpu)
         if all(has_values(each.parameter) for each in weights):  # A dry run needs no room.
             window.expect(sum(map(size_in_bytes, moving)), later, freed)
-        self._moved = []
+        if shards := {each.parameter for each in weights if is_sharded(each.parameter)}:
+            let_shards_move(self._model, shards)
         for weight in weights:
             parameter = weight.parameter
             if weight.is_quantized and parameter.device != window.device:
@@ -155,19 +169,19 @@ class _Streaming:
             gradient, parameter.grad = parameter.grad, None
             for tensor in tensors_to_move(parameter):
                 stream(tensor, window)
-                self._moved.append(tensor)
+                moved.append(tensor)
             if gradient is not None:
                 parameter.grad = gradient.to(window.device)
                 _park_gradient(parameter)
-        self.moved_bytes = sum(map(size_in_bytes, self._moved))
-        return set(self._moved)
+        return moved
 
     @contextmanager
     def attached(self, keeps_gradients: bool) -> Iterator[None]:
         with ExitStack() as undo:
             undo.callback(self._for_each_window, Window.close)
             self._for_each_window(lambda window: setattr(window, "used_for", self._model))
-            for weight in self._moved if keeps_gradients else ():
+            shards = filter(is_sharded, self._model.parameters())
+            for weight in [*self._moved, *shards] if keeps_gradients else ():
                 if weight.is_floating_point() and isinstance(weight, nn.Parameter):
                     trains, weight.requires_grad = weight.requires_grad, True  # It may be unfrozen later.
                     undo.enter_context(weight.register_post_accumulate_grad_hook(_park_gradient))
@@ -181,8 +195,14 @@ class _Streaming:
 
 @observer
 def _park_gradient(weight: Tensor) -> None:
-    if weight.grad is not None and is_streamed(weight):
+    if weight.grad is None:
+        return
+    if is_streamed(weight):
         weight.grad = parked(weight.grad, weight)
+    elif is_sharded(weight):
+        # FSDP cuts a unit's gradients from one tensor, which any that stayed as a view would keep.
+        own, gradient = local(weight), local(weight.grad)
+        weight.grad = divided_like(weight, parked(gradient, own) if is_streamed(own) else gradient.clone())
 
 
 def _is_read_only(weight: Tensor) -> bool:

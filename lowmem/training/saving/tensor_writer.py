@@ -7,10 +7,12 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from lowmem._torch.tensors import is_sharded, is_streamed
+from lowmem._torch.fsdp import divided_like
+from lowmem._torch.tensors import is_sharded, is_streamed, local
 from lowmem.base.gradients import row_slices
 from lowmem.base.tensors import is_plain, size_in_bytes
 from lowmem.errors import ConfigError
+from lowmem.storage.streamed import on_device
 from lowmem.training.saving.format import DTYPES, PACKED
 from lowmem.training.saving.opaque_values import pack
 from lowmem.training.saving.tensor_files import shapes_of
@@ -91,7 +93,11 @@ def has_same_bits(first: Tensor, second: Tensor) -> bool:
 
 
 def _whole(tensor: Any) -> Tensor:
-    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+    if not is_sharded(tensor):
+        return tensor.detach()
+    # This process's part may be offloaded, and the collective needs it on the device.
+    own = on_device(local(tensor)).to(tensor.device_mesh.device_type)
+    return divided_like(tensor, own).full_tensor()  # type: ignore[attr-defined]
 
 
 def _write_rows(whole: Tensor, file: IO[bytes]) -> None:

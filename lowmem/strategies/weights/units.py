@@ -1,0 +1,86 @@
+"""Chooses the units of a model that is to be sharded, and keeps recomputation from reaching across them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowmem._torch.hooks import observer
+from lowmem.base.tensors import size_in_bytes
+from lowmem.base.units import Unit, mark_units
+from lowmem.model.blocks import repeated_blocks
+from lowmem.strategies.checkpoint.scope import end_recomputation
+from lowmem.strategies.logits.heads import find_heads
+
+
+def choose_units(model: nn.Module, recomputed: set[nn.Module], runs: Sequence[Unit]) -> list[Unit]:
+    """A module that is recomputed as a whole can hold no unit. A run of single layers becomes one."""
+    inner = {module: set(module.modules()) - {module} for module in recomputed}
+    inside_recomputed = {each for parts in inner.values() if recomputed.isdisjoint(parts) for each in parts}
+    units = {each: (each,) for each in _candidates(model) if each not in inside_recomputed}
+    places = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+    chains = [list(each.children()) for each in model.modules() if _calls_in_order(each)]
+    joined: dict[nn.Module, Unit] = {}
+    for run in map(set, runs):
+        layers = next(([each for each in chain if each in run] for chain in chains if run <= set(chain)), [])
+        members = tuple(
+            each for each in layers if each in units or (places[each] == 1 and not list(each.parameters()))
+        )
+        is_flat = not any(list(each.children()) for each in layers)
+        if is_flat and run.isdisjoint(joined) and not run.isdisjoint(units):
+            joined |= dict.fromkeys(members, members)
+    return list(dict.fromkeys(joined.get(module, alone) for module, alone in units.items()))
+
+
+def _calls_in_order(module: nn.Module) -> bool:
+    return type(module).forward is nn.Sequential.forward
+
+
+def _candidates(model: nn.Module) -> list[nn.Module]:
+    """Modules whose weights only their own forward uses: repeated blocks, and layers of a Sequential."""
+    blocks = {block.modules[0] for block in repeated_blocks(model) if len(block.modules) == 1}
+    uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False))
+
+    def search(parent: nn.Module) -> list[nn.Module]:
+        found = []
+        for child in parent.children():
+            inner = [] if child in blocks else search(child)
+            is_called = child in blocks or _calls_in_order(parent)
+            own = Counter(param for _, param in child.named_parameters(remove_duplicate=False))
+            alone = own and all(uses[param] == count for param, count in own.items())
+            found += inner or ([child] if is_called and alone else [])
+        return found
+
+    # An output layer's backward comes right after its forward, and its loss may still need its weights.
+    heads = set(find_heads(model))
+    return [unit for unit in search(model) if unit not in heads]
+
+
+def not_shardable(model: nn.Module) -> set[nn.Parameter]:
+    """FSDP2 divides the first dimension, and wants one dtype. The rest are summed as without Shard."""
+    sizes: Counter[torch.dtype] = Counter()
+    for param in model.parameters():
+        sizes[param.dtype] += size_in_bytes(param)
+    usual = max(sizes, key=sizes.__getitem__, default=None)
+    sparse = {module.weight for module in model.modules() if getattr(module, "sparse", None) is True}
+    return {each for each in model.parameters() if not each.ndim or each.dtype != usual or each in sparse}
+
+
+def fence(model: nn.Module, units: Sequence[Unit]) -> None:
+    """Each hook goes before FSDP's, so that it finds the weights that the calls so far have used."""
+    mark_units(model, units)
+    for unit in [*units, (model,)]:
+        unit[0].register_forward_pre_hook(_before_unit, prepend=True, with_kwargs=True)
+        unit[-1].register_forward_hook(_after_unit, prepend=True)
+
+
+@observer
+def _before_unit(_: nn.Module, args: Any, kwargs: Any) -> Any:
+    return end_recomputation((args, kwargs))
+
+
+@observer
+def _after_unit(_: nn.Module, __: Any, output: Any) -> Any:
+    return end_recomputation(output)

@@ -6,7 +6,7 @@ and no trial makes them communicate, so each process may cut its own batch as it
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,33 @@ from lowmem._torch.tensors import is_sharded
 
 Unit = tuple[nn.Module, ...]  # One module, or siblings that are called in a row.
 _NUMBER, _HOLDS, _UNITS = "_lowmem_unit", "_lowmem_holds_units", "_lowmem_units"
+
+
+class Division(NamedTuple):
+    """What sharding leaves to one process.
+
+    Attributes:
+        divided: The bytes of the weights that are divided.
+        whole: Those of the model's other weights and its buffers.
+        share: The part of the divided weights that it holds.
+        trained_share: Its part of all gradients, and of the optimizer's state.
+        gathered: The most bytes that FSDP holds in a pass, of whole weights, gradients and their messages.
+    """
+
+    divided: float
+    whole: float
+    share: float
+    trained_share: float
+    gathered: float
+
+    def cast(self, factor: float) -> "Division":
+        """The same for weights of `factor` times the size."""
+        sizes = (factor * each for each in (self.divided, self.whole))
+        return Division(*sizes, self.share, self.trained_share, factor * self.gathered)
+
+    def weights(self, held: float, window: float) -> float:
+        """What is left of the weights that an unsharded step holds, with a `window` for offloaded ones."""
+        return held - (1 - self.share) * min(max(0.0, held - window - self.whole), self.divided)
 
 
 def mark_units(model: nn.Module, units: Sequence[Unit]) -> None:
@@ -63,7 +90,7 @@ def on_scratch_attributes(owners: Sequence[Any]) -> Iterator[None]:
 
 @contextmanager
 def unsharded(root: nn.Module, make: Callable[[Tensor], Tensor]) -> Iterator[dict[Tensor, nn.Parameter]]:
-    """Inside, the modules run in this process alone. It gives the stand-in that `make` made for each shard."""
+    """Inside, the modules run in this process alone. It gives what `make` has made for each shard."""
     made: dict[Tensor, nn.Parameter] = {}
     with on_scratch_attributes(modules := tree_of(root)), ExitStack() as undo:
         for module in modules:

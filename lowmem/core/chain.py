@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from lowmem.base.units import holds_units, lie_apart
 from lowmem.core.options import NamedSpan, Option, Situation, StepCosts
 from lowmem.core.record import CallRecord, RecordedCall
 
@@ -124,11 +125,13 @@ class Chain:
 
 def _spans(calls: list[RecordedCall]) -> Iterator[NamedSpan]:
     for first in calls:
-        if first.end == first.start:
+        if first.end == first.start or holds_units(first.module):
             continue
         yield NamedSpan(first.name, (first,), first.start, first.end)
         run = [first]
         while not first.is_shared and (last := run[-1].following) and len(run) < max(_RUN_LENGTHS):
+            if holds_units(last.module) or lie_apart(run[-1].module, last.module):
+                break
             run.append(last)
             if len(run) in _RUN_LENGTHS or last.following is None:
                 yield NamedSpan(

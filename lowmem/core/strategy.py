@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from lowmem.base.units import Unit
+from lowmem.base.units import Division, Unit
 from lowmem.core import activity
 from lowmem.model.patching import Wrapper
 from lowmem.saved_tensors.packing import Packer
@@ -90,7 +90,14 @@ class Sharding(ABC):
 
     @abstractmethod
     def divide(self, units: Sequence[Unit], on_shards: Callable[[Mapping[Tensor, Tensor]], None]) -> None:
-        """Divide the main process's weights. `on_shards` is given each unit's, by the weights they replace."""
+        """Divide the main process's weights. `on_shards` is given each unit's shards, by old weight."""
+
+    @abstractmethod
+    def foreseen(self, units: Sequence[Unit]) -> AbstractContextManager[None]:
+        """Inside, a whole model is checkpointed and tiled as it would be once it has these units."""
+
+    @abstractmethod
+    def division(self, units: Sequence[Unit]) -> Division: ...
 
     def __call__(self, recomputed: set[nn.Module]) -> None:
         self.divide(self.units(recomputed, ()), lambda _: None)

@@ -26,7 +26,10 @@ class BudgetedLoop:
     def __init__(self, applied: AppliedStrategies, given: Sequence[Strategy], budget: Any) -> None:
         self._applied, self._model = applied, applied.setup.model
         if (sharding := applied.given.claimant("shard")) is not None:
-            raise ConfigError(f"A budget cannot be planned for {sharding!r}. Leave one of the two out.")
+            raise ConfigError(
+                f"apply cannot plan a budget for {sharding!r}, since the processes must share one plan. Give "
+                "both to Trainer, or give apply the strategies that lowmem.plan finds."
+            )
         self._given, self._budget = given, parse_budget(budget)
         self._governor = Governor(applied.setup, given, self._budget)
 

@@ -156,7 +156,7 @@ class Plan:
         ]
 
     def _option(self, solution: Solution) -> Tradeoff:
-        strategies = [*self._search.job.strategies, *solution.strategies]
+        strategies = [*self._search.chooser.given, *solution.strategies]
         return Tradeoff(strategies, solution.peak, solution.seconds / self._plain.seconds)
 
 
@@ -183,11 +183,11 @@ def plan(
 
     The other arguments are as on `Trainer`. Weights, buffers, the optimizer and random state stay as
     they were. A model on the meta device, or `device="cuda"` on a machine without a GPU, is planned by dry
-    runs, as `estimate` makes them.
+    runs, as `estimate` makes them. So is one process's step under `Shard`.
     """
     parsed = parse_budget(budget)
     given = model, batch, strategies, loss_fn, forward_fn, optimizer, max_grad_norm, device
-    job = Job.of(*given, may_assume_cuda=True)
+    job = Job.of(*given, may_assume_cuda=True, may_shard=True)
     try:
         with job.targeting():
             return plan_job(job, parsed, bool(lossy))

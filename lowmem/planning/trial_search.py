@@ -6,11 +6,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from lowmem._torch.compiling import is_refusal_to_compile
 from lowmem.base.devices import is_out_of_memory, without_autotuning
 from lowmem.base.findings import NoSaving, collecting_findings
 from lowmem.base.sizes import format_size
+from lowmem.base.units import Division
+from lowmem.core.options import StepCosts
 from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Strategy
 from lowmem.errors import BlockRefused, BudgetError, ConfigError, DiskError
@@ -40,6 +43,7 @@ _TOO_CAUTIOUS = (
     0.9  # A real step that takes less than this share of its figure leaves room for a faster plan.
 )
 _AFTER_RUNNING_OUT = 0.8
+_UNSEEN_IN_DRY_RUNS = 0.06  # No real step will correct a sharded plan for the kernels' workspaces.
 
 
 class Confirmed(NamedTuple):
@@ -56,7 +60,7 @@ class TrialSearch:
 
     Attributes:
         available: The bytes that the device has for the job.
-        is_dry: Whether those are dry runs, since the job has no values or its GPU is only assumed.
+        is_dry: Whether those are dry runs, since the job has no values or is sharded, or its GPU is assumed.
     """
 
     def __init__(self, job: Job, budget: Budget, lossy: bool) -> None:
@@ -70,10 +74,12 @@ class TrialSearch:
                 "The model has no parameters, so there is no training to plan. Pass one that has."
             )
         self.job, self._lossy, self._refused_by_compiler = job, lossy, False
-        self._was_blamed, self.is_dry = False, job.is_on_meta or job.assumes_cuda
+        self._was_blamed, self.is_dry = False, job.is_on_meta or job.assumes_cuda or bool(job.sharding)
         self._confirmed: dict[tuple[Strategy, ...], Confirmed | None] = {}
         with collecting_findings(), without_autotuning():
             self.chooser, self.problem, self.available = self._study(budget)
+        if job.sharding is not None:
+            self.chooser.given.insert(0, job.sharding.strategy)
         self.chooser.corrections = self.chooser.corrections or Corrections(self.problem.size)
 
     @property
@@ -198,7 +204,7 @@ class TrialSearch:
                 self.chooser.ruled_out.add(offer)
                 self._was_blamed = True
                 return None
-        breakdown = _at_the_peak(events)
+        breakdown = _at_the_peak(events, _division_of(job), solution.step)
         peak = sum(breakdown.values())
         peak += spare_bytes(job.device, peak - overhead_in(events))
         return Confirmed(solution, breakdown, peak, is_measured=not self.is_dry)
@@ -254,10 +260,21 @@ def _records_of(stage: Stage, governor: Governor, batch: StepBatch, is_dry: bool
     return list(calls.records.values()) if calls else [planner.facts.rehearser.record_of_nothing()]
 
 
-def _at_the_peak(events: list[Any]) -> dict[str, int]:
+def _division_of(job: Job) -> Division | None:
+    if job.sharding is None:
+        return None
+    division, largest = (
+        job.sharding.part.division(job.sharding.units),
+        max(job.setup.weights, key=Tensor.numel),
+    )
+    return division.cast(2 / largest.element_size()) if job.casts_weights else division
+
+
+def _at_the_peak(events: list[Any], division: Division | None, step: StepCosts) -> dict[str, int]:
     """Read a first update. The state that it leaves counts from the start, as in every later one."""
     held, rows = dict.fromkeys(CATEGORIES, 0), []
     has_begun = is_rising = False
+    update = None  # The row at which it begins.
     for event in with_blocks(events):
         if isinstance(event, BlockChange):
             if has_begun and is_rising and event.size < 0:
@@ -265,11 +282,27 @@ def _at_the_peak(events: list[Any]) -> dict[str, int]:
             held[event.block.category] += event.size
             is_rising = event.size > 0
         elif isinstance(event, Phase):
+            update = len(rows) if event.name == "update" and update is None else update
             rows.append(list(held.values()))
             if event.name == "end":
                 break
             has_begun = True
     table = np.array(rows)
     table[:, CATEGORIES.index("optimizer")] = held["optimizer"]
+    if division is not None:
+        table = _in_one_process(table.astype(float), division, step, len(table) if update is None else update)
     found = dict(zip(CATEGORIES, map(int, table[table.sum(1).argmax()]), strict=True))
     return found | {"other": found["other"] + overhead_in(events)}
+
+
+def _in_one_process(table: np.ndarray, division: Division, step: StepCosts, update: int) -> np.ndarray:
+    """Turn the rows of an unsharded step into those of a sharded one."""
+    columns = dict(zip(CATEGORIES, table.T, strict=True))
+    columns["weights"][:] = [division.weights(each, step.window_bytes) for each in columns["weights"]]
+    columns["weights"][:update] += division.gathered
+    columns["activations"] *= 1 + _UNSEEN_IN_DRY_RUNS
+    columns["gradients"] *= division.trained_share
+    columns["optimizer"] *= division.trained_share
+    if len(other := columns["other"][update:]) and not step.is_update_chunked:
+        other -= (1 - division.trained_share) * np.maximum(0, other - other[0])
+    return table

@@ -137,7 +137,7 @@ class BudgetedRunner:
         strategies = (*self._given, *(run.budget.added if run.budget else ()))
         with suppress(Exception), collecting_findings():  # Some steps cannot be traced.
             setup = dataclasses.replace(run.setup, scheduler=None, skips_non_finite=False)
-            peak = step_memory(Job(setup, batch, strategies, run.device), real=False).peak
+            peak = step_memory(Job(setup, batch, (), run.device).under(strategies), real=False).peak
             needs = f"This step needs about {format_size(peak.bytes)}: {describe_breakdown(peak.breakdown)}. "
         if run.budget is None:
             return f'lowmem: {needs}To train the same in less memory, write Trainer(..., budget="auto").'

@@ -103,7 +103,7 @@ class Evaluator:
     def _split_to_fit(self, batch: Any) -> list[Any]:
         assert self._run.budget is not None
         scene = scene_of_batch(self._run.setup, batch) if self._eval_fn is None else None
-        return self._run.budget.governor.split_for_inference(batch, scene)
+        return self._run.budget.split_for_inference(batch, scene)
 
     def _needs_all_outputs(self, metric: Any) -> bool:
         """A metric object must see every process's outputs, unless it joins them as torchmetrics does."""

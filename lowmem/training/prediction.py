@@ -43,7 +43,7 @@ class Predictor:
         if self._run.budget is None or self._forward_fn is not None or self._may_split is False:
             return [batch]
         scene = Scene(self._model, lambda moved: call_model(self._model, moved.value, _ADVICE), Batch(batch))
-        parts = self._run.budget.governor.split_for_inference(batch, scene, keeps_outputs=True)
+        parts = self._run.budget.split_for_inference(batch, scene, keeps_outputs=True)
         if len(parts) > 1 and self._may_split is None:
             verdict = prove_split(self._model, Objective(forward_fn=_sum_of_outputs), batch, training=False)
             self._may_split = verdict is Adding.AS_A_SUM

@@ -1,25 +1,32 @@
 """A Trainer's budget, which lasts from one call to the next and is saved with the run."""
 
 import dataclasses
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from lowmem.base.nested import tensors_in
+from lowmem.base.samples import split_evenly
 from lowmem.base.tensors import size_in_bytes
 from lowmem.core.strategy import Context, Strategy
 from lowmem.distributed.processes import Processes
-from lowmem.errors import BudgetError
+from lowmem.errors import BudgetError, ConfigError
 from lowmem.model.buffers import BufferGuard
 from lowmem.planning.budgets import opening_strategies, parse_budget
 from lowmem.planning.chooser import Corrections
 from lowmem.planning.planner import plan_job
+from lowmem.planning.recording.rehearsal import Scene
 from lowmem.planning.running.governor import Governor
 from lowmem.step.gradient_sync import NO_BATCH
 from lowmem.step.setup import Setup
+from lowmem.strategies.accumulation import GradientAccumulation
+from lowmem.strategies.weights.shard import Shard
 from lowmem.training.known_plans import BatchSize, KnownPlan, loaded_strategies, saved_strategy
 from lowmem.training.saving.format import SavedPlans
 from lowmem.trials.job import Job
+from lowmem.trials.recording import Untraceable
+from lowmem.trials.unsharding import whole_on_meta
 
 _MOST_SAVED = 64
 
@@ -55,7 +62,9 @@ class RunBudget:
 
     def to_begin_with(self, context: Context) -> list[Strategy]:
         """The latest plan's strategies, or those without which the model might not reach the device."""
-        return self.added if self._has_plan else opening_strategies(context, self._given, self._budget)
+        if self._has_plan or self._is_sharded(self._given):
+            return self.added
+        return opening_strategies(context, self._given, self._budget)
 
     def added_to(self, given: list[Strategy]) -> list[Strategy]:
         """Return `added`, or nothing if the plans were made beside other strategies."""
@@ -70,17 +79,23 @@ class RunBudget:
         if self._has_checked:
             return
         if batch is not NO_BATCH:
-            self._job(batch)  # It refuses what cannot be planned for.
+            with whole_on_meta(self._setup):
+                self._job(batch)  # It refuses what cannot be planned for.
         if not self._known and (self._example is not None or changes_weights_for_good):
             tried = batch if self._example is None else self._example
-            sizes = self._processes.exchange(BatchSize.of(tried))
-            # All processes must use the same strategies, so the one with the largest batch plans.
-            planner = sizes.index(max(sizes, key=lambda each: each.elements))
-            found = self._tried(self._job(tried)) if self._processes.rank == planner else None
-            strategies, peak, slowdown = self._processes.exchange(found)[planner]
-            self._known.append(KnownPlan(sizes, strategies, peak, slowdown, is_measured=True))
-            self.added, self._has_plan = list(self._known[-1].strategies), True
+            plan = self._shared_plan(tried, self._processes.exchange(BatchSize.of(tried)))
+            self.added, self._has_plan = list(plan.strategies), True
         self._has_checked = True
+
+    def _shared_plan(self, batch: Any, sizes: list[BatchSize]) -> KnownPlan:
+        """All processes must use the same strategies, so the one with the largest batch plans."""
+        planner, found = sizes.index(max(sizes, key=lambda each: each.elements)), None
+        if self._processes.rank == planner:
+            with whole_on_meta(self._setup):
+                found = self._tried(self._job(batch))
+        strategies, peak, slowdown = self._processes.exchange(found)[planner]
+        self._known.append(KnownPlan(sizes, strategies, peak, slowdown, is_measured=True))
+        return self._known[-1]
 
     def before_step(self, batch: Any) -> None:
         """Every process must make the call."""
@@ -98,6 +113,9 @@ class RunBudget:
             key=lambda each: each.slowdown,
             default=None,
         )
+        if best is None and self._is_sharded(self._given):  # The governor cannot rehearse a sharded model.
+            serving = (each for each in reversed(self._known) if each.serves(self._sizes, limit))
+            best = next(serving, None) or self._shared_plan(batch, self._sizes)
         self.governor.pinned = best and (best.strategies, best.peak)
 
     def after_step(self, added: list[Strategy]) -> None:
@@ -105,6 +123,24 @@ class RunBudget:
         if choice is not None and not choice.is_cautious and len(self._calculated) < _MOST_SAVED:
             plan = KnownPlan(self._sizes, tuple(added), choice.solution.peak, 1.0, is_measured=False)
             self._calculated[tuple(self._sizes)] = choice.generation, plan
+
+    def split_for_inference(self, batch: Any, scene: Scene | None, keeps_outputs: bool = False) -> list[Any]:
+        """Under Shard, no part is larger than a pass of training that has been planned for."""
+        if not self._is_sharded(self._given):
+            return self.governor.split_for_inference(batch, scene, keeps_outputs)
+        # Each process predicts by itself, and they would wait for ever if their passes differed in number.
+        if self._known and not keeps_outputs:
+            size = BatchSize.of(batch)
+            with suppress(ConfigError):
+                return split_evenly(batch, max(self._samples_within(plan, size) for plan in self._known))
+        return [batch]
+
+    def _samples_within(self, plan: KnownPlan, size: BatchSize) -> int:
+        planned = max(plan.sizes, key=lambda each: each.elements)
+        splits = (each for each in (*self._given, *plan.strategies) if isinstance(each, GradientAccumulation))
+        samples = min([planned.samples, *(each.micro_batch_size or planned.samples for each in splits)])
+        growth = size.elements / max(1, size.samples) * planned.samples / max(1, planned.elements)
+        return max(1, int(samples / max(1.0, growth) ** 2))
 
     def tighten(self) -> bool:
         """Plan for less after running out of memory. Return False if no plan needs less."""
@@ -144,7 +180,11 @@ class RunBudget:
 
     def _signature(self, given: list[Strategy]) -> list[str]:
         """Describe all that a plan depends on, apart from the batch."""
-        return [str(self._budget), self._device.type, self._trained(), *sorted(map(repr, given))]
+        devices = self._device.type + f" x {self._processes.count}" * self._is_sharded(given)
+        return [str(self._budget), devices, self._trained(), *sorted(map(repr, given))]
+
+    def _is_sharded(self, given: list[Strategy]) -> bool:
+        return self._processes.count > 1 and any(isinstance(each, Shard) for each in given)
 
     def _trained(self) -> str:
         return "".join("01"[parameter.requires_grad] for parameter in self._setup.weights)
@@ -158,12 +198,20 @@ class RunBudget:
         # So are the buffers, once for that and once for an update that is skipped.
         kept += 2 * BufferGuard.size_for(job.setup.modules)
         try:
-            plan = plan_job(job, self._budget - kept if isinstance(self._budget, int) else self._budget)
+            with job.targeting():
+                plan = plan_job(job, self._budget - kept if isinstance(self._budget, int) else self._budget)
         except BudgetError as error:
             raise BudgetError(str(error), error.minimum_bytes + kept) from None
-        return tuple(plan.strategies[len(job.strategies) :]), plan.peak_bytes + kept, plan.slowdown
+        except Untraceable as error:
+            if job.sharding is None:
+                raise
+            raise ConfigError(
+                "Under Shard(), a budget is planned by the dry runs of estimate, since no process can run "
+                f"the step alone. Leave the budget out and name the strategies yourself, since {error}"
+            ) from error
+        return tuple(plan.strategies[len(self._given) :]), plan.peak_bytes + kept, plan.slowdown
 
     def _job(self, batch: Any) -> Job:
         setup, objective = dataclasses.replace(self._setup, scheduler=None), self._setup.objective
         options = objective.loss_fn, objective.forward_fn, setup.optimizer, setup.max_grad_norm, self._device
-        return Job.of(setup.model, batch, self._given, *options)
+        return Job.of(setup.model, batch, self._given, *options, may_shard=True)

@@ -3,10 +3,10 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +21,11 @@ from lowmem.base.devices import CPU, Device, choose_device, is_absent_gpu
 from lowmem.base.nested import copy_batch, describe, held_tensors, tensors_in, to_device
 from lowmem.base.optimizers import OptimizerArgument, as_one_optimizer, members_of, set_optimizer_mode
 from lowmem.base.samples import count_samples
+from lowmem.base.tensors import has_shards
+from lowmem.base.units import Unit
 from lowmem.chunked_update.update import ChunkedUpdate
-from lowmem.core.claims import as_strategies
-from lowmem.core.strategy import Context, Hooks, Strategy
+from lowmem.core.claims import Claims, as_strategies
+from lowmem.core.strategy import Context, Hooks, Sharding, Strategy
 from lowmem.errors import ConfigError
 from lowmem.loss.lightning_steps import tell_device
 from lowmem.loss.objective import Objective, Outcome, call_model
@@ -43,6 +45,14 @@ from lowmem.trials.stand_ins import Make, StandIns, lending, real_copy, shared_i
 ASSUMED_CARD = "This machine has no GPU, so this assumes an Ampere or later card, with flash attention."
 
 
+class PlannedSharding(NamedTuple):
+    """A strategy that divides the weights. Dry runs go without it, and their figures are corrected for it."""
+
+    strategy: Strategy
+    part: Sharding
+    units: list[Unit]
+
+
 @dataclass(frozen=True)
 class Job:
     """A model with its loss, optimizer, batch and strategies, as a trial runs it."""
@@ -55,6 +65,7 @@ class Job:
     optimizer_settings: dict[str, Any] = field(default_factory=dict)  # Tried in place of the user's.
     opening: tuple[Strategy, ...] = ()  # Those that a budget adds before its first plan.
     assumes_cuda: bool = False  # Whether `device` is a CPU that stands for a GPU in dry runs.
+    sharding: PlannedSharding | None = None
 
     @classmethod
     def of(
@@ -70,6 +81,7 @@ class Job:
         inference: bool = False,
         *,
         may_assume_cuda: bool = False,
+        may_shard: bool = False,
     ) -> "Job":
         optimizer = as_one_optimizer(optimizer)
         setup = Setup(model, Objective(loss_fn, forward_fn), optimizer, max_grad_norm=max_grad_norm)
@@ -82,6 +94,11 @@ class Job:
                 "The model has TorchScript modules, whose weights lowmem cannot shield from its trial steps. "
                 "Pass the model as it was before torch.jit.script or torch.jit.trace."
             )
+        if has_shards(model):
+            raise ConfigError(
+                "The model's weights are divided among processes, so no trial can run on them. Make this "
+                "call before the model is sharded, or put lowmem.measure() around fit."
+            )
         if isinstance(batch, DataLoader | Iterator):
             raise ConfigError(
                 f"batch is {describe(batch)}, where one batch belongs. Pass next(iter(loader))."
@@ -93,20 +110,37 @@ class Job:
             if optimizer is None and not inference:
                 setup = dataclasses.replace(setup, optimizer=default_optimizer(setup, chosen))
             setup.objective.check(batch)
-            return dataclasses.replace(job, setup=setup).under(as_strategies(strategies))
+            job, strategies = dataclasses.replace(job, setup=setup), as_strategies(strategies)
+            return job._with_sharding_apart(strategies) if may_shard else job.under(strategies)
 
-    def targeting(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def targeting(self) -> Iterator[None]:
         """All dry runs and calculations for the job belong inside."""
-        return assuming_cuda() if self.assumes_cuda else nullcontext()
+        with ExitStack() as stack:
+            if self.assumes_cuda:
+                stack.enter_context(assuming_cuda())
+            if self.sharding is not None:
+                stack.enter_context(self.sharding.part.foreseen(self.sharding.units))
+            yield
 
     def under(self, strategies: Any) -> "Job":
         """The same job with other strategies, which are checked now."""
-        if AppliedStrategies(self.setup, strategies, self.device).parts.shard is not None:
+        if Claims(strategies := as_strategies(strategies), self.context).parts.shard is not None:
             raise ConfigError(
-                "A trial step cannot be sharded, since sharding is never undone. Leave Shard() out here, "
-                "and put lowmem.measure() around fit to see what it saves."
+                "A trial step cannot be sharded, since sharding is never undone. Use lowmem.plan, which "
+                "calculates its peak, or put lowmem.measure() around fit to see what it saves."
             )
+        AppliedStrategies(self.setup, strategies, self.device)
         return dataclasses.replace(self, strategies=tuple(strategies))
+
+    def _with_sharding_apart(self, strategies: list[Strategy]) -> "Job":
+        claims = Claims(strategies, self.context)
+        if not isinstance(part := claims.parts.shard, Sharding) or not (own := claims.claimant("shard")):
+            return self.under(strategies)
+        sharding = PlannedSharding(own, part, part.units(claims.recomputed, claims.runs))
+        return dataclasses.replace(self, sharding=sharding).under(
+            each for each in strategies if each is not own
+        )
 
     @property
     def micro_batch_sizes(self) -> list[int]:

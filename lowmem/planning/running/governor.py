@@ -181,6 +181,8 @@ class Governor:
     def before_inference(self, scene: Scene) -> None:
         """A call that is no larger than those of training, or lies inside a step, needs no check."""
         self._watch.finish_gap()
+        if self._applied.parts.shard is not None:  # The other processes would not join a rehearsal.
+            return
         is_in_step = self._batch is not None or self._expected is None
         if is_in_step or (self._pass is not None and not self._pass.is_over):
             return

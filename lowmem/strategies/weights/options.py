@@ -1,4 +1,4 @@
-"""What OffloadWeights offers to a budget: ever more of the weights, and then an ever smaller window."""
+"""What OffloadWeights offers to a budget, and what Shard does to the costs of a step."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from lowmem._torch.tensors import is_streamed
+from lowmem.base.units import units_of
 from lowmem.core.options import Offer, Reluctance, Setting, Situation, StepCosts, offered
 from lowmem.core.record import Buffer, CallRecord
 from lowmem.core.strategy import Context, Strategy
+from lowmem.distributed.launching import launched_count
 from lowmem.model.blocks import BlockName
 from lowmem.model.compiling import has_compiled_parts
 from lowmem.model.footprint import bytes_on, memory_of
@@ -27,6 +29,8 @@ from lowmem.strategies.weights.selection import (
     largest_block_bytes,
     usual_window,
 )
+from lowmem.strategies.weights.shard import Shard
+from lowmem.strategies.weights.units import division_of
 
 _SHARES, _SMALLEST_WINDOW_SHARE, _SMALLER = 16, 1 / 64, 0.7
 _NOTICEABLE_SHARE = 0.02  # Of the weights and the activations.
@@ -37,7 +41,7 @@ _ROOM_FOR_WEIGHTS, _OPENING_WINDOW = 0.75, 1 / 8  # Both are shares of the budge
 
 @offered
 class Streaming(Offer):
-    """Keeps as many weights off the device as is needed."""
+    """Keeps ever more of the weights off the device, and then uses an ever smaller window."""
 
     kind, rank, lasts, offloads, helps_inference = OffloadWeights, 45, True, True, True
     name, effect = "Offloading the weights", "Keeps weights and their gradients off the device."
@@ -116,13 +120,43 @@ class Streaming(Offer):
         )
 
 
+@offered
+class Dividing(Offer):
+    """Accounts for a Shard that the user gave. No plan adds one, since it is never undone."""
+
+    kind, rank = Shard, 80
+
+    def setting_for(self, strategy: Strategy, situation: Situation) -> Setting | None:
+        if (units := units_of(situation.context.model)) is None:
+            return None
+        plain = division_of(situation.context.model, units, launched_count())
+        cast = min(1.0, situation.weight_bytes / max(1, plain.divided + plain.whole))
+
+        def change(step: StepCosts) -> StepCosts:
+            division, share = plain.cast(cast * step.gradient_share), plain.trained_share
+            weights = division.weights(step.held["weights"], step.window_bytes) + division.gathered
+            return replace(
+                step,
+                held={**step.held, "weights": weights, "optimizer": share * step.held["optimizer"]},
+                gradient_share=share * step.gradient_share,
+                update_bytes=step.update_bytes * (1 if step.is_update_chunked else share),
+            )
+
+        return Setting(strategy, step=change)
+
+
 def _candidates(situation: Situation, blocks: tuple[BlockName, ...] = ()) -> list[Weight]:
     key: Any = candidates, blocks
     return situation.once(key, partial(candidates, situation.context, blocks))
 
 
 def _rules_out(context: Context, runs_backward: bool) -> bool:
-    """Streamed weights would stop a compiled model, and a host's DDP would miss their gradients."""
+    """Streamed weights would stop a compiled model, and a host's DDP would miss their gradients.
+
+    Shards must leave the device as they are made, which may be before there is a plan.
+    """
+    if units_of(context.model) is not None:
+        return True
     is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
     is_wrapped = any(
         isinstance(each, torch.nn.parallel.DistributedDataParallel) for each in context.model.modules()

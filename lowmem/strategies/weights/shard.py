@@ -1,6 +1,7 @@
 """Shard: divides the parameters among the processes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import MethodType
@@ -14,7 +15,7 @@ from lowmem._torch.hooks import observer
 from lowmem._torch.tensors import is_sharded
 from lowmem.base.devices import CPU
 from lowmem.base.findings import warn
-from lowmem.base.units import Unit, units_of
+from lowmem.base.units import Division, Unit, on_scratch_attributes, units_of
 from lowmem.chunked_update.known_optimizers import Granularity, granularity
 from lowmem.core import deferred
 from lowmem.core.strategy import Context, Hooks, Nesting, Sharding, Strategy
@@ -28,7 +29,7 @@ from lowmem.storage.optimizer_state import beside
 from lowmem.storage.streamed import restore
 from lowmem.strategies.checkpoint.scope import end_recomputation
 from lowmem.strategies.savings_check import SavingsCheck
-from lowmem.strategies.weights.units import choose_units, fence, not_shardable
+from lowmem.strategies.weights.units import choose_units, division_of, fence, not_shardable
 
 _WITH_WHOLE_WEIGHTS = "_lowmem_with_whole_weights"
 
@@ -70,6 +71,15 @@ class _WithFsdp(Sharding):
     def units(self, recomputed: set[nn.Module], runs: Sequence[Unit]) -> list[Unit]:
         present = units_of(self._model)
         return choose_units(self._model, recomputed, runs) if present is None else present
+
+    @contextmanager
+    def foreseen(self, units: Sequence[Unit]) -> Iterator[None]:
+        with on_scratch_attributes(list(self._model.modules())):
+            fence(self._model, units)
+            yield
+
+    def division(self, units: Sequence[Unit]) -> Division:
+        return division_of(self._model, units, launched_count())
 
     def divide(self, units: Sequence[Unit], on_shards: Callable[[Mapping[Tensor, Tensor]], None]) -> None:
         from torch.distributed.device_mesh import init_device_mesh

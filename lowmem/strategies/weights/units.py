@@ -9,10 +9,15 @@ from torch import nn
 
 from lowmem._torch.hooks import observer
 from lowmem.base.tensors import size_in_bytes
-from lowmem.base.units import Unit, mark_units
+from lowmem.base.units import Division, Unit, mark_units
 from lowmem.model.blocks import repeated_blocks
 from lowmem.strategies.checkpoint.scope import end_recomputation
 from lowmem.strategies.logits.heads import find_heads
+
+# The weights outside all units are there throughout, beside their gradients or a message.
+_OUTER_COPIES = 2
+# A unit has its weights and gradients, the next one's weights and the last one's gradients, and a message.
+_UNIT_COPIES = 5
 
 
 def choose_units(model: nn.Module, recomputed: set[nn.Module], runs: Sequence[Unit]) -> list[Unit]:
@@ -66,6 +71,31 @@ def not_shardable(model: nn.Module) -> set[nn.Parameter]:
     usual = max(sizes, key=sizes.__getitem__, default=None)
     sparse = {module.weight for module in model.modules() if getattr(module, "sparse", None) is True}
     return {each for each in model.parameters() if not each.ndim or each.dtype != usual or each in sparse}
+
+
+def division_of(model: nn.Module, units: Sequence[Unit], count: int) -> Division:
+    replicated = not_shardable(model)
+    # FSDP pads each weight to the same number of rows for every process.
+    padded = {
+        each: size_in_bytes(each) / max(1, len(each)) * (len(each) + -len(each) % count)
+        for each in model.parameters()
+        if each not in replicated
+    }
+    sizes = [sum(padded.get(each, 0) for member in unit for each in member.parameters()) for unit in units]
+    divided, trained = sum(map(size_in_bytes, padded)), [p for p in model.parameters() if p.requires_grad]
+    own = sum(padded[each] / count if each in padded else size_in_bytes(each) for each in trained)
+    outer = set(padded).difference(*(member.parameters() for unit in units for member in unit))
+    # A tied weight gets its gradient in two parts, each of them whole.
+    second_part = max((padded[each] for each in outer if each.requires_grad), default=0)
+    return Division(
+        divided,
+        sum(map(size_in_bytes, (*replicated, *model.buffers()))),
+        sum(padded.values()) / count / max(1, divided),
+        own / max(1, sum(map(size_in_bytes, trained))),
+        _OUTER_COPIES * sum(map(padded.__getitem__, outer))
+        + second_part
+        + _UNIT_COPIES * max(sizes, default=0),
+    )
 
 
 def fence(model: nn.Module, units: Sequence[Unit]) -> None:

@@ -39,8 +39,8 @@ class Division(NamedTuple):
 
     def cast(self, factor: float) -> "Division":
         """The same for weights of `factor` times the size."""
-        sizes = (factor * each for each in (self.divided, self.whole))
-        return Division(*sizes, self.share, self.trained_share, factor * self.gathered)
+        divided, whole, gathered = (factor * each for each in (self.divided, self.whole, self.gathered))
+        return Division(divided, whole, self.share, self.trained_share, gathered)
 
     def weights(self, held: float, window: float) -> float:
         """What is left of the weights that an unsharded step holds, with a `window` for offloaded ones."""

@@ -87,7 +87,8 @@ class Evaluator:
             with applied.sync.around_pass():
                 micro_batch = to_device(micro_batch, run.device)
                 if not counts:
-                    self._forward(applied, micro_batch, run.setup.objective)
+                    with deferred.expecting():  # FSDP must keep the same weights as in a pass that counts.
+                        self._forward(applied, micro_batch, run.setup.objective)
                     continue
                 for name, (value, share, counted) in self._score(applied, micro_batch, outputs).items():
                     # A fully masked micro-batch has a loss of 0/0.

@@ -111,7 +111,7 @@ class Job:
                 setup = dataclasses.replace(setup, optimizer=default_optimizer(setup, chosen))
             setup.objective.check(batch)
             job, strategies = dataclasses.replace(job, setup=setup), as_strategies(strategies)
-            return job._with_sharding_apart(strategies) if may_shard else job.under(strategies)
+            return job.with_sharding_apart(strategies) if may_shard else job.under(strategies)
 
     @contextmanager
     def targeting(self) -> Iterator[None]:
@@ -133,7 +133,8 @@ class Job:
         AppliedStrategies(self.setup, strategies, self.device)
         return dataclasses.replace(self, strategies=tuple(strategies))
 
-    def _with_sharding_apart(self, strategies: list[Strategy]) -> "Job":
+    def with_sharding_apart(self, strategies: list[Strategy]) -> "Job":
+        """Like `under`, for a plan, which may be for a sharded step."""
         claims = Claims(strategies, self.context)
         if not isinstance(part := claims.parts.shard, Sharding) or not (own := claims.claimant("shard")):
             return self.under(strategies)

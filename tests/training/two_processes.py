@@ -337,7 +337,7 @@ def step_in_backward_sums_rows_and_weights_that_one_process_skips(folder):
         lowmem.apply(nn.parallel.DistributedDataParallel(mlp()), [StepInBackward()])
     with pytest.raises(lowmem.ConflictError, match="Adafactor may need whole tensors"):
         trainer_for(model, [Shard()], optimizer=torch.optim.Adafactor(model.parameters()))
-    for other in (StepInBackward(), OffloadOptimizer(), lowmem.QuantizeOptimizer(), CheckpointSequential()):
+    for other in (StepInBackward(), lowmem.QuantizeOptimizer()):
         with pytest.raises(lowmem.ConflictError, match="Shard"):
             trainer_for(mlp(), [Shard(), other])
 

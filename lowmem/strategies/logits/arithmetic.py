@@ -10,7 +10,7 @@ from torch import Tensor
 
 EarlyGradients = MutableMapping[int, Any]
 
-_CHUNKS = 8
+_CHUNKS, _MOST_CHUNKS = 8, 256
 _FEWEST_ROWS, _MOST_ROWS = 128, 1024  # Products are slow with fewer rows, and gain little from more.
 _FEWEST_LOGITS = 2**18
 
@@ -18,7 +18,8 @@ _FEWEST_LOGITS = 2**18
 def rows_per_chunk(given: int | None, rows: int, classes: int) -> int:
     if given is not None:
         return int(given)
-    return max(min(-(-rows // _CHUNKS), _MOST_ROWS), _FEWEST_ROWS, _FEWEST_LOGITS // classes)
+    fewest = max(_FEWEST_ROWS, _FEWEST_LOGITS // classes, -(-rows // _MOST_CHUNKS))
+    return max(min(-(-rows // _CHUNKS), _MOST_ROWS), fewest)
 
 
 def with_present_autocast(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -47,7 +47,8 @@ class ChunkedLoss(Strategy):
 
     Args:
         chunk_size: How many rows of logits (tokens or samples) exist at once. By default an eighth
-            of them, from 128 to 1,024, or more where that many would take less than 1 MiB in fp32.
+            of them, from 128 to 1,024, or more where that would make over 256 chunks, or ones of less
+            than 1 MiB in fp32.
     """
 
     _nesting = Nesting.LOGITS

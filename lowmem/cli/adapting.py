@@ -62,6 +62,8 @@ def _with_lora(model: nn.Module, rank: int) -> nn.Module:
 def _quantize(model: Any) -> None:
     """As QLoRA does: NF4 with quantized scales, in every linear layer but a language model's last."""
     bnb = optional_package("bitsandbytes", "--4bit needs")
+    # It keeps a table for good on the first device that it sees, which must not be the meta device.
+    bnb.functional.quantize_blockwise(torch.ones(256, device="cpu"))
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     for parent in list(model.modules()):
         for name, child in parent.named_children():

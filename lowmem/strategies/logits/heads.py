@@ -7,6 +7,7 @@ from torch import nn
 
 from lowmem.base.tensors import has_shards
 from lowmem.core.strategy import Context, InternalContext
+from lowmem.model.blocks import repeated_blocks
 from lowmem.model.compiling import inside_compiled_code
 
 _WIDEST_HIDDEN_RATIO = 8  # That of a gated feed-forward layer with both its halves in one matrix.
@@ -23,7 +24,12 @@ def find_heads(model: nn.Module) -> list[nn.Linear]:
     loose = [layer for layer in layers if layer.out_features not in taken_in]
     widest = max((layer.out_features for layer in loose), default=0)
     wide = [layer for layer in loose if layer.out_features == widest or _is_wide(layer)]
-    return list(dict.fromkeys([*declared, *wide, layers[-1]]))
+    guessed = [*wide, layers[-1]]
+    if is_distributed(model):  # FSDP frees a block's weights as soon as the block has run.
+        blocks = (module for block in repeated_blocks(model) for module in block.modules)
+        inside = {each for block in blocks for each in block.modules() if each is not block}
+        guessed = [each for each in guessed if each not in inside] or guessed
+    return list(dict.fromkeys([*declared, *guessed]))
 
 
 def find_table(model: nn.Module, heads: list[nn.Linear]) -> torch.Size | None:

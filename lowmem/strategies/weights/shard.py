@@ -185,10 +185,13 @@ def _note_use(shard: Tensor, gathered: Tensor) -> None:
         note_used(shard)
 
 
-def _forward(model: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _forward(model: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not (args and args[0] is model):
         return call(*args, **kwargs)
     output = getattr(model, _WITH_WHOLE_WEIGHTS)(partial(call, *args, **kwargs))
+    if torch.is_grad_enabled():
+        # FSDP frees the outermost weights if the function has called the model. A replay may come first.
+        model.unshard()
     _reshard_if_no_backward(model)
     return output
 

@@ -10,6 +10,7 @@ from torch import nn
 from lowmem._torch.hooks import observer
 from lowmem.base.tensors import size_in_bytes
 from lowmem.base.units import Division, Unit, mark_units
+from lowmem.core import deferred
 from lowmem.model.blocks import repeated_blocks
 from lowmem.strategies.checkpoint.scope import end_recomputation
 from lowmem.strategies.logits.heads import find_heads
@@ -103,7 +104,7 @@ def fence(model: nn.Module, units: Sequence[Unit]) -> None:
     mark_units(model, units)
     for unit in [*units, (model,)]:
         unit[0].register_forward_pre_hook(_before_unit, prepend=True, with_kwargs=True)
-        unit[-1].register_forward_hook(_after_unit, prepend=True)
+        unit[-1].register_forward_hook(_after_model if unit[-1] is model else _after_unit, prepend=True)
 
 
 @observer
@@ -113,4 +114,10 @@ def _before_unit(_: nn.Module, args: Any, kwargs: Any) -> Any:
 
 @observer
 def _after_unit(_: nn.Module, __: Any, output: Any) -> Any:
+    """A layer inside may have been taken for the output layer, and its weight is about to be freed."""
+    return deferred.computed(end_recomputation(output))
+
+
+@observer
+def _after_model(_: nn.Module, __: Any, output: Any) -> Any:
     return end_recomputation(output)

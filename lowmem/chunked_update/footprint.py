@@ -25,9 +25,9 @@ from lowmem.chunked_update.known_optimizers import (
     packs_own_state,
 )
 from lowmem.chunked_update.offloaded_share import SMALLEST_PACKED, staying_moments
+from lowmem.chunked_update.optimizer_step import chunk_limit
 from lowmem.chunked_update.optimizer_traits import moments
 from lowmem.chunked_update.state_codec import cut_rows
-from lowmem.chunked_update.update import chunk_limit
 from lowmem.storage import eight_bit
 from lowmem.storage.optimizer_state import is_per_element
 

@@ -16,8 +16,9 @@ from lowmem.base.findings import NoSaving, WarnOnce
 from lowmem.base.gradients import parameters_of
 from lowmem.base.optimizers import members_of
 from lowmem.chunked_update.known_optimizers import Granularity, granularity, needs_closure, wraps_another
+from lowmem.chunked_update.optimizer_step import ChunkedOptimizerStep
 from lowmem.chunked_update.optimizer_traits import moments
-from lowmem.chunked_update.update import ChunkedOptimizerStep, ChunkedUpdate
+from lowmem.chunked_update.update import ChunkedUpdate
 from lowmem.core import activity
 from lowmem.core.claims import Claims
 from lowmem.core.strategy import Context

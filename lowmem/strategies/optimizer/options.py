@@ -12,8 +12,9 @@ from lowmem.base.gradients import parameters_of
 from lowmem.base.optimizers import members_of
 from lowmem.chunked_update.footprint import chunked_scratch_bytes, row_chunk_count, state_bytes
 from lowmem.chunked_update.known_optimizers import Granularity, beneath_accelerate, granularity, needs_closure
+from lowmem.chunked_update.optimizer_step import chunk_limit
 from lowmem.chunked_update.row_linear import large_layers
-from lowmem.chunked_update.update import chunk_limit, stepped_whole
+from lowmem.chunked_update.update import stepped_whole
 from lowmem.core.options import Offer, Setting, Situation, StepCosts, offered
 from lowmem.core.strategy import Strategy
 from lowmem.errors import DiskError

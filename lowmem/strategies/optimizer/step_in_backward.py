@@ -19,12 +19,11 @@ from lowmem._torch.saved_tensors import saved_by
 from lowmem.base import gradients, graph
 from lowmem.base.findings import NoSaving, WarnOnce
 from lowmem.base.tensors import storage_of
+from lowmem.chunked_update.optimizer_step import ChunkedOptimizerStep, chunk_limit
 from lowmem.chunked_update.row_linear import Factors, RowLinear, large_layers
 from lowmem.chunked_update.state_codec import rows_of
 from lowmem.chunked_update.update import (
-    ChunkedOptimizerStep,
     ChunkedUpdate,
-    chunk_limit,
     stepped_whole,
     update_part,
 )

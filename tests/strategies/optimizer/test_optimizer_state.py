@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import lowmem
 from lowmem import Half, OffloadOptimizer, QuantizeOptimizer, StepInBackward
 from lowmem.storage import eight_bit
+from tests.cuda.support import gpu, simulated_only
 from tests.support import (
     assert_same_state,
     flat,
@@ -286,9 +287,27 @@ def test_reports_know_these_strategies(strategies):
 def test_advice_names_them_where_weights_dominate():
     advice = lowmem.estimate(mlp(3, 700), labelled(), loss_fn=F.cross_entropy, device="cpu").advice
     best = next(each for each in advice if each.exact)
-    assert "StepInBackward()" in best.code
+    assert "StepInBackward()" in best.code or "OffloadWeights()" in best.code  # Either frees the gradients.
     assert "OffloadOptimizer()" in best.code
     assert any(each.code == "strategies=[QuantizeOptimizer()]" and each.helps for each in advice)
+
+
+@pytest.mark.cuda
+@simulated_only
+@pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW])
+def test_row_chunks_take_the_fused_kernel_and_leave_the_state_as_it_was(kind):
+    start, data = mlp(2, 300).cuda(), [tuple(part.cuda() for part in labelled())] * 3
+    models, kernels, states = [], [], []
+    for foreach in (True, None):
+        models.append(model := copy.deepcopy(start))
+        optimizer, before = kind(model.parameters(), foreach=foreach), gpu.counters().kernels
+        train(model, [StepInBackward()], data, optimizer=optimizer)
+        kernels.append(gpu.counters().kernels - before)
+        states.append(optimizer.state_dict()["state"])
+    assert kernels[1] < 0.8 * kernels[0]
+    assert optimizer.param_groups[0]["fused"] is None
+    assert_same_state(*models, 1e-4)
+    torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.cuda

@@ -13,7 +13,7 @@ from torch import nn, optim
 import lowmem
 from lowmem import OffloadOptimizer, StepInBackward
 from lowmem.chunked_update import footprint
-from lowmem.chunked_update import update as engine
+from lowmem.chunked_update import optimizer_step as engine
 from lowmem.chunked_update.offloaded_share import staying_moments
 from lowmem.core.strategy import Context
 from lowmem.storage.store import is_offloaded

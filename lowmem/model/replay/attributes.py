@@ -12,6 +12,7 @@ from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from lowmem._torch.compiling import is_compiled
 from lowmem._torch.modules import BUFFERS, CHILDREN, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS, tree_of
@@ -224,6 +225,8 @@ def _give_dicts(modules: list[nn.Module], dicts: list[dict[str, Any]]) -> None:
 
 def tensors_near(module: nn.Module) -> list[Tensor]:
     """Its own parameters and buffers, and the tensors in its small attributes."""
+    if isinstance(module, ScriptModule):  # Its tables are views of a compiled object.
+        return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     return [collection[key] for _, (collection, key), _ in _Copy([vars(module)]).holes]
 
 

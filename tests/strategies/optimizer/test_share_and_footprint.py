@@ -178,7 +178,7 @@ def test_the_footprint_of_a_chunked_step(name, shapes, share, device, monkeypatc
     first, later = peak_of(step, device), peak_of(step, device)
     assert_bounds(state, bytes_of(optimizer, offloaded=False))
     assert_bounds(state + scratch, max(first, bytes_of(optimizer, offloaded=False) + later))
-    assert len(steps) == 2 * footprint.row_chunk_count(optimizer, device)
+    assert len(steps) == 2 * footprint.row_chunk_count(optimizer, device, offloads=share > 0)
 
 
 @pytest.mark.parametrize("kind", [Unknown, optim.Adafactor, optim.RMSprop, optim.NAdam])

@@ -17,6 +17,7 @@ from lowmem.base.devices import kind_of
 from lowmem.base.nested import tensors_in
 from lowmem.base.optimizers import members_of
 from lowmem.base.tensors import size_in_bytes
+from lowmem.chunked_update.fusing import can_fuse
 from lowmem.chunked_update.known_optimizers import (
     Granularity,
     beneath_accelerate,
@@ -35,6 +36,7 @@ _MIB = 2**20
 _BLOCK = 512  # CUDA's allocator hands out multiples of this.
 _SCALARS = 8 * _BLOCK  # For the few numbers that a step makes tensors of.
 _GUESSED_MOMENTS = 2
+_USUAL_TRAFFIC, _ADAM_TRAFFIC, _FUSED_ADAM_TRAFFIC = 10, 20, 7
 _IN_TRANSIT = 3  # One row chunk's state arrives, one is in use and one leaves.
 _FETCHED = 2  # A streamed weight and its gradient.
 
@@ -123,6 +125,13 @@ def chunked_scratch_bytes(
         held += _FETCHED * sum(each.size for each in step) * bool(window)
         most = max(most, held + _step_bytes(step, device))
     return most
+
+
+def update_traffic(optimizer: Optimizer | None, device: torch.device, *, is_chunked: bool) -> float:
+    """How many times the gradients' bytes an update reads and writes. Adam's row chunks may be fused."""
+    if optimizer is None or not all(can_fuse(each, device) for each in _members(optimizer)):
+        return _USUAL_TRAFFIC
+    return _FUSED_ADAM_TRAFFIC if is_chunked else _ADAM_TRAFFIC
 
 
 def is_scratch_guessed(optimizer: Optimizer) -> bool:

@@ -141,6 +141,9 @@ class StepCosts:
         update_bytes: The optimizer's temporaries.
         is_update_guessed: Whether that figure is a guess.
         is_update_chunked: Whether the update runs in row chunks.
+        update_traffic: How many times the gradients' bytes the update reads and writes.
+        update_seconds: The host's time for row chunks.
+        host_seconds: More of the host's time in each pass, which a busy GPU hides.
         between_bytes: The most that the loop takes between an update and its next call of the model.
         passes: How many micro-batches run.
         backwards: How many times backward runs for each.
@@ -161,8 +164,10 @@ class StepCosts:
     update_bytes: float = 0.0
     is_update_guessed: bool = False
     is_update_chunked: bool = False
+    update_traffic: float = 0.0
     between_bytes: float = 0.0
     update_seconds: float = 0.0
+    host_seconds: float = 0.0
     passes: int = 1
     backwards: int = 1
     accumulates: bool = False

@@ -15,7 +15,12 @@ from lowmem.base.devices import kind_of
 from lowmem.base.nested import held_tensors, tensors_in
 from lowmem.base.samples import count_samples
 from lowmem.base.tensors import size_in_bytes
-from lowmem.chunked_update.footprint import is_scratch_guessed, plain_scratch_bytes, state_bytes
+from lowmem.chunked_update.footprint import (
+    is_scratch_guessed,
+    plain_scratch_bytes,
+    state_bytes,
+    update_traffic,
+)
 from lowmem.core.options import Situation, StepCosts
 from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Context, Placement, Strategy
@@ -146,7 +151,8 @@ class JobFacts:
         )
         other += spare_bytes(self.context.device, min(self.weight_bytes, self._limit) + batch_bytes)
         held = {"weights": self.weight_bytes, "optimizer": state, "batch": batch_bytes, "other": other}
-        return Problem(situation, StepCosts(held, scratch, is_guessed))
+        traffic = update_traffic(self.context.optimizer, self.context.device, is_chunked=False)
+        return Problem(situation, StepCosts(held, scratch, is_guessed, update_traffic=traffic))
 
     def problem_in_step(self, records: Sequence[CallRecord], batch: "StepBatch", **known: Any) -> Problem:
         """For a step that lowmem runs. It copies the buffers, in case the update is skipped or repeated."""

@@ -22,7 +22,6 @@ from lowmem.planning.course import Course, Walk
 _WORTHWHILE = 0.1
 # A plan that is this slow gives way to a more doubtful one that takes this share of its time.
 _SLOW, _MUCH_FASTER = 3.0, 0.6
-_UPDATE_TRAFFIC = 10  # An update reads and writes about this many times the gradients' bytes.
 
 _Settings = tuple[tuple[Offer, Setting], ...]
 
@@ -258,8 +257,13 @@ class Solver:
         """The step's time without any option."""
         step, chains = self._step_with(settings), self._chains_with(settings)
         gradients = sum(each.gradient_bytes(0, each.record.timeline.blocks) for each in chains)
-        update = step.update_seconds + _UPDATE_TRAFFIC * gradients / self._situation.bandwidth
-        one_pass = self._pass_seconds(settings, step)
+        in_backward = step.update_seconds * step.frees_gradients
+        update = (
+            step.update_seconds - in_backward + step.update_traffic * gradients / self._situation.bandwidth
+        )
+        one_pass = self._situation.together(
+            self._pass_seconds(settings, step), step.host_seconds + in_backward
+        )
         if step.streaming_seconds:
             one_pass = self._situation.together(one_pass, step.streaming_seconds)
         return step.passes * one_pass + update + sum(each.seconds for each in self._all(settings))

@@ -10,7 +10,12 @@ from torch.optim import Optimizer
 from lowmem.base.devices import free_host_bytes, kind_of
 from lowmem.base.gradients import parameters_of
 from lowmem.base.optimizers import members_of
-from lowmem.chunked_update.footprint import chunked_scratch_bytes, row_chunk_count, state_bytes
+from lowmem.chunked_update.footprint import (
+    chunked_scratch_bytes,
+    row_chunk_count,
+    state_bytes,
+    update_traffic,
+)
 from lowmem.chunked_update.known_optimizers import Granularity, beneath_accelerate, granularity, needs_closure
 from lowmem.chunked_update.optimizer_step import chunk_limit
 from lowmem.chunked_update.row_linear import large_layers
@@ -42,6 +47,7 @@ def in_chunks(situation: Situation, step: StepCosts, *, offloads: bool = False) 
             row_chunk_count(optimizer, device, window, offloads=offloads),
         ),
     )
+    step = replace(step, update_traffic=update_traffic(optimizer, device, is_chunked=True))
     return replace(step, update_bytes=scratch, is_update_chunked=True, update_seconds=chunks * each)
 
 
@@ -103,10 +109,11 @@ class SteppingInBackward(Offer):
             if step.is_update_guessed:  # A part of the update takes no more than the whole was seen to.
                 seen = situation.seen_update_bytes.get(False, step.update_bytes)
                 step = replace(step, update_bytes=min(step.update_bytes, seen))
+            # It walks the graph before each backward.
+            step = replace(step, host_seconds=4 * operators * situation.launch_seconds)
             return replace(step, frees_gradients=True, never_whole=names, backwards=1 + situation.clips)
 
-        # It walks the graph before each backward.
-        return Setting(strategy, step=change, seconds=4 * operators * situation.launch_seconds)
+        return Setting(strategy, step=change)
 
 
 @offered

@@ -126,6 +126,18 @@ def test_a_budget_holds_from_the_first_byte_with_or_without_workspaces_in_place(
             gc.collect()
 
 
+def test_a_larger_budget_takes_fewer_chunks_of_logits():
+    sizes = []
+    for mib in (40, 18):
+        budget, (model, batch, _) = workspace_bytes() + mib * MIB, language(1, 1024, 16, vocabulary=8000)
+        with from_nothing() as peak:
+            (trainer := lowmem.Trainer(model, budget=budget)).fit([batch] * 3)
+            assert peak() <= budget
+        sizes += [each.chunk_size for each in trainer.added_strategies if type(each) is lowmem.ChunkedLoss]
+        del model, trainer
+    assert sizes[0] == 512 > (sizes[1] or 0)
+
+
 def test_logged_losses_do_not_stay_on_the_device():
     batch, held = on_cuda(labelled()), []
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
+from lowmem.base.devices import kind_of
 from lowmem.base.tensors import size_in_bytes
 from lowmem.core.options import Offer, Reluctance, Setting, Situation, offered
 from lowmem.core.record import CallRecord, Timeline
@@ -20,6 +21,7 @@ from lowmem.strategies.logits.heads import classes_of, find_heads, find_table, f
 
 _NOTICEABLE_SHARE = 0.02  # Of all that is saved for backward.
 _CHUNK_SECONDS = 3e-4
+_FEW_CHUNKS = (2, 4)
 _LARGE_VOCABULARY = 1024
 # The logits, their log-probabilities, and the gradients of both.
 _IN_CROSS_ENTROPY, _AT_ONCE_IN_PLAIN_BACKWARD = 4, 3
@@ -58,26 +60,37 @@ class Chunking(Offer):
         table = find_table(model, heads := find_heads(model))
         heads = [each for each in heads if each.weight.is_floating_point()]  # Packed ones have own kernels.
         found = {each.timeline: _find_logits(each, heads, table) for each in situation.records}
-        chunks = 0
-        for record in situation.records:
-            if (logits := found[record.timeline]) is None:
-                continue
-            rows = round(logits.rows * record.growth)
-            if record.sizes[logits.family].max() > _NOTICEABLE_SHARE * record.saved_bytes:
-                chunks += math.ceil(rows / rows_per_chunk(None, rows, logits.classes)) - 1
-        if chunks:
-            # A loss that lowmem has not seen may read the logits whole.
-            is_unread = situation.drops_output and all(each.timeline.sees_loss for each in situation.records)
-            # One with a teacher takes so many copies of them that even its first step may need chunks.
-            distils = any(each and each.has_teacher for each in found.values())
-            is_sure = is_unread or not situation.has_users_loss or distils or find_teachers(situation.context)
-            is_doubtful = not is_sure or bool(situation.compiled)
-            yield Setting(
-                ChunkedLoss(),
-                record=partial(_chunked, found),
-                seconds=chunks * _CHUNK_SECONDS,
-                reluctance=Reluctance.DOUBTFUL if is_doubtful else Reluctance.NONE,
-            )
+        large = [
+            (round(logits.rows * record.growth), logits.classes)
+            for record in situation.records
+            if (logits := found[record.timeline]) is not None
+            and record.sizes[logits.family].max() > _NOTICEABLE_SHARE * record.saved_bytes
+        ]
+        # A loss that lowmem has not seen may read the logits whole.
+        is_unread = situation.drops_output and all(each.timeline.sees_loss for each in situation.records)
+        # One with a teacher takes so many copies of them that even its first step may need chunks.
+        distils = any(each and each.has_teacher for each in found.values())
+        is_sure = is_unread or not situation.has_users_loss or distils
+        for size in [*_larger_sizes(situation, large), None]:
+            if chunks := sum(math.ceil(rows / rows_per_chunk(size, rows, each)) - 1 for rows, each in large):
+                is_doubtful = situation.compiled or not (is_sure or find_teachers(situation.context))
+                yield Setting(
+                    ChunkedLoss(size),
+                    record=partial(_chunked, found, size),
+                    seconds=chunks * _CHUNK_SECONDS,
+                    reluctance=Reluctance.DOUBTFUL if is_doubtful else Reluctance.NONE,
+                )
+
+
+def _larger_sizes(situation: Situation, logits: list[tuple[int, int]]) -> list[int]:
+    """A GPU is faster with few chunks. Powers of two stay the same for batches of similar sizes."""
+    if kind_of(situation.context.device) != "cuda" or not len(logits) == len(situation.records) == 1:
+        return []
+    if not situation.records[0].timeline.sees_loss:  # What such a loss takes is only estimated.
+        return []
+    rows, classes = logits[0]
+    sizes = (2 ** math.ceil(math.log2(rows / count)) for count in _FEW_CHUNKS)
+    return [size for size in sizes if rows_per_chunk(None, rows, classes) < size < rows]
 
 
 def _find_logits(record: CallRecord, heads: list[nn.Linear], table: tuple[int, ...] | None) -> _Logits | None:
@@ -113,11 +126,12 @@ def _find_logits(record: CallRecord, heads: list[nn.Linear], table: tuple[int, .
     return _Logits(size // classes, classes, family, parts[1:2], is_bare, gradient_bytes, has_teacher)
 
 
-def _chunked(found: dict[Timeline, _Logits | None], record: CallRecord) -> CallRecord:
+def _chunked(found: dict[Timeline, _Logits | None], size: int | None, record: CallRecord) -> CallRecord:
     if (logits := found.get(record.timeline)) is None:
         return record
     rows = max(1, round(logits.rows * record.growth))
-    share = min(1.0, rows_per_chunk(None, rows, logits.classes) / rows)
+    if (share := rows_per_chunk(size, rows, logits.classes) / rows) >= 1:
+        return record
     if record.timeline.sees_loss and logits.is_bare:
         share /= _AT_ONCE_IN_PLAIN_BACKWARD
     shares = np.where(record.timeline.is_output, 0.0, share)  # The model returns a stand-in.

@@ -73,9 +73,11 @@ class _Copy:
     Attributes:
         holes: For each tensor, the number of its `__dict__`, its place there, and its place in the copy.
         objects: Each small object that was copied, with its `__dict__`.
+        shared: The ids of the objects that were not copied. A copy of this copy must leave them out too.
     """
 
-    def __init__(self, originals: Iterable[dict[str, Any]]) -> None:
+    def __init__(self, originals: Iterable[dict[str, Any]], shared: Iterable[int] = ()) -> None:
+        self.shared = set(shared)
         self.holes: list[tuple[int, _Place, _Place]] = []
         self.dicts: list[dict[str, Any]] = []
         self.objects: list[tuple[Any, Any]] = []
@@ -110,7 +112,7 @@ class _Copy:
         if value is _HOLE or isinstance(value, Tensor):
             copied[key] = _HOLE
             self.holes.append((len(self.dicts), (original, key), (copied, key)))
-        elif levels:
+        elif levels and id(value) not in self.shared:
             copied[key] = self._copies[id(value)][1] if id(value) in self._copies else self._of(value, levels)
 
     def _of(self, value: Any, levels: int) -> Any:
@@ -125,6 +127,7 @@ class _Copy:
         else:
             if parts == {}:  # It is followed once it has attributes.
                 self._collections.append((parts, parts))
+            self.shared.add(id(value))
             return value
         self._copies[id(value)] = value, twin
         self._collections.append((parts, copied))
@@ -189,7 +192,7 @@ class Attributes:
     @contextmanager
     def lent(self, tensors: Sequence[Tensor]) -> Iterator[None]:
         """Inside, the modules have a copy of these attributes, with other tensors."""
-        (twin, watch), self._spare = self._spare or (_Copy(self._then.dicts), None), None
+        (twin, watch), self._spare = self._spare or (_Copy(self._then.dicts, self._then.shared), None), None
         if watch is None and self._has_served:
             watch = twin.watch(the_copy=True)
         self._has_served = True

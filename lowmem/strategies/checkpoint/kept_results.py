@@ -20,6 +20,7 @@ from lowmem.base.tensors import is_plain, storage_of
 
 Keep = Literal["attention", "products"]
 KEPT_KINDS: dict[Keep, tuple[str, ...]] = {"attention": (ATTENTION,), "products": (ATTENTION, PRODUCT)}
+_HIGHER_ORDER = "higher_order"  # Such an operator, as torch.cond is, runs functions of its own.
 
 
 class _Result(NamedTuple):
@@ -32,7 +33,13 @@ class _Result(NamedTuple):
 
 
 class _EachOperator(TorchDispatchMode):
-    """A mode that hands each operator to a function."""
+    """A mode that hands each operator to a function. Compiled code stays compiled under it."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
     def __init__(self, run: Callable[..., Any]) -> None:
         super().__init__()
@@ -49,6 +56,7 @@ class KeptResults:
         self._kinds = KEPT_KINDS[keep]
         self._results: dict[Hashable, _Result | None] = {}
         self._keys: dict[int, Hashable] = {}  # By the id of each result's storage.
+        self._is_first_run = False
 
     @contextmanager
     def first_run(self, count_saves: Callable[[], int]) -> Iterator[None]:
@@ -56,13 +64,16 @@ class KeptResults:
             if self._keys:
                 self._drop_what_may_change(func, args, kwargs)
             output = func(*args, **kwargs)
-            if (kind := costly_kind(func)) in self._kinds:
+            # A compiled graph or a custom kernel may use its own products' memory again.
+            if (kind := _kind_of(func)) in self._kinds and not in_custom_function():
                 noise = RandomState([args[0].device], ()) if draws_noise(func, args, kwargs) else None
                 self._keep(_key(func, args, count_saves()), _Result(output, kind, count_saves(), noise))
             return output
 
+        self._is_first_run = True
         with _EachOperator(run):
             yield
+        self._is_first_run = False
         # A replay ends with the last save. And whoever else holds a result could change it unseen.
         self._results = {
             key: each
@@ -74,10 +85,13 @@ class KeptResults:
     @contextmanager
     def replay(self, count_saves: Callable[[], int]) -> Iterator[None]:
         """Each result serves once, so that backward frees it. A second replay computes everything."""
+        if self._is_first_run:  # The call differentiates itself, so its operators will not repeat in order.
+            self._kinds, self._results = (), {}
         results, self._results = self._results, {}
 
         def run(func: Any, args: Any, kwargs: Any) -> Any:
-            result = results.pop(_key(func, args, count_saves()), None) if costly_kind(func) else None
+            may_be_kept = _kind_of(func) and not in_custom_function()
+            result = results.pop(_key(func, args, count_saves()), None) if may_be_kept else None
             if result is None:
                 return func(*args, **kwargs)
             if result.random is not None:
@@ -100,7 +114,8 @@ class KeptResults:
         self._keys.update({id(storage_of(each)): key for each in tensors})
 
     def _drop_what_may_change(self, func: Any, args: Any, kwargs: Any) -> None:
-        for tensor in overwritten_by(func, args, kwargs):
+        is_opaque = func.namespace == _HIGHER_ORDER
+        for tensor in tensors_in((args, kwargs)) if is_opaque else overwritten_by(func, args, kwargs):
             if (key := self._keys.pop(id(storage_of(tensor)), None)) is not None:
                 self._results[key] = None
         # A custom kernel writes unseen, as Liger's rotary embedding does. Attention's backward would mind.
@@ -108,6 +123,10 @@ class KeptResults:
             result = self._results.get(key := self._keys.get(id(storage_of(tensor))))
             if result is not None and result.kind == PRODUCT:
                 self._results[key] = None
+
+
+def _kind_of(func: Any) -> str | None:
+    return None if func.namespace == _HIGHER_ORDER else costly_kind(func)
 
 
 def _key(func: Any, args: Any, saves: int) -> Hashable:

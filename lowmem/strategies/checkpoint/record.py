@@ -123,7 +123,7 @@ class Record:
         devices |= self._snapshot.devices
         compiled = self._snapshot.attributes.has_compiled_parts or is_compiled_function(function)
         self._same_graphs = oldest_graph_first if compiled else nullcontext
-        # Compiled code would run uncompiled under the mode that watches the operators.
+        # A compiled graph chooses by itself what to keep.
         self.results = KeptResults(keep) if keep and module is not None and not compiled else None
         while compiled and self._unread:  # Watching for reads would cut the graph, in the first run alone.
             tensor, in_object = self._unread.popitem()[1]

@@ -158,3 +158,23 @@ def test_dropout_after_a_kept_attention_draws_the_same_masks():
         torch.manual_seed(1)
         train(model, strategies, [batch], squared_output)
     torch.testing.assert_close(models[0].state_dict(), models[1].state_dict())
+
+
+def with_own_gradient(x):
+    (slope,) = torch.autograd.grad(F.linear(x, x[0].detach()).sin().sum(), x, create_graph=True)
+    return F.linear(slope, x[1].detach()).tanh()
+
+
+@tiny_model
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.compile(lambda x: (x @ x.mT @ x).sin(), fullgraph=True, backend="aot_eager"),
+        lambda x: torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (x,)).tanh(),
+        with_own_gradient,
+    ],
+    ids=["compiled", "cond", "own gradient"],
+)
+def test_a_block_may_run_graphs_of_its_own(function):
+    model, batch = nn.Sequential(Layer(function), Layer(function)), torch.randn(2, WIDTH, WIDTH)
+    assert_trains_as_plain(model, [CheckpointBlocks("*", keep="products")], [batch] * 2, squared_output)

@@ -566,3 +566,15 @@ def test_a_replay_sees_each_step_s_attributes_however_they_change(seed):
                     choose.choice(CHANGES)(model[0], choose.uniform(0.5, 1.5))
                 found.append(torch.autograd.grad(loss, list(model.parameters())))
     torch.testing.assert_close(found[25:], found[:25], rtol=0, atol=0)
+
+
+class NotesItsMean(Settings):
+    def forward(self, x):
+        self.options.mean = (hidden := self.first(x)).detach().mean()
+        return self.second(hidden.tanh())
+
+
+@tiny_model
+def test_an_empty_object_may_gain_a_tensor_in_forward():
+    model = nn.Sequential(NotesItsMean(), NotesItsMean())
+    assert_trains_as_plain(model, [lowmem.CheckpointBlocks("*")], [torch.randn(3, 4)] * 3, squared_output)

@@ -187,7 +187,8 @@ class GradientSync:
             if joint_unit != self.bucket_unit:
                 total.mul_(self.bucket_unit / joint_unit)
             weight.grad = total if weight.grad is None else total.add_(weight.grad)
-        self.bucket_unit = joint_unit
+        if math.isfinite(joint_unit):  # Otherwise this update is skipped, and must not spoil the next.
+            self.bucket_unit = joint_unit
 
     def _suited(self, weights: Sequence[Tensor]) -> list[Tensor]:
         return [weight for weight in weights if suits_a_bucket(weight) and weight not in self._sparse]

@@ -221,14 +221,13 @@ class Loop:
         run = self.run
         if run.processes.count == 1 or self._is_done() or feed.is_settled or not feed.should_last_for(1):
             return self._should_stop()
-        undrawn, note = RandomState([run.device], global_generators()), None
+        undrawn, note = RandomState([run.device], [*global_generators(), *feed.generators]), None
         if not run.stop.is_made:
             note = [feed.draw() is not NO_BATCH, step.announce(feed.draw())]
         stops, notes = run.stop.share(run.processes, note)
         if stops:
-            if any(notes):  # A process has drawn before it knew, which a resumed run will do again.
-                feed.rewind()
-                undrawn.restore()
+            if note is not None:  # This process has drawn before it knew.
+                feed.put_back(undrawn, RandomState([run.device], [*global_generators(), *feed.generators]))
             return True
         have_batches, counts = zip(*notes, strict=True)
         feed.settle(is_over=not any(have_batches))

@@ -512,6 +512,37 @@ def a_run_that_one_process_stopped_goes_on_as_if_unbroken(folder):
     assert_same_weights(stopped.model, unbroken.model, tolerance=0)
 
 
+@case
+def a_stop_neither_repeats_nor_drops_a_batch_of_data_that_reshuffles(folder):
+    class Reshuffling:
+        is_divided, passes = True, 0
+
+        def __iter__(self):
+            self.passes += 1
+            return (labelled(1 + (self.passes * 3 * index) % 7) for index in range(7))
+
+    model, data, sizes = mlp(), Reshuffling(), []
+    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    trainer = trainer_for(model, forward_fn=classify, callbacks=[StopAt(2)] * dist.get_rank())
+    for _ in range(2):
+        trainer.fit(data, epochs=1)
+    assert sorted(sizes) == [1, 2, 3, 4, 5, 6, 7]
+
+
+@case
+def a_denominator_that_is_not_finite_costs_one_update(folder):
+    def weighted(model, batch):
+        return (F.cross_entropy(model(batch[0]), batch[1], reduction="none") * batch[2]).sum() / batch[
+            2
+        ].sum()
+
+    data = [(*labelled(4), torch.full([4], torch.nan if index == 4 else 1.0 + index)) for index in range(12)]
+    trainer = trainer_for(mlp(), forward_fn=weighted)
+    with warnings.catch_warnings(action="ignore"):
+        trainer.fit(data, epochs=1)
+    assert trainer.step == 5
+
+
 @cases(
     backward=("backward", []),
     optimizer=("optimizer", []),

@@ -74,6 +74,7 @@ class Feed:
         self._is_iterator = isinstance(data, Iterator)
         self._since_mark: list[Any] = []
         self._drawn: list[Any] = []  # These come before any that the data has yet to give.
+        self._after_drawing: RandomState | None = None
 
     @property
     def position(self) -> int:
@@ -101,7 +102,15 @@ class Feed:
         """Return this process's next batch, or NO_BATCH. It becomes that of `peek` through `settle`."""
         if not self._drawn:
             self._drawn.append(self._draw())
+        elif self._after_drawing is not None:
+            self._after_drawing.restore()
+        self._after_drawing = None
         return self._drawn[0]
+
+    def put_back(self, before: RandomState, after: RandomState) -> None:
+        """Keep the drawn batch for later. Until then the generators are as before, which a save needs."""
+        self._after_drawing = after
+        before.restore()
 
     def settle(self, is_over: bool) -> None:
         """Take in whether the data of all processes has ended."""

@@ -193,8 +193,8 @@ def _copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _refuse_collective(func: Any, *_: Any) -> Any:
     raise ConflictError(
-        f"{func} cannot exchange an offloaded tensor between processes. Train with lowmem.Trainer, which "
-        "can, or remove OffloadWeights."
+        f"{func} cannot exchange an offloaded tensor between processes. Train with lowmem.Trainer and "
+        "read sharded weights with lowmem.save_weights, or remove OffloadWeights."
     )
 
 

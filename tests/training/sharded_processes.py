@@ -72,8 +72,28 @@ def images():
     return nn.Sequential(*stem, *stages, nn.Flatten(), nn.Linear(6 * 64, 4))
 
 
+def in_place():
+    """A linear layer returns a view for an input of three dimensions."""
+    layers = mlp(activation=partial(nn.ReLU, inplace=True), inputs=4, outputs=2)
+    return nn.Sequential(nn.Unflatten(1, (2, 4)), *layers, nn.Flatten())
+
+
+class Tapped(nn.Module):
+    """Reads the middle of its layers, and leaves their last output unused."""
+
+    def __init__(self):
+        super().__init__()
+        self.features, self.head = mlp(6)[:-1], nn.Linear(16, 4)
+
+    def forward(self, x):
+        taps = [x := layer(x) for layer in self.features]
+        return self.head(taps[3] + taps[7])
+
+
 @cases(
-    short=("sequential", "tiles", "flat_tiles"),
+    short=("sequential", "tiles", "flat_tiles", "in_place", "tapped"),
+    in_place=(in_place, CheckpointBlocks("2..5")),
+    tapped=(Tapped, CheckpointBlocks("features.0..5", "features.6..11")),
     sequential=(blocks, CheckpointSequential()),
     tiles=(blocks, CheckpointTiles()),
     flat_sequential=(mlp, CheckpointSequential()),
@@ -102,6 +122,16 @@ def recomputing_saves_memory(build, folder):
     plain, checkpointed, tiled = peak(), peak(CheckpointSequential()), peak(CheckpointTiles())
     assert checkpointed < 0.65 * plain
     assert tiled < 0.9 * checkpointed
+
+
+@cases(short=("",))
+def a_weight_that_the_loss_took_before_sharding_is_refused(folder):
+    def penalized(output, target):
+        return F.cross_entropy(output, target) + weight.square().sum()
+
+    weight = (model := blocks())[0].weight
+    with pytest.raises(lowmem.ConfigError, match="from before Shard"):
+        lowmem.Trainer(model, [Shard()], loss_fn=penalized, device="cpu").fit(in_turn(4, 4)[0])
 
 
 @cases()

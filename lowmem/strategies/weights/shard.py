@@ -119,6 +119,8 @@ class _WithFsdp(Sharding):
                 _rebind(optimizer, successors)
             for param in whole.values():
                 param.data = param.new_empty(0)  # Whatever still refers to it must not keep the model whole.
+                if param.requires_grad:
+                    param.register_hook(_refuse_retired)
             on_shards(successors)
         for group in optimizer.param_groups if optimizer is not None else ():
             if len(set(map(is_sharded, group["params"]))) > 1:  # No kernel takes both kinds at once.
@@ -126,6 +128,13 @@ class _WithFsdp(Sharding):
         reduce_unused_too(model)
         fence(model, units)
         _keep_whole_for_forward_fn(model, watch)
+
+
+def _refuse_retired(_: Tensor) -> None:
+    raise ConfigError(
+        "The loss reads a parameter object from before Shard() divided the model, which is now empty. Read "
+        "weights from the model in each call, or use the optimizer's weight_decay for a penalty."
+    )
 
 
 def _require_values(model: nn.Module, processes: Processes) -> None:

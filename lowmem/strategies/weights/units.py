@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
+from itertools import dropwhile
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lowmem._torch.hooks import observer
+from lowmem._torch.tensors import base_of
 from lowmem.base.tensors import size_in_bytes
 from lowmem.base.units import Division, Unit, mark_units
 from lowmem.core import deferred
@@ -34,6 +37,8 @@ def choose_units(model: nn.Module, recomputed: set[nn.Module], runs: Sequence[Un
         members = tuple(
             each for each in layers if each in units or (places[each] == 1 and not list(each.parameters()))
         )
+        # FSDP gives a unit views of its inputs, which a layer such as an in-place ReLU must not change.
+        members = tuple(dropwhile(lambda each: each not in units, members))
         is_flat = not any(list(each.children()) for each in layers)
         if is_flat and run.isdisjoint(joined) and not run.isdisjoint(units):
             joined |= dict.fromkeys(members, members)
@@ -105,6 +110,8 @@ def fence(model: nn.Module, units: Sequence[Unit]) -> None:
     for unit in [*units, (model,)]:
         unit[0].register_forward_pre_hook(_before_unit, prepend=True, with_kwargs=True)
         unit[-1].register_forward_hook(_after_model if unit[-1] is model else _after_unit, prepend=True)
+        for member in unit[:-1]:
+            member.register_forward_hook(partial(_inside_unit, unit[0]))
 
 
 @observer
@@ -115,7 +122,17 @@ def _before_unit(_: nn.Module, args: Any, kwargs: Any) -> Any:
 @observer
 def _after_unit(_: nn.Module, __: Any, output: Any) -> Any:
     """A layer inside may have been taken for the output layer, and its weight is about to be freed."""
-    return deferred.computed(end_recomputation(output))
+    # FSDP's hook on a view would be lost if the next layer changed that in place.
+    output = deferred.computed(end_recomputation(output))
+    is_view = type(output) is Tensor and output.requires_grad and base_of(output) is not output
+    return output.clone() if is_view else output
+
+
+@observer
+def _inside_unit(first: Any, _: nn.Module, __: Any, output: Any) -> None:
+    """FSDP gathers for backward only at a unit's last output, which a model with taps may leave unused."""
+    if type(output) is Tensor and output.requires_grad and hasattr(first, "unshard"):
+        output.register_hook(observer(lambda _: first.unshard()))
 
 
 @observer

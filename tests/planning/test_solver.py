@@ -17,7 +17,16 @@ from lowmem.core.options import Reluctance
 from lowmem.planning.course import Course
 from tests import architectures
 from tests.planning.test_plan import language, planned, with_batch_norm
-from tests.support import assert_same_state, classify, labelled, mlp, peak_of, sgd, train_plainly
+from tests.support import (
+    assert_same_state,
+    classify,
+    labelled,
+    mlp,
+    peak_of,
+    sgd,
+    squared_output,
+    train_plainly,
+)
 
 
 def search_for(build):
@@ -35,7 +44,13 @@ def llama():
     return model, {"input_ids": ids, "labels": ids, "use_cache": False}, architectures.own_loss
 
 
-@pytest.mark.parametrize("build", [language, llama, with_batch_norm])
+def in_place_on_views():
+    """InstanceNorm returns a view, so backward copies the gradient around the activation."""
+    model = nn.Sequential(nn.Conv1d(1, 16, 1), nn.InstanceNorm1d(16), nn.LeakyReLU(inplace=True))
+    return model.append(nn.AvgPool1d(512)), torch.randn(2, 1, 4096), squared_output
+
+
+@pytest.mark.parametrize("build", [language, llama, with_batch_norm, in_place_on_views])
 def test_the_calculated_peak_of_a_plain_step_is_near_the_real_one(build):
     plan = planned(build, "1GiB")
     assert plan.options[0].peak_bytes == pytest.approx(plan.peak_bytes, rel=0.1)

@@ -103,7 +103,7 @@ class BackwardModel:
         tape, sequence, kind = self._tape, sequence_number(node), graph.kind(unwrapped(node))
         self._enter(max(0, bisect_right(self._sequences, sequence) - 1))
         tape.tick += 1
-        self._ran[sequence] = self._block, tape.tick, kind
+        self._ran[sequence] = self._ran[sequence_number(unwrapped(node))] = self._block, tape.tick, kind
         arrived = (self._waiting.pop((node, index), None) for index in range(len(self._specs_of(node))))
         incoming = [each for each in arrived if each is not None]
         for each in incoming:
@@ -122,6 +122,12 @@ class BackwardModel:
             largest = made if largest is None or made.bytes > largest.bytes else largest
         if largest is not None and extra:
             tape.add(extra * largest.bytes, largest.shape, largest.dtype, largest.grows, tape.tick)
+        if (inner := unwrapped(node)) is not node and largest is not None:
+            # An in-place change of a view saves its result only after it has renewed the view's node.
+            self._ran[sequence + 1] = self._ran[sequence]
+            # Autograd copies the view's part of the gradient out and back.
+            shape, dtype = self._specs_of(inner)[0]
+            tape.add(2 * shape.numel() * dtype.itemsize, shape, dtype, largest.grows, tape.tick)
         if scratch := tape.scratch.get(sequence):
             tape.add(scratch, (), torch.uint8, grows=True, last=tape.tick)
 

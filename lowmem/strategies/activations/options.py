@@ -17,7 +17,7 @@ from lowmem.strategies.activations.offload_activations import OffloadActivations
 
 _OPERATOR_SECONDS = 2e-5  # Python's time for each operator whose tensors are packed.
 _IN_TRANSIT = 1.5  # From a GPU, tensors of about this many times the largest are on their way at once.
-_UNHIDDEN = 0.1  # The share of a copy's time that compute beside it does not hide.
+_UNHIDDEN = 0.5  # The share of a copy's time that compute beside it does not hide.
 _READ_A_SIGN = {"Relu", "Threshold", "LeakyRelu", "Hardtanh"}
 _WORTHWHILE = 0.9
 _known_shares: WeakKeyDictionary[Timeline, dict[int | None, np.ndarray]] = WeakKeyDictionary()

@@ -25,12 +25,16 @@ class Workload:
     def with_optimizer(self, kind: Callable[..., torch.optim.Optimizer], **settings: Any) -> "Workload":
         """Another optimizer, with this one's rate and momentum."""
         kept = {name: value for name, value in self.optimizer.defaults.items() if name in ("lr", "momentum")}
-        return replace(self, optimizer=kind(self.model.parameters(), **kept, **settings))
+        return replace(self, optimizer=kind(trained_parameters(self.model), **kept, **settings))
 
     def loss(self, batch: Any, device: torch.device) -> Tensor:
         if self.loss_fn is None:
             return self.model(**{name: value.to(device) for name, value in batch.items()}).loss
         return self.loss_fn(self.model(batch[0].to(device)), batch[1].to(device))
+
+
+def trained_parameters(model: nn.Module) -> list[nn.Parameter]:
+    return [each for each in model.parameters() if each.requires_grad]
 
 
 def resnet18(quick: bool) -> Workload:
@@ -91,6 +95,78 @@ def gpt2(quick: bool) -> Workload:
     return Workload(model, {"input_ids": ids, "labels": ids}, torch.optim.AdamW(model.parameters(), 1e-4))
 
 
+def _llama(width: int, inner_width: int, layers: int, vocabulary: int) -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": width, "intermediate_size": inner_width, "vocab_size": vocabulary}
+    heads = {"num_attention_heads": width // 64, "num_key_value_heads": max(1, width // 256)}
+    config = LlamaConfig(num_hidden_layers=layers, max_position_embeddings=2**15, **sizes, **heads)
+    return LlamaForCausalLM(config).train()
+
+
+def lora(quick: bool) -> Workload:
+    """Mostly frozen weights: 1,083 MiB, of which 3 MiB train."""
+    from peft import LoraConfig, get_peft_model
+
+    base = _llama(256, 896, 6, 2000) if quick else _llama(1024, 3584, 16, 32_000)
+    model = get_peft_model(base, LoraConfig(r=8, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"))
+    ids = torch.randint(base.config.vocab_size, (2, 64 if quick else 256))
+    optimizer = torch.optim.AdamW(trained_parameters(model), 1e-4)
+    return Workload(model, {"input_ids": ids, "labels": ids}, optimizer)
+
+
+def long_sequence(quick: bool) -> Workload:
+    """One sequence, so there is no batch to split."""
+    model = _llama(128, 512, 2, 1024) if quick else _llama(256, 1024, 4, 4096)
+    ids = torch.randint(model.config.vocab_size, (1, 1024 if quick else 8192))
+    return Workload(model, {"input_ids": ids, "labels": ids}, torch.optim.AdamW(model.parameters(), 1e-3))
+
+
+class UNet3d(nn.Module):
+    """Three levels, with two convolutions in each stage."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(self._stage(*channels) for channels in pairwise([1, 16, 32, 64]))
+        self.grow = nn.ModuleList(nn.ConvTranspose3d(wide, wide // 2, 2, 2) for wide in (64, 32))
+        self.up = nn.ModuleList(self._stage(wide, wide // 2) for wide in (64, 32))
+        self.head = nn.Conv3d(16, 2, 1)
+
+    @staticmethod
+    def _stage(channels_in: int, channels_out: int) -> nn.Module:
+        stage = nn.Sequential()
+        for channels in (channels_in, channels_out):
+            stage.append(nn.Conv3d(channels, channels_out, 3, padding=1))
+            stage.extend([nn.InstanceNorm3d(channels_out, affine=True), nn.LeakyReLU(inplace=True)])
+        return stage
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = []
+        for stage in self.down[:-1]:
+            skips.append(stage(x))
+            x = F.max_pool3d(skips[-1], 2)
+        x = self.down[-1](x)
+        for grow, stage in zip(self.grow, self.up, strict=True):
+            x = stage(torch.cat([grow(x), skips.pop()], dim=1))
+        return self.head(x)
+
+
+def one_volume(quick: bool) -> Workload:
+    """One scan. InstanceNorm couples all its voxels, and skips cross the network."""
+    model, scan = UNet3d(), torch.randn(1, 1, *[32 if quick else 96] * 3)
+    batch = scan, (scan[:, 0] > 0).long()
+    return Workload(model, batch, torch.optim.Adam(model.parameters(), 1e-3), F.cross_entropy)
+
+
+def one_image(quick: bool) -> Workload:
+    """One large image. BatchNorm couples all its pixels."""
+    from torchvision.models import resnet18
+
+    model, side = resnet18(num_classes=4), 512 if quick else 2048
+    batch = torch.randn(1, 3, side, side), torch.randint(4, (1,))
+    return Workload(model, batch, torch.optim.SGD(model.parameters(), 1e-4, 0.9), F.cross_entropy)
+
+
 def chain(depth: int, width: int, samples: int, norm: type[nn.Module] = nn.Identity) -> Workload:
     """Equal blocks, for varying one size at a time."""
     blocks = [nn.Sequential(nn.Linear(width, width), norm(width), nn.GELU()) for _ in range(depth)]
@@ -99,4 +175,5 @@ def chain(depth: int, width: int, samples: int, norm: type[nn.Module] = nn.Ident
 
 
 WORKLOADS = {build.__name__: build for build in (resnet18, deep_mlp, wide_heads, gpt2)}
+ALL_WORKLOADS = WORKLOADS | {build.__name__: build for build in (lora, long_sequence, one_volume, one_image)}
 MICRO_BATCH = {"resnet18": 16, "deep_mlp": 1000, "wide_heads": 25, "gpt2": 1}

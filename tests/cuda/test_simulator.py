@@ -88,6 +88,9 @@ def test_a_16_bit_product_is_rounded_once(dtype):
     torch.addmm(bias, left, right, alpha=2, out=columns)
     for result in (torch.addmm(bias, left, right, alpha=2), columns, bias.addmm_(left, right, alpha=2)):
         assert torch.equal(result, expected)
+    total = torch.ones(64, 64, device="cuda")
+    torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    assert torch.equal(total, 1 + left.float() @ right.float())
     with pytest.raises(RuntimeError, match="same dtype"):
         left @ right.float()
 

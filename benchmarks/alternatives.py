@@ -1,19 +1,26 @@
 """Other ways to train in less memory, each written as its own documentation would have it."""
 
-import itertools
-import logging
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint_sequential
-from torch.utils.data import IterableDataset
 
-from benchmarks.harness import not_installed, plain_loop, sixteen_bits
+import lowmem
+from benchmarks import rewrites, trainers
+from benchmarks.harness import PLAIN, not_installed, plain_loop, sixteen_bits
 from benchmarks.workloads import Workload
+
+# Each one's loop, and the package that it needs.
+HOSTS = {
+    "Lightning": (trainers.in_lightning, "lightning"),
+    "transformers Trainer": (trainers.in_transformers, "transformers"),
+    "TRL": (trainers.in_trl, "trl"),
+    "TRL without Triton": (trainers.in_trl_without_triton, "trl"),
+}
 
 
 @dataclass(frozen=True)
@@ -21,18 +28,28 @@ class Alternative:
     """A `Loop`.
 
     Attributes:
-        host: Who owns the loop: "torch", "Lightning" or "transformers Trainer".
+        host: The one of `HOSTS` that owns the loop, or None for a plain loop.
         segments: For torch's `checkpoint_sequential`.
-        own_checkpoints: A transformers model's own checkpointing.
+        checkpoints: Each block is checkpointed.
+        keeps: Each block has a selective checkpoint, which keeps these of `rewrites.KEPT`.
+        save_on_cpu: torch's hooks move what backward needs to pinned memory.
+        mlp_tiles: How many tiles Liger cuts each MLP's tokens into.
+        torchao: Its optimizer keeps gradients and state on the CPU, and runs there.
+        ramtorch_window: How many chunks of the model ramtorch holds on the device. It updates on the CPU.
         compile_budget: Compiles, with this `activation_memory_budget`.
-        pieces: How many micro-batches are accumulated. It needs a host other than torch, as `half` does.
+        pieces: How many micro-batches are accumulated. It needs a host, as `half` does.
         half: The host's smallest 16-bit mode.
         eight_bits: The optimizer's counterpart in bitsandbytes.
     """
 
-    host: str = "torch"
+    host: str | None = None
     segments: int = 0
-    own_checkpoints: bool = False
+    checkpoints: bool = False
+    keeps: str | None = None
+    save_on_cpu: bool = False
+    mlp_tiles: int = 0
+    torchao: bool = False
+    ramtorch_window: int = 0
     compile_budget: float | None = None
     pieces: int = 1
     half: bool = False
@@ -40,51 +57,99 @@ class Alternative:
 
     def __str__(self) -> str:
         parts = [
-            self.host != "torch" and self.host,
+            self.host,
             self.compile_budget is not None and f"torch.compile, budget {self.compile_budget}",
+            self.save_on_cpu and "save_on_cpu",
+            self.mlp_tiles and f"Liger, {self.mlp_tiles} tiles",
+            self.torchao and "torchao",
+            self.ramtorch_window and f"ramtorch, window {self.ramtorch_window}",
             self.pieces > 1 and f"{self.pieces} micro-batches",
             self.segments and f"checkpoint_sequential, {self.segments} segments",
-            self.own_checkpoints and "transformers' checkpointing",
+            self.checkpoints and "checkpoints",
+            self.keeps and f"selective checkpoints, keeping {self.keeps}",
             self.half and "16 bits",
             self.eight_bits and "bitsandbytes",
         ]
-        return ", ".join(part for part in parts if part) or "plain loop"
+        return ", ".join(part for part in parts if part) or PLAIN
 
     @property
     def missing(self) -> list[str]:
         """The packages that it needs and that are not installed."""
-        hosts = {"Lightning": ["lightning"], "transformers Trainer": ["transformers"]}
-        return not_installed(*hosts.get(self.host, []), *["bitsandbytes"] * self.eight_bits)
+        needs = [
+            self.host and HOSTS[self.host][1],
+            self.mlp_tiles and "liger_kernel",
+            self.torchao and "torchao",
+            self.ramtorch_window and "ramtorch",
+            self.eight_bits and "bitsandbytes",
+        ]
+        return not_installed(*filter(None, needs))
 
     @property
-    def rounds(self) -> bool:
-        return self.half or self.eight_bits
+    def updates_on_cpu(self) -> bool:
+        return self.torchao or self.ramtorch_window > 0
 
-    def splits_statistics(self, model: nn.Module) -> bool:
-        return self.pieces > 1 and _has_batch_norm(model)
-
-    def is_exact(self, model: nn.Module) -> bool:
-        """torch's checkpoints count BatchNorm's statistics twice."""
-        return not (
-            self.rounds or self.splits_statistics(model) or (self.segments and _has_batch_norm(model))
-        )
+    def liberties(self, job: Workload, device: torch.device) -> list[lowmem.Strategy]:
+        """The strategies that change the gradients or the updates as this does. An exact one has none."""
+        strategies: list[lowmem.Strategy] = []
+        if self.half:
+            kind = lowmem.Half if self.host == "Lightning" else lowmem.Autocast
+            strategies.append(kind(sixteen_bits(device)))
+        if self.eight_bits:
+            strategies.append(lowmem.QuantizeOptimizer())
+        if self.pieces > 1 and any(isinstance(each, nn.BatchNorm2d) for each in job.model.modules()):
+            strategies.append(lowmem.GradientAccumulation(micro_batch_size=len(job.batch[0]) // self.pieces))
+        return strategies
 
     def __call__(self, job: Workload, device: torch.device, after_update: Callable[[], None]) -> None:
-        if self.own_checkpoints:
-            job.model.gradient_checkpointing_enable()
-        if self.segments:
-            job = replace(job, model=Segmented(job.model, self.segments))
-        job = compiled(job, self.compile_budget)
-        if self.eight_bits:
-            job = _in_eight_bits(job)
-        if self.host == "torch":
-            plain_loop(job, device, after_update)
+        if hasattr(job.model, "config"):  # The cache would keep each layer's keys and values on the device.
+            job.model.config.use_cache = False
+        if self.ramtorch_window:
+            self._in_ramtorch(rewrites.in_chunks(job, device), device, after_update)
+        elif self.host:
+            HOSTS[self.host][0](self._applied(job, device), device, after_update, self.pieces, self.half)
         else:
-            (_in_lightning if self.host == "Lightning" else _in_transformers)(self, job, device, after_update)
+            plain_loop(self._applied(job, device), device, after_update)
+
+    def _applied(self, job: Workload, device: torch.device) -> Workload:
+        if self.mlp_tiles:
+            rewrites.tile_mlps(job.model, self.mlp_tiles)
+        if self.checkpoints or self.keeps:
+            job = replace(job, model=rewrites.with_checkpoints(job.model, self.keeps))
+        if self.segments:
+            job = replace(job, model=rewrites.Segmented(job.model, self.segments))
+        if self.save_on_cpu:
+            job.model.forward = partial(_saving_on_cpu, job.model.forward)
+        if self.torchao:
+            from torchao.optim import CPUOffloadOptimizer
+
+            job.model.to(device)
+            offloaded = partial(CPUOffloadOptimizer, optimizer_class=type(job.optimizer))
+            job = job.with_optimizer(offloaded, offload_gradients=True, fused=True)
+        if self.eight_bits:
+            import bitsandbytes
+
+            job = job.with_optimizer(getattr(bitsandbytes.optim, f"{type(job.optimizer).__name__}8bit"))
+        return compiled(job, self.compile_budget)
+
+    def _in_ramtorch(self, job: Workload, device: torch.device, after_update: Callable[[], None]) -> None:
+        from ramtorch import OffloadModel
+
+        kept = "checkpoint" if self.checkpoints else True
+        model = OffloadModel(
+            list(job.model), device=device, window=self.ramtorch_window, keep_activations=kept
+        )
+        with closing(model):
+            while True:
+                model.step(job.batch[0], targets=job.batch[1], loss_fn=job.loss_fn)
+                model.flush_grads()
+                job.optimizer.step()
+                job.optimizer.zero_grad()
+                after_update()
 
 
-def _has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules())
+def _saving_on_cpu(forward: Callable[..., Any], *inputs: Tensor, **named: Tensor) -> Any:
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        return forward(*inputs, **named)
 
 
 def compiled(job: Workload, budget: float | None) -> Workload:
@@ -93,123 +158,3 @@ def compiled(job: Workload, budget: float | None) -> Workload:
         return job
     torch._functorch.config.activation_memory_budget = budget
     return replace(job, model=torch.compile(job.model))
-
-
-def layers_of(model: nn.Module) -> list[nn.Module]:
-    """The model as the list that `checkpoint_sequential` needs. Empty if it is not one."""
-    if isinstance(model, nn.Sequential):
-        return list(model)
-    if hasattr(model, "layer4"):
-        # A segment cannot begin with an in-place ReLU.
-        stem = [model.conv1, nn.Sequential(model.bn1, model.relu), model.maxpool]
-        blocks = [*model.layer1, *model.layer2, *model.layer3, *model.layer4]
-        return [*stem, *blocks, nn.Sequential(model.avgpool, nn.Flatten(), model.fc)]
-    return []
-
-
-class Segmented(nn.Module):
-    def __init__(self, model: nn.Module, segments: int) -> None:
-        super().__init__()
-        self.layers, self.segments = nn.Sequential(*layers_of(model)), segments
-
-    def forward(self, x: Tensor) -> Tensor:
-        return checkpoint_sequential(self.layers, self.segments, x, use_reentrant=False)
-
-
-def _in_eight_bits(job: Workload) -> Workload:
-    import bitsandbytes
-
-    kind = getattr(bitsandbytes.optim, f"{type(job.optimizer).__name__}8bit")
-    return job.with_optimizer(kind)
-
-
-class _Pieces(IterableDataset):
-    """The one batch over and over, as micro-batches."""
-
-    def __init__(self, batch: Any, count: int) -> None:
-        if isinstance(batch, dict):
-            columns = zip(*(value.chunk(count) for value in batch.values()), strict=True)
-            self.pieces = [dict(zip(batch, values, strict=True)) for values in columns]
-        else:
-            self.pieces = list(zip(*(value.chunk(count) for value in batch), strict=True))
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.cycle(self.pieces)
-
-
-def _in_lightning(
-    way: Alternative, job: Workload, device: torch.device, after_update: Callable[[], None]
-) -> None:
-    import lightning
-
-    class Module(lightning.LightningModule):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = job.model
-
-        def training_step(self, batch: Any) -> Tensor:
-            return job.loss(batch, device)
-
-        def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
-            if (index + 1) % way.pieces == 0:
-                after_update()
-
-        def configure_optimizers(self) -> torch.optim.Optimizer:
-            return job.optimizer
-
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    half = "bf16-true" if sixteen_bits(device) == torch.bfloat16 else "16-mixed"
-    trainer = lightning.Trainer(
-        accelerator=device.type,
-        devices=1,
-        accumulate_grad_batches=way.pieces,
-        precision=half if way.half else "32-true",
-        max_epochs=1,
-        barebones=True,
-    )
-    trainer.fit(Module(), iter(_Pieces(job.batch, way.pieces)))
-
-
-def _in_transformers(
-    way: Alternative, job: Workload, device: torch.device, after_update: Callable[[], None]
-) -> None:
-    import transformers
-
-    class WithLoss(nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = job.model
-
-        def forward(self, batch: Any) -> dict[str, Tensor]:
-            return {"loss": job.loss(batch, device)}
-
-    class AfterUpdate(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            after_update()
-
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(
-            folder,
-            per_device_train_batch_size=1,  # Each item is a micro-batch already.
-            gradient_accumulation_steps=way.pieces,
-            bf16=way.half and sixteen_bits(device) == torch.bfloat16,
-            fp16=way.half and sixteen_bits(device) == torch.float16,
-            use_cpu=device.type == "cpu",
-            accelerator_config={"dispatch_batches": False},
-            max_steps=10**9,
-            max_grad_norm=0,
-            lr_scheduler_type="constant",
-            remove_unused_columns=False,
-            logging_strategy="no",
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        transformers.Trainer(
-            WithLoss(),
-            arguments,
-            train_dataset=_Pieces(job.batch, way.pieces),
-            data_collator=lambda items: {"batch": items[0]},
-            optimizers=(job.optimizer, None),
-            callbacks=[AfterUpdate()],
-        ).train()

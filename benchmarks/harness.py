@@ -21,7 +21,7 @@ import torch
 import lowmem
 from benchmarks.workloads import Workload
 
-MIB = 2**20
+MIB, PLAIN = 2**20, "plain loop"
 RESULTS = Path(os.environ.get("LOWMEM_RESULTS") or "benchmarks/results")
 _MOST_PAIRS, _FEWEST_PAIRS, _SECONDS_OF_PAIRS = 11, 5, 3
 
@@ -86,13 +86,14 @@ def lowmem_loop(
     device: torch.device,
     after_update: Callable[[], None],
     budget: int | None = None,
+    callbacks: Sequence[lowmem.Callback] = (),
 ) -> None:
     class AfterUpdate(lowmem.Callback):
         def on_update(self, trainer: lowmem.Trainer) -> None:
             after_update()
 
     options = {"budget": budget, "device": device, "progress": False, **job.options}
-    trainer = lowmem.Trainer(job.model, strategies, callbacks=[AfterUpdate()], **options)
+    trainer = lowmem.Trainer(job.model, strategies, callbacks=[*callbacks, AfterUpdate()], **options)
     trainer.fit([job.batch], max_steps=10**9)
     raise KeyboardInterrupt  # Only a signal ends that.
 
@@ -149,13 +150,31 @@ def measured(loop: Loop, build: Callable[[], Workload], device: torch.device) ->
     with metering:
         memory = metering.enter_context(lowmem.measure(device))
         drive(loop, build, device, is_done)
-    low, middle, high = statistics.quantiles(ratios, method="inclusive")
     return {
         "peak_bytes": memory.peak_bytes,
         "step_seconds": statistics.median(seconds),
-        "slowdown": middle,
-        "quartiles": [low, high],
+        "slowdown": statistics.median(ratios),
     }
+
+
+def third_update(loop: Loop, build: Callable[[], Workload], device: torch.device) -> dict[str, Any]:
+    """The peak through three updates, and the time of the last. A GPU's meter does not slow a step."""
+    elapsed, seconds = stopwatch(device), 0.0
+
+    def is_done(updates: int) -> bool:
+        nonlocal elapsed, seconds
+        seconds, elapsed = elapsed(), stopwatch(device)
+        return updates == 3
+
+    gc.collect()
+    with lowmem.measure(device) as memory:
+        drive(loop, build, device, is_done)
+    return {"peak_bytes": memory.peak_bytes, "step_seconds": seconds}
+
+
+def slowdown(row: dict[str, Any], plain: dict[str, Any]) -> float | None:
+    """A row's own figure if its steps were paired with plain ones. None if the plain loop did not run."""
+    return row.get("slowdown") or (None if "error" in plain else row["step_seconds"] / plain["step_seconds"])
 
 
 def in_own_process(
@@ -190,11 +209,12 @@ def figures(row: dict[str, Any]) -> str:
     return row.get("error") or f"{row['peak_bytes'] / MIB:,.0f} MiB, {row['slowdown']:.2f}x"
 
 
-def save(name: str, options: argparse.Namespace, results: Any, text: str) -> None:
+def save(name: str, options: argparse.Namespace, results: Any, text: str, prints: bool = True) -> None:
     """Write NAME.json and NAME.md, and print the second."""
     setting = describe_setting(options)
     options.out.mkdir(parents=True, exist_ok=True)
     saved = json.dumps({"setting": setting, "results": results}, indent=1)
     (options.out / f"{name}.json").write_text(saved + "\n")
     (options.out / f"{name}.md").write_text(f"{setting}\n\n{text}\n")
-    print(f"{setting}\n\n{text}\n\nWritten to {options.out / name}.*")
+    if prints:
+        print(f"{setting}\n\n{text}\n\nWritten to {options.out / name}.*")

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import lowmem
 from benchmarks import harness
+from benchmarks.rewrites import with_checkpoints
 from benchmarks.workloads import Workload
 
 PLAIN, STOCK, BUDGET = WAYS = "Plain", "Stock checkpointing", "lowmem"
@@ -44,20 +43,13 @@ def decoder(length: int, checkpointed: bool, quick: bool) -> Workload:
     return Workload(model, {"input_ids": tokens, "labels": tokens}, optimizer)
 
 
-class Checkpointed(nn.Sequential):
-    def forward(self, features: torch.Tensor) -> torch.Tensor:
-        return checkpoint(super().forward, features, use_reentrant=False)
-
-
 def classifier(side: int, checkpointed: bool, quick: bool) -> Workload:
     """ResNet-18, whose stem and eight residual blocks are what a user would checkpoint."""
     from torchvision.models import resnet18
 
     model = resnet18(num_classes=4)
     if checkpointed:
-        stem = Checkpointed(model.conv1, model.bn1, model.relu, model.maxpool)
-        blocks = map(Checkpointed, [*model.layer1, *model.layer2, *model.layer3, *model.layer4])
-        model = nn.Sequential(stem, *blocks, model.avgpool, nn.Flatten(), model.fc)
+        model = with_checkpoints(model)
     batch = torch.randn(1, 3, side, side), torch.randint(4, (1,))
     return Workload(model, batch, torch.optim.SGD(model.parameters(), 1e-4, 0.9, fused=True), F.cross_entropy)
 

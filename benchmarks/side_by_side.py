@@ -1,187 +1,217 @@
-"""lowmem beside the alternatives: each one's peak and time, and lowmem's plan for that same peak.
+"""lowmem beside the alternatives: each one's peak and time, and lowmem's time with that peak as its budget.
 
-One plan takes the liberties that the alternative does: compiling, rounding, or splitting BatchNorm's batch.
-Another takes none.
+lowmem takes the liberties that the alternative does: compiling, rounding, or splitting BatchNorm's batch.
 
 python -m benchmarks.side_by_side [--quick] [--workloads resnet18 ...] [--device cuda] [--out FOLDER]
+
+The rows that a run does not measure are kept from the folder's earlier results.
 """
 
+import argparse
+import json
+import re
+import time
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 import lowmem
-from benchmarks import harness
-from benchmarks.alternatives import Alternative, compiled, layers_of
+from benchmarks import harness, rewrites
+from benchmarks.alternatives import Alternative, compiled
 from benchmarks.charts import draw_side_by_side
-from benchmarks.harness import MIB, figures, in_own_process, lowmem_loop
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.harness import MIB, PLAIN, in_own_process
+from benchmarks.workloads import ALL_WORKLOADS, Workload, trained_parameters
 
 Build = Callable[[], Workload]
-SEGMENTS, COMPILE_BUDGETS, PIECES = (2, 3, 4, 5, 6, 8, 12), (1.0, 0.5, 0.2), (4, 32)
-_LOGS = 2**16  # A plan leaves a little room for the Trainer's history.
+Row = dict[str, Any]
+NAME, SIDES = "side-by-side", ("alternatives", "lowmem")
+SEGMENTS, COMPILE_BUDGETS = (2, 3, 4, 5, 6, 8, 12), (1.0, 0.5, 0.2)
 
 
-def with_fused_optimizer(workload: str, quick: bool) -> Workload:
-    """torch's fastest and smallest optimizer, so that lowmem gets no credit for what one argument does."""
-    job = WORKLOADS[workload](quick)
+def tuned(workload: str, quick: bool, device: torch.device) -> Workload:
+    """With a fused optimizer and a pinned batch, so that lowmem gets no credit for what one argument does."""
+    job = ALL_WORKLOADS[workload](quick)
+    if device.type == "cuda":
+        job.batch = torch.utils._pytree.tree_map(torch.Tensor.pin_memory, job.batch)
     return job.with_optimizer(type(job.optimizer), fused=True)
 
 
-def survey(build: Build, device: torch.device) -> dict[str, Any]:
-    """The alternatives that apply at their best settings, the liberties that each takes, and the floor."""
+def best_segments(workload: str, quick: bool, device: torch.device) -> Row:
+    """The count that gives `checkpoint_sequential` its lowest peak in a dry run."""
+    with torch.device("meta"):
+        job = ALL_WORKLOADS[workload](quick)
+
+    def peak(count: int) -> int:
+        model = rewrites.Segmented(job.model, count)
+        return lowmem.estimate(model, job.batch, device=device, **job.options).peak_bytes
+
+    return {"count": min(SEGMENTS, key=peak)}
+
+
+def alternatives_for(workload: str, quick: bool, device: torch.device) -> list[Alternative]:
+    """Those that address what fills this workload's memory."""
+    blocks, selective = Alternative(checkpoints=True), Alternative(keeps="products")
+    on_cpu, ramtorch = Alternative(save_on_cpu=True), Alternative(ramtorch_window=2)
+    segments = Alternative()
+    if workload in ("resnet18", "deep_mlp", "one_image"):
+        segments = Alternative(segments=in_own_process(best_segments, workload, quick, device)["count"])
+    convolutional = [selective, on_cpu, replace(on_cpu, checkpoints=True)]
+    trl = [Alternative(host, half=half) for host in ("TRL", "TRL without Triton") for half in (False, True)]
+    language = [blocks, selective, replace(on_cpu, checkpoints=True), *trl]
+    liger = Alternative(mlp_tiles=2)  # The logits then set the peak, so more tiles would only take longer.
+    suited = {
+        "resnet18": [segments, *convolutional, Alternative("Lightning", pieces=4)],
+        "deep_mlp": [
+            segments,
+            on_cpu,
+            Alternative("Lightning", pieces=4),
+            Alternative("transformers Trainer", pieces=25),
+            Alternative("Lightning", pieces=25, half=True),
+        ],
+        "wide_heads": [
+            Alternative(torchao=True),
+            ramtorch,
+            Alternative(ramtorch_window=1),
+            Alternative(eight_bits=True),
+        ],
+        "gpt2": [
+            *language,
+            replace(blocks, torchao=True),
+            replace(blocks, host="transformers Trainer", pieces=4),
+            replace(blocks, eight_bits=True),
+        ],
+        "lora": [*language, liger, ramtorch, replace(ramtorch, checkpoints=True)],
+        "long_sequence": [*language, Alternative(keeps="attention"), liger],
+        "one_volume": [blocks, *convolutional],
+        "one_image": [segments, *convolutional],
+    }
+    return [*suited[workload], *(Alternative(compile_budget=budget) for budget in COMPILE_BUDGETS)]
+
+
+def measured(loop: harness.Loop, build: Build, device: torch.device, compiles: bool) -> Row:
+    """A peak and a time, or the error of a loop that cannot run here."""
+    warnings.simplefilter("ignore")
+    try:
+        if compiles:  # Compiling is neither metered nor timed.
+            harness.drive(loop, build, device, lambda updates: True)
+        return (harness.third_update if device.type == "cuda" else harness.measured)(loop, build, device)
+    except lowmem.BudgetError as error:
+        return {"error": f"does not fit: needs {error.minimum_bytes / MIB:,.0f} MiB"}
+    except Exception as error:
+        return {"error": f"fails: {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:100]}"}
+
+
+def update_seconds_on_cpu(job: Workload) -> float:
+    """A simulated clock leaves this out, and a real one shows only the part that nothing overlaps."""
+    for parameter in trained_parameters(job.model):
+        parameter.grad = torch.ones_like(parameter)
+    job.optimizer.step()
+    started = time.perf_counter()
+    job.optimizer.step()
+    return time.perf_counter() - started
+
+
+def run_alternative(way: Alternative, build: Build, device: torch.device) -> Row:
     job = build()
-    tensors = list(job.batch.values() if isinstance(job.batch, dict) else job.batch)
-    counts = [count for count in SEGMENTS if count <= len(layers_of(job.model))]
-    best = min(counts, key=lambda n: harness.peak_of(Alternative(segments=n), build, device), default=0)
-    checkpoints = Alternative(segments=best, own_checkpoints=hasattr(job.model, "config"))
-    few, many = (len(tensors[0].chunk(count)) for count in PIECES)
-    ways = [
-        Alternative(),
-        checkpoints,
-        *(Alternative(compile_budget=budget) for budget in COMPILE_BUDGETS),
-        Alternative(eight_bits=True),
-        Alternative("Lightning", pieces=few),
-        replace(checkpoints, host="Lightning", pieces=many, half=True),
-        replace(checkpoints, host="transformers Trainer", pieces=many),
-        replace(checkpoints, host="transformers Trainer", pieces=many, half=True, eight_bits=True),
-    ]
-    skipped = {str(way): way.missing for way in ways if way.missing}
-    ways = [way for way in ways if not way.missing]
-    piece = {way: -(-len(tensors[0]) // way.pieces) for way in ways if way.splits_statistics(job.model)}
-    terms = {way: Ask(0, way.rounds, way.compile_budget, piece.get(way)) for way in ways}
-    resident = {each.data_ptr(): each.nbytes for each in [*job.model.state_dict().values(), *tensors]}
-    exact = {way: way.is_exact(job.model) for way in ways}
-    return {"terms": terms, "exact": exact, "skipped": skipped, "floor_bytes": sum(resident.values())}
+    row: Row = {"exact": not way.liberties(job, device)}
+    if way.updates_on_cpu:
+        row["cpu_update_seconds"] = update_seconds_on_cpu(job)
+    del job
+    return row | measured(way, build, device, way.compile_budget is not None)
 
 
-@dataclass(frozen=True)
-class Planned:
-    """A `Loop`: lowmem's Trainer under a plan, on a model that may be compiled as an alternative is."""
+def run_lowmem(way: Alternative, budget: int, build: Build, device: torch.device) -> Row:
+    plans = []
 
-    strategies: tuple[lowmem.Strategy, ...]
-    compile_budget: float | None
-    exact: bool
+    class Plans(lowmem.Callback):
+        def on_update(self, trainer: lowmem.Trainer) -> None:
+            plans.append(str([*trainer.strategies, *trainer.added_strategies]))
 
-    def __str__(self) -> str:
-        on = "" if self.compile_budget is None else f" on {Alternative(compile_budget=self.compile_budget)}"
-        return f"{list(self.strategies)}{on}"
+    def loop(job: Workload, device: torch.device, after_update: Callable[[], None]) -> None:
+        given, job = way.liberties(job, device), compiled(job, way.compile_budget)
+        harness.lowmem_loop(given, job, device, after_update, budget, callbacks=[Plans()])
 
-    def __call__(self, job: Workload, device: torch.device, after_update: Callable[[], None]) -> None:
-        lowmem_loop(list(self.strategies), compiled(job, self.compile_budget), device, after_update)
-
-
-class Ask(NamedTuple):
-    """Attributes:
-    piece: The size of micro-batches that are given, since the planner never splits BatchNorm's batch.
-    """
-
-    budget: int | str
-    lossy: bool = False
-    compile_budget: float | None = None
-    piece: int | None = None
+    row = measured(loop, build, device, way.compile_budget is not None)
+    if row.get("peak_bytes", 0) > budget:
+        row["error"] = f"exceeds the budget: {row['peak_bytes'] / MIB:,.0f} MiB"
+    return row | {"plan": plans[-1] if plans else None}
 
 
-def compile_first(loop: Alternative | Planned, build: Build, device: torch.device) -> None:
-    """Compiling is neither metered nor timed. The step that does it may keep the model's outputs."""
-    if loop.compile_budget is not None:
-        harness.drive(loop, build, device, lambda updates: True)
+def compare(
+    workload: str, rows: dict[str, Row], options: argparse.Namespace, save: Callable[[], None]
+) -> None:
+    """Measures into `rows`. An alternative's row holds lowmem's under "lowmem"."""
+    device, setting = (
+        options.device,
+        (partial(tuned, workload, options.quick, options.device), options.device),
+    )
+    ways = [way for way in alternatives_for(workload, options.quick, device) if options.only.search(str(way))]
+
+    def record(label: str, row: Row) -> None:
+        print(f"{workload}, {label}: {row}", flush=True)
+        save()
+
+    if PLAIN not in rows or (options.only.search(PLAIN) and "alternatives" in options.sides):
+        rows[PLAIN] = in_own_process(run_alternative, Alternative(), *setting)
+        record(PLAIN, rows[PLAIN])
+    for way in ways:
+        if "alternatives" in options.sides:
+            skipped = way.missing and {"error": f"skipped, without {' and '.join(way.missing)}"}
+            rows[str(way)] = skipped or in_own_process(run_alternative, way, *setting)
+            record(str(way), rows[str(way)])
+        row = rows.get(str(way), {})
+        saves_memory = 0 < row.get("peak_bytes", 0) < rows[PLAIN].get("peak_bytes", float("inf"))
+        if "lowmem" in options.sides and saves_memory:
+            row["lowmem"] = in_own_process(run_lowmem, way, row["peak_bytes"], *setting)
+            record(f"lowmem in the peak of {way}", row["lowmem"])
 
 
-def run(loop: Alternative | Planned, build: Build, device: torch.device) -> dict[str, Any]:
-    warnings.simplefilter("ignore")
-    compile_first(loop, build, device)
-    return harness.measured(loop, build, device)
+def figures(row: Row, plain: Row) -> str:
+    if "error" in row:
+        return row["error"]
+    slowdown = harness.slowdown(row, plain)
+    duration = f"{1e3 * row['step_seconds']:,.1f} ms" + (f", {slowdown:.2f}x" if slowdown else "")
+    return f"{row['peak_bytes'] / MIB:,.0f} MiB, {duration}"
 
 
-def make_plans(build: Build, device: torch.device, asked: list[Ask]) -> dict[Any, Any]:
-    warnings.simplefilter("ignore")
-    found = {}
-    for ask in dict.fromkeys(asked):
-        torch.compiler.reset()
-        compile_first(Alternative(compile_budget=ask.compile_budget), build, device)
-        job = compiled(build(), ask.compile_budget)
-        given = [lowmem.GradientAccumulation(micro_batch_size=ask.piece)] if ask.piece else []
-        with suppress(lowmem.BudgetError):
-            plan = lowmem.plan(
-                job.model,
-                job.batch,
-                ask.budget,
-                strategies=given,
-                lossy=ask.lossy,
-                device=device,
-                **job.options,
-            )
-            exact = not given and all(each.exact for each in plan.strategies)
-            found[ask] = Planned(tuple(plan.strategies), ask.compile_budget, exact)
-    return found
+def describe(workload: str, rows: dict[str, Row]) -> str:
+    """It calls nothing faster or slower, since one run on a real device cannot settle a small gap."""
+    lines = []
+    for name, row in rows.items():
+        notes = [] if row.get("exact", True) else ["inexact"]
+        if "cpu_update_seconds" in row:
+            notes.append(f"its update takes {1e3 * row['cpu_update_seconds']:,.0f} ms on the CPU")
+        theirs, ours = "; ".join([figures(row, rows[PLAIN]), *notes]), row.get("lowmem")
+        plan = f"`{ours['plan']}`" if ours and ours.get("plan") else ""
+        lines.append([name, theirs, figures(ours, rows[PLAIN]) if ours else "", plan])
+    return harness.table([workload, "Peak, time", "lowmem in that peak", "Its plan"], lines)
 
 
-def compare(build: Build, device: torch.device) -> dict[str, Any]:
-    found = in_own_process(survey, build, device)
-    others, asked = {}, {}
-    for way, exact in found["exact"].items():
-        others[str(way)] = row = {**in_own_process(run, way, build, device), "exact": exact}
-        print(f"{way}: {figures(row)}", flush=True)
-        if "error" not in row:
-            budget = row["peak_bytes"] + _LOGS
-            asked[str(way), "plan"] = found["terms"][way]._replace(budget=budget)
-            asked[str(way), "exact_plan"] = Ask(budget)
-    plans = in_own_process(make_plans, build, device, [*asked.values(), Ask("min")])
-    ours = {}
-    for plan in dict.fromkeys(plans.values()):
-        row = in_own_process(run, plan, build, device)
-        ours[str(plan)] = {**row, "exact": plan.exact, "compiled": plan.compile_budget is not None}
-        print(f"{plan}: {figures(row)}", flush=True)
-    for (name, key), ask in asked.items():
-        others[name][key] = str(plans[ask]) if ask in plans else None
-    smallest = str(plans[Ask("min")])
-    surveyed = {key: found[key] for key in ("skipped", "floor_bytes")}
-    return {"alternatives": others, "plans": ours, "smallest": smallest, **surveyed}
-
-
-def outcome(theirs: dict[str, Any], ours: dict[str, Any] | None) -> str:
-    """A difference in time counts if the middle halves of the two sets of timings do not overlap."""
-    if ours is None or "error" in ours:
-        return "**none fits**"
-    if ours["quartiles"][0] > theirs["quartiles"][1]:
-        return f"{figures(ours)}, **slower**"
-    return f"{figures(ours)}, {'faster' if ours['quartiles'][1] < theirs['quartiles'][0] else 'level'}"
-
-
-def describe(workload: str, result: dict[str, Any]) -> str:
-    rows = [
-        [
-            name,
-            figures(row) + ("" if row["exact"] else ", inexact"),
-            *(
-                outcome(row, result["plans"].get(row[key])) if key in row else ""
-                for key in ("plan", "exact_plan")
-            ),
-        ]
-        for name, row in result["alternatives"].items()
-    ]
-    smallest, floor = result["plans"][result["smallest"]], result["floor_bytes"] / MIB
-    summary = f"Smallest exact plan: {figures(smallest)}, `{result['smallest']}`. Floor: {floor:,.0f} MiB."
-    headings = [workload, "Peak, time", "lowmem on the same terms", "lowmem exact and uncompiled"]
-    skipped = [f"Skipped, without {' and '.join(why)}: {name}." for name, why in result["skipped"].items()]
-    return "\n\n".join([harness.table(headings, rows), summary, *skipped])
+def earlier_results(options: argparse.Namespace) -> dict[str, dict[str, Row]]:
+    path = options.out / f"{NAME}.json"
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    return saved["results"] if saved.get("setting") == harness.describe_setting(options) else {}
 
 
 def main() -> None:
     parser = harness.parser_for(__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=ALL_WORKLOADS, default=list(ALL_WORKLOADS))
+    parser.add_argument("--only", type=re.compile, default="", help="a pattern for the alternatives' names")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES, help="which to measure")
     options = parser.parse_args()
-    results = {}
-    for workload in options.workloads:  # Saved as it goes, since a run is long.
-        results[workload] = compare(partial(with_fused_optimizer, workload, options.quick), options.device)
-        harness.save("side-by-side", options, results, "\n\n".join(map(describe, results, results.values())))
-    draw_side_by_side(results, harness.describe_setting(options), options.out / "side-by-side.png")
+    results = earlier_results(options)
+
+    def save(prints: bool = False) -> None:
+        harness.save(NAME, options, results, "\n\n".join(map(describe, results, results.values())), prints)
+
+    for workload in options.workloads:
+        compare(workload, results.setdefault(workload, {}), options, save)
+    save(prints=True)
+    draw_side_by_side(results, harness.describe_setting(options), options.out / f"{NAME}.png")
 
 
 if __name__ == "__main__":

@@ -32,10 +32,11 @@ class Alternative:
         segments: For torch's `checkpoint_sequential`.
         checkpoints: Each block is checkpointed.
         keeps: Each block has a selective checkpoint, which keeps these of `rewrites.KEPT`.
-        save_on_cpu: torch's hooks move what backward needs to pinned memory.
+        save_on_cpu: torch's hooks move what backward needs, or the checkpoints' inputs, to pinned memory.
         mlp_tiles: How many tiles Liger cuts each MLP's tokens into.
         torchao: Its optimizer keeps gradients and state on the CPU, and runs there.
-        ramtorch_window: How many chunks of the model ramtorch holds on the device. It updates on the CPU.
+        ramtorch_window: How many chunks of the model ramtorch streams at once. It updates on the CPU.
+        ramtorch_pins: How many more it keeps on the device for good.
         compile_budget: Compiles, with this `activation_memory_budget`.
         pieces: How many micro-batches are accumulated. It needs a host, as `half` does.
         half: The host's smallest 16-bit mode.
@@ -50,6 +51,7 @@ class Alternative:
     mlp_tiles: int = 0
     torchao: bool = False
     ramtorch_window: int = 0
+    ramtorch_pins: int = 0
     compile_budget: float | None = None
     pieces: int = 1
     half: bool = False
@@ -63,6 +65,7 @@ class Alternative:
             self.mlp_tiles and f"Liger, {self.mlp_tiles} tiles",
             self.torchao and "torchao",
             self.ramtorch_window and f"ramtorch, window {self.ramtorch_window}",
+            self.ramtorch_pins and f"{self.ramtorch_pins} pinned",
             self.pieces > 1 and f"{self.pieces} micro-batches",
             self.segments and f"checkpoint_sequential, {self.segments} segments",
             self.checkpoints and "checkpoints",
@@ -114,11 +117,11 @@ class Alternative:
         if self.mlp_tiles:
             rewrites.tile_mlps(job.model, self.mlp_tiles)
         if self.checkpoints or self.keeps:
-            job = replace(job, model=rewrites.with_checkpoints(job.model, self.keeps))
+            job = replace(job, model=rewrites.with_checkpoints(job.model, self.keeps, self.save_on_cpu))
+        elif self.save_on_cpu:
+            job.model.forward = partial(_saving_on_cpu, job.model.forward)
         if self.segments:
             job = replace(job, model=rewrites.Segmented(job.model, self.segments))
-        if self.save_on_cpu:
-            job.model.forward = partial(_saving_on_cpu, job.model.forward)
         if self.torchao:
             from torchao.optim import CPUOffloadOptimizer
 
@@ -135,10 +138,8 @@ class Alternative:
         from ramtorch import OffloadModel
 
         kept = "checkpoint" if self.checkpoints else True
-        model = OffloadModel(
-            list(job.model), device=device, window=self.ramtorch_window, keep_activations=kept
-        )
-        with closing(model):
+        slots = {"window": self.ramtorch_window, "pin": self.ramtorch_pins}
+        with closing(OffloadModel(list(job.model), device=device, keep_activations=kept, **slots)) as model:
             while True:
                 model.step(job.batch[0], targets=job.batch[1], loss_fn=job.loss_fn)
                 model.flush_grads()

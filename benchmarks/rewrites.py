@@ -1,11 +1,13 @@
 """The edits to a workload's model that the alternatives ask of their users."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential, create_selective_checkpoint_contexts
 
 from benchmarks.workloads import UNet3d, WideHeads, Workload
@@ -46,31 +48,35 @@ class Segmented(nn.Module):
 
 
 class _Checkpointed(nn.Module):
-    def __init__(self, block: nn.Module, options: dict[str, Any]) -> None:
+    def __init__(self, block: nn.Module, options: dict[str, Any], on_cpu: bool) -> None:
         super().__init__()
-        self.block, self.options = block, options
+        self.block, self.options, self.on_cpu = block, options, on_cpu
 
     def forward(self, x: Tensor) -> Tensor:
-        return checkpoint(self.block, x, **self.options)
+        with save_on_cpu(pin_memory=True) if self.on_cpu else nullcontext():
+            return checkpoint(self.block, x, **self.options)
 
 
-def with_checkpoints(model: nn.Module, keeps: str | None = None) -> nn.Module:
-    """Checkpoints a transformer's layers, a U-Net's stages, or a ResNet's stem and residual blocks."""
+def with_checkpoints(model: nn.Module, keeps: str | None = None, on_cpu: bool = False) -> nn.Module:
+    """Checkpoints a transformer's layers, a U-Net's stages, or a ResNet's stem and residual blocks.
+
+    With `on_cpu`, each one's input waits in pinned memory.
+    """
     options: dict[str, Any] = {"use_reentrant": False}
     if keeps:
         options["context_fn"] = partial(create_selective_checkpoint_contexts, KEPT[keeps])
     if hasattr(model, "config"):
-        model.gradient_checkpointing_enable(options)
+        model.activation_checkpointing_enable(options, offload=on_cpu)
         # transformers turns this on for reentrant checkpoints, and it lengthens a frozen model's backward.
         model.disable_input_require_grads()
     elif isinstance(model, UNet3d):
         for stages in (model.down, model.up):
             for index, stage in enumerate(stages):
-                stages[index] = _Checkpointed(stage, options)
+                stages[index] = _Checkpointed(stage, options, on_cpu)
     else:
         layers = layers_of(model)
         blocks = [nn.Sequential(*layers[:3]), *layers[3:-1]]
-        return nn.Sequential(*(_Checkpointed(block, options) for block in blocks), layers[-1])
+        return nn.Sequential(*(_Checkpointed(block, options, on_cpu) for block in blocks), layers[-1])
     return model
 
 

@@ -61,7 +61,7 @@ def alternatives_for(workload: str, quick: bool, device: torch.device) -> list[A
         segments = Alternative(segments=in_own_process(best_segments, workload, quick, device)["count"])
     convolutional = [selective, on_cpu, replace(on_cpu, checkpoints=True)]
     trl = [Alternative(host, half=half) for host in ("TRL", "TRL without Triton") for half in (False, True)]
-    language = [blocks, selective, replace(on_cpu, checkpoints=True), *trl]
+    language = [blocks, selective, Alternative(keeps="attention"), replace(on_cpu, checkpoints=True), *trl]
     liger = Alternative(mlp_tiles=2)  # The logits then set the peak, so more tiles would only take longer.
     suited = {
         "resnet18": [segments, *convolutional, Alternative("Lightning", pieces=4)],
@@ -84,8 +84,8 @@ def alternatives_for(workload: str, quick: bool, device: torch.device) -> list[A
             replace(blocks, host="transformers Trainer", pieces=4),
             replace(blocks, eight_bits=True),
         ],
-        "lora": [*language, liger, ramtorch, replace(ramtorch, checkpoints=True)],
-        "long_sequence": [*language, Alternative(keeps="attention"), liger],
+        "lora": [*language, liger, *(replace(ramtorch, checkpoints=True, ramtorch_pins=n) for n in (0, 9))],
+        "long_sequence": [*language, liger],
         "one_volume": [blocks, *convolutional],
         "one_image": [segments, *convolutional],
     }

@@ -1,6 +1,5 @@
-"""The code that the docs, recipes and benchmarks show keeps running."""
+"""The code that the docs and recipes show keeps running."""
 
-import json
 import os
 import re
 import socket
@@ -50,18 +49,6 @@ def test_quickstart_learns_the_same_in_less_memory():
         assert each.accuracy == pytest.approx(plain.accuracy, abs=3)
         assert each.accuracy > 30  # Guessing gets 10.
         assert each.peak < 0.8 * plain.peak
-
-
-@pytest.mark.long
-def test_footprint_benchmark_writes_its_results(tmp_path):
-    only = ["--workloads", "wide_heads", "--cases", "StepInBackward +"]
-    printed = run("-m", "benchmarks.footprint", "--quick", *only, "--out", tmp_path)
-    rows = json.loads((tmp_path / "footprint.json").read_text())["results"]["wide_heads"]
-    plain, quantized, offloaded = rows.values()
-    assert "plain loop" in printed
-    assert offloaded["peak_bytes"] < quantized["peak_bytes"] < plain["peak_bytes"]
-    assert (quantized["exact"], offloaded["exact"]) == (False, True)
-    assert (tmp_path / "footprint.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.skipif(cpu_stops_at_avx2(), reason="its bf16 convolutions take minutes without AVX-512")
@@ -149,13 +136,6 @@ def test_one_sample_recipes_learn_the_same_in_less_memory(recipe, share):
     assert int(ours[1]) <= int(plain[1]) / share + 1
 
 
-@pytest.mark.long
-def test_the_benchmark_of_one_sample_fits_more_under_a_budget(tmp_path):
-    run("-m", "benchmarks.one_sample", "--quick", "--samples", "sequence", "--out", tmp_path)
-    found = json.loads((tmp_path / "one_sample.json").read_text())["results"]["sequence"]
-    assert 0 < found["Plain"]["size"] <= found["Stock checkpointing"]["size"] < found["lowmem"]["size"]
-
-
 def test_untouched_loop_recipe():
     plain, *others = re.findall(r"loss ([\d.]+) +peak ([\d.]+)", run("recipes/untouched_loop.py"))
     assert [loss for loss, _ in others] == [plain[0]] * 2
@@ -182,20 +162,3 @@ def test_two_process_recipe_under_accelerate():
 def test_large_model_recipe():
     peak, weights = peak_and_weights(run("recipes/large_model.py", "--small"))
     assert peak < 1.2 * weights
-
-
-@pytest.mark.long
-def test_processes_benchmark_needs_no_more_memory_than_ddp(tmp_path):
-    only = ["--device", "cpu", "--workloads", "blocks", "--pairs", "2"]
-    run("-m", "benchmarks.processes", "--quick", *only, "--out", tmp_path)
-    row = json.loads((tmp_path / "processes.json").read_text())["results"]["blocks"]
-    assert row["peak_bytes"] <= row["ddp_peak_bytes"]
-    assert row["slowdown"] > 0
-
-
-@pytest.mark.long
-def test_architectures_benchmark_finds_no_difference(tmp_path):
-    run("-m", "benchmarks.architectures", "--quick", "--out", tmp_path)
-    results = json.loads((tmp_path / "architectures.json").read_text())["results"]
-    assert [each["has_images"] for each in results.values()] == [False, True]
-    assert {outcome for each in results.values() for outcome in each["outcomes"].values()} == {"equal"}

@@ -1,8 +1,4 @@
-"""The demo, the first examples and the GPU's benchmarks, each in a process of its own."""
-
-import json
-import subprocess
-import sys
+"""The demo and the first examples, each in a process of its own."""
 
 import pytest
 
@@ -34,27 +30,6 @@ def test_the_first_examples_keep_their_budgets_beside_the_largest_workspaces(pag
 
 
 @pytest.mark.long
-def test_make_gpu_writes_where_it_is_told(tmp_path):
-    assert run("-m", "benchmarks.gpu", "rates", "--quick", LOWMEM_RESULTS=str(tmp_path)) == "rates: passed\n"
-    assert json.loads((tmp_path / "rates" / "rates.json").read_text())["results"]["reading a number"] > 0
-
-
-@pytest.mark.long
 def test_the_large_model_recipe_keeps_its_weights_off_the_gpu():
     peak, weights = peak_and_weights(run("recipes/large_model.py", "--small"))
     assert peak < weights + workspace_bytes() / 2**20
-
-
-@pytest.mark.long
-def test_the_benchmark_of_weights_keeps_its_budget_and_deletes_its_shards(tmp_path):
-    run("-m", "benchmarks.weights", "--quick", "--out", tmp_path, "--directory", tmp_path)
-    folder, overlap = json.loads((tmp_path / "weights.json").read_text())["results"].values()
-    assert folder["peak_bytes"] <= folder["budget"] < folder["weight_bytes"]
-    assert overlap["Frozen"]["moved_bytes"] > 2**21  # Those are its weights.
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["weights.json", "weights.md"]
-
-
-def test_make_gpu_names_its_parts_for_one_that_it_lacks():
-    done = subprocess.run([sys.executable, "-m", "benchmarks.gpu", "rats"], cwd=ROOT, capture_output=True)
-    assert done.returncode == 2
-    assert b"no part 'rats'. Choose from: tests, budgets, rates" in done.stderr

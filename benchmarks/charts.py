@@ -63,7 +63,7 @@ def draw_footprint(results: dict[str, Any], setting: str, path: Path) -> None:
 def _draw_pair(axes: Axes, row: dict[str, Any], plain: dict[str, Any], marker: str, colour: str) -> None:
     """An alternative, and a line to lowmem's step under that alternative's peak."""
     points = [(row, marker, colour)]
-    if "lowmem" in row and "error" not in row["lowmem"]:
+    if "peak_bytes" in row.get("lowmem", {}):  # A run that exceeded its budget is drawn too.
         points.append((row["lowmem"], "o", COLOURS["exact"]))
     peaks = [each["peak_bytes"] / MIB for each, _, _ in points]
     times = [slowdown(each, plain) for each, _, _ in points]

@@ -131,6 +131,8 @@ def test_folder_recipe_trains_in_less_memory_than_its_weights(tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize(("recipe", "share"), [("long_context", 5), ("whole_volume", 2)])
 def test_one_sample_recipes_learn_the_same_in_less_memory(recipe, share):
+    if recipe == "whole_volume":
+        pytest.importorskip("monai")
     plain, ours = re.findall(r"loss ([\d.]+) +peak (\d+)", run(f"recipes/{recipe}.py", "--small"))
     assert float(ours[0]) == pytest.approx(float(plain[0]), abs=1e-3)
     assert int(ours[1]) <= int(plain[1]) / share + 1

@@ -145,7 +145,7 @@ def from_timm(name, **options):
 
 
 def from_monai():
-    import monai
+    monai = pytest.importorskip("monai")
 
     return monai.networks.nets.UNet(3, 1, 2, (4, 8, 8), (2, 2), num_res_units=1), torch.randn(1, 1, 64, 8, 8)
 

@@ -225,6 +225,9 @@ class _WholeBatchNorm(torch.autograd.Function):
 
 
 def _sums_of(gradient: Tensor, tile: Tensor, mean: Tensor, inverse_deviation: Tensor, eps: float) -> Tensor:
+    if tile.is_cpu and tile.is_contiguous() != gradient.is_contiguous():
+        # For one sample, the CPU's kernel can take a channels-last tensor for a contiguous one.
+        tile, gradient = tile.contiguous(), gradient.contiguous()
     _, *sums = torch.ops.aten.native_batch_norm_backward(
         gradient,
         tile,

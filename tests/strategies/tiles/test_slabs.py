@@ -24,6 +24,9 @@ def outcome(model, inputs, strategies):
         copy.deepcopy(model),
         [each.clone().requires_grad_(each.is_floating_point()) for each in inputs],
     )
+    if not strategies:  # torch's own InstanceNorm misreads some channels-last gradients on a CPU.
+        for norm in (each for each in model.modules() if "InstanceNorm" in type(each).__name__):
+            norm.register_forward_hook(lambda _, __, out: out.register_hook(torch.Tensor.contiguous) and None)
     seed()
     with lowmem.apply(model, strategies):
         output = model(*(each.clone() for each in inputs))
@@ -121,6 +124,13 @@ def test_random_stacks_of_local_operations(first):
         assert_same_as_plain(model, [inputs], strategy)
         were_cut += min(lengths) < length and plain.numel() > 0
     assert were_cut >= 12
+
+
+@pytest.mark.parametrize("norm", [nn.GroupNorm(4, 4), nn.InstanceNorm2d(4, affine=True)], ids=repr)
+def test_a_norm_of_one_sample_takes_a_channels_last_gradient(norm):
+    over_channels = Function(lambda x: F.layer_norm(x.movedim(1, -1), [4]).movedim(-1, 1))
+    strategy = lowmem.CheckpointTiles("forward", dim=3, tile_size=24)
+    assert_same_as_plain(nn.Sequential(norm, over_channels), [torch.randn(1, 4, 10, 55)], strategy)
 
 
 @pytest.mark.parametrize("device", DEVICES)

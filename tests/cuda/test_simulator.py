@@ -100,6 +100,27 @@ def test_a_child_process_has_the_gpu():
     subprocess.run([sys.executable, "-c", code], env={**os.environ, "SIM_GPU_MIB": "64"}, check=True)
 
 
+STEP_WITH_PRODUCTS = """
+import torch, simulated_gpu
+from torch import nn
+x = torch.ones(8, 8, 128, 128, device="cuda")
+convolution, linear = nn.Conv2d(8, 8, 3, padding=1).cuda(), nn.Linear(128, 128).cuda()
+q = linear(convolution(x))
+(y := nn.functional.scaled_dot_product_attention(q, q, q)).square().sum().backward()
+print(torch.cuda.max_memory_allocated(), simulated_gpu.seconds(), y.any().item())
+"""
+
+
+def test_skipped_products_take_the_same_memory_and_time():
+    def run(skips):
+        variables = {**os.environ, "SIM_GPU_SKIP_PRODUCTS": skips}
+        return subprocess.check_output([sys.executable, "-c", STEP_WITH_PRODUCTS], env=variables).split()
+
+    (*computed, has_values), (*skipped, has_values_if_skipped) = run("0"), run("1")
+    assert skipped == computed
+    assert (has_values, has_values_if_skipped) == (b"True", b"False")
+
+
 def test_the_benchmark_of_rates_finds_the_cards():
     found = {name: figure for name, figure, _ in rates.traffic(quick=True, repeats=1)}
     assert found["pinned memory to the device"] == pytest.approx(gpu.CARD.link / 1e9, rel=0.05)

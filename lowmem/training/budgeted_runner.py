@@ -16,7 +16,7 @@ from lowmem.errors import BudgetError, is_repeatable
 from lowmem.model.buffers import BufferGuard
 from lowmem.model.modes import start_training
 from lowmem.planning.chooser import describe_breakdown
-from lowmem.training.run_budget import RunBudget
+from lowmem.training.run_budget import Announcement, RunBudget
 from lowmem.training.run_state import RunState
 from lowmem.trials.job import Job
 from lowmem.trials.recording import step_memory
@@ -33,6 +33,7 @@ class BudgetedRunner:
         self._window: list[tuple[Any, RandomState]] = []
         self._buffers: BufferGuard | None = None
         self._batch: Any = None  # It stays set if its step fails.
+        self._announcements: list[Announcement] | None = None
 
     def __enter__(self) -> "BudgetedRunner":
         self._open()
@@ -46,6 +47,17 @@ class BudgetedRunner:
         if error is not None and is_out_of_memory(error) and batch is not None:
             traceback.clear_frames(trace)
             error.add_note(self._explain(batch))
+
+    def announce(self, batch: Any) -> list[Any]:
+        """What the other processes must know of the next batch. It joins a message that is due anyway."""
+        budget = self._run.budget
+        return [self.step.announce(batch), None if budget is None else budget.announce(batch)]
+
+    def expect(self, announced: Sequence[list[Any]], fills_window: bool) -> None:
+        """Take what every process has announced, and whether the data is likely to last for an update."""
+        counts, self._announcements = map(list, zip(*announced, strict=True))
+        if any(counts):
+            self.step.expect(counts, fills_window)
 
     def train_on(self, batch: Any) -> None:
         self.step.confirm()
@@ -85,7 +97,8 @@ class BudgetedRunner:
             for batch, random_state in pending:
                 if random_state is not None:
                     random_state.restore()
-                budget.before_step(batch)
+                announcements, self._announcements = self._announcements, None
+                budget.before_step(batch, announcements)
                 self.step(batch)
                 budget.after_step(self._applied.added)
         except Exception as error:

@@ -157,7 +157,7 @@ class Loop:
             self._after_any_update(step_before)
             if (
                 runner.step.is_between_updates
-                and self._stops_before_update(feed, runner.step)
+                and self._stops_before_update(feed, runner)
                 and not feed.is_used_up
             ):
                 return False
@@ -216,23 +216,23 @@ class Loop:
             feed.settle(is_over=False)
         return feed.peek()
 
-    def _stops_before_update(self, feed: Feed, step: Step) -> bool:
-        """As `_should_stop`. The same message says who has a next batch, and how many passes that takes."""
+    def _stops_before_update(self, feed: Feed, runner: BudgetedRunner) -> bool:
+        """As `_should_stop`. The same message says who has a next batch, and what that batch needs."""
         run = self.run
         if run.processes.count == 1 or self._is_done() or feed.is_settled or not feed.should_last_for(1):
             return self._should_stop()
         undrawn, note = RandomState([run.device], [*global_generators(), *feed.generators]), None
         if not run.stop.is_made:
-            note = [feed.draw() is not NO_BATCH, step.announce(feed.draw())]
+            note = [feed.draw() is not NO_BATCH, runner.announce(feed.draw())]
         stops, notes = run.stop.share(run.processes, note)
         if stops:
             if note is not None:  # This process has drawn before it knew.
                 feed.put_back(undrawn, RandomState([run.device], [*global_generators(), *feed.generators]))
             return True
-        have_batches, counts = zip(*notes, strict=True)
+        have_batches, announced = zip(*notes, strict=True)
         feed.settle(is_over=not any(have_batches))
-        if any(counts):
-            step.expect(list(counts), feed.should_last_for(step.batches_per_update))
+        if any(have_batches):
+            runner.expect(announced, feed.should_last_for(runner.step.batches_per_update))
         return False
 
     def _check_repeatable(self, feed: Feed) -> None:

@@ -29,6 +29,8 @@ from lowmem.trials.recording import Untraceable
 from lowmem.trials.unsharding import whole_on_meta
 
 _MOST_SAVED = 64
+# A batch's size, and whether its process would propose the same plan again for that size.
+Announcement = tuple[BatchSize, bool]
 
 
 class RunBudget:
@@ -52,6 +54,7 @@ class RunBudget:
         self.added: list[Strategy] = []
         self._known: list[KnownPlan] = []
         self._calculated: dict[tuple[BatchSize, ...], tuple[int, KnownPlan]] = {}
+        self._sizes: list[BatchSize] = []
         self._has_checked = self._has_plan = False
 
     def follow(self, given: list[Strategy]) -> None:
@@ -97,9 +100,19 @@ class RunBudget:
         self._known.append(KnownPlan(sizes, strategies, peak, slowdown, is_measured=True))
         return self._known[-1]
 
-    def before_step(self, batch: Any) -> None:
-        """Every process must make the call."""
-        self._sizes = self._processes.exchange(BatchSize.of(batch))
+    def announce(self, batch: Any) -> Announcement:
+        """What the other processes must know of this one before it steps on the batch."""
+        is_settled = self.governor.agreement.is_settled(self.governor.planner.generation)
+        return BatchSize.of(batch), is_settled and self._made_for[2] == self._trained()
+
+    def before_step(self, batch: Any, announcements: list[Announcement] | None = None) -> None:
+        """Every process must make the call. Unless it has their announcements, it asks for them."""
+        announced, are_settled = zip(
+            *announcements or self._processes.tell(self.announce(batch)), strict=True
+        )
+        sizes = [BatchSize(*each)._replace(sides=tuple(each[-1])) for each in announced]  # JSON has lists.
+        self.governor.agreement.stands = all(are_settled) and sizes == self._sizes
+        self._sizes = sizes
         if self._made_for[2] != self._trained():
             self._made_for[2], self._known = self._trained(), []
         limit, lasting = (

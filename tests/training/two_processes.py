@@ -368,15 +368,18 @@ def streamed_weights_match_one_process(strategies, folder):
     assert_same_state(model, reference, 2e-5)
 
 
-class ThirdUpdate(lowmem.Callback):
-    """Records all between the second update and the third: the operators in order, and any pickling."""
+class OneUpdate(lowmem.Callback):
+    """Records all between an update and the one before: the operators in order, and any pickling."""
+
+    def __init__(self, number=3):
+        self.number = number
 
     def on_update(self, trainer):
-        if trainer.step == 2:
+        if trainer.step == self.number - 1:
             self.profile, self.pickles = torch.profiler.profile(), False
             self.profile.start()
             sys.setprofile(self.on_call)
-        elif trainer.step == 3:
+        elif trainer.step == self.number:
             sys.setprofile(None)
             self.profile.stop()
             events = sorted(self.profile.events(), key=lambda event: event.time_range.start)
@@ -396,7 +399,7 @@ class ThirdUpdate(lowmem.Callback):
 )
 def a_steady_update_has_one_message(strategies, gathers, folder):
     """Under Shard, the second gather is that of the gradients' norm, which has no bucket to travel in."""
-    model, third = Tagger(8, 1), ThirdUpdate()
+    model, third = Tagger(8, 1), OneUpdate()
     model.register_buffer("table", torch.ones(3))
     stream = (sentences(4).tensors for _ in range(16))
     trainer_for(model, strategies, callbacks=[third], max_grad_norm=1.0).fit(stream, max_steps=3)
@@ -416,7 +419,7 @@ def sums_begin_during_the_last_backward_and_take_no_copy(folder):
         trainer = trainer_for(model, [STEPS], forward_fn=classify, optimizer=optimizer, callbacks=callbacks)
         trainer.fit([labelled(2)] * 12, max_steps=3)
 
-    run(third := ThirdUpdate())
+    run(third := OneUpdate())
     after_first_sum = third.names[third.names.index("c10d::allreduce_") :]
     assert 8 <= after_first_sum.count("AddmmBackward0") < 14
     assert peak_of(run) < 2.4 * sum(weight.nbytes for weight in mlp(13, 384).parameters())
@@ -731,6 +734,22 @@ def processes_share_one_plan(folder):
     # Inside a forward_fn, a call that no plan foresaw is planned by its own process.
     assert_all_equal(trainer.added_strategies)
     assert trainer.added_strategies
+
+
+@case
+def a_plan_is_shared_again_only_when_a_batch_changes_its_size(folder):
+    reference, steady = mlp(6, 64), OneUpdate(6)
+    data = [labelled(size) for size in [100] * 13 + [3000]]
+    trainer = trainer_for(
+        copy.deepcopy(reference), budget="2MiB", loss_fn=F.cross_entropy, callbacks=[steady]
+    )
+    trainer.fit(data)
+    assert (steady.collectives["allgather_"], steady.pickles) == (2, False)
+    assert_all_equal(trainer.added_strategies)
+    assert trainer.added_strategies
+    pairs = zip(data[::2], data[1::2], strict=True)
+    train_plainly(reference, [list(map(torch.cat, zip(*pair, strict=True))) for pair in pairs])
+    assert_same_weights(trainer.model, reference)
 
 
 @case

@@ -26,6 +26,7 @@ from lowmem.planning.observation import BACKWARD, ENTER, LEAVE
 from lowmem.planning.problems import StepBatch
 from lowmem.planning.recording.recordings import InputSize
 from lowmem.planning.recording.rehearsal import Scene, scene_of_batch
+from lowmem.planning.running.agreement import Agreement, Proposal
 from lowmem.planning.running.calls import Calls, Expectation, GraphWatch, Pass
 from lowmem.planning.running.gates import Gates
 from lowmem.planning.running.inference import InferenceBudget
@@ -52,7 +53,7 @@ class Governor:
     def __init__(self, setup: Setup, given: Sequence[Strategy], budget: Budget) -> None:
         self._setup, self._warn = setup, WarnOnce()
         self.planner = StepPlanner(setup, given, budget)
-        self._watch = StepWatch(self.planner)
+        self._watch, self.agreement = StepWatch(self.planner), Agreement()
         self.choice: Choice | None = None
         self.pinned: tuple[Sequence[Strategy], int] | None = None
         self.expectation: Expectation | None = None
@@ -85,17 +86,17 @@ class Governor:
         self.choice, self._expected = None, None
         self.may_retry, self._is_retry = False, self.may_retry
         if self.pinned is not None:
+            self.agreement.forget()
             self._use(self.pinned[0])
             return
         if batch is not NO_BATCH:
             self._batch = self.step_batch(batch)
             self.choice = self._choice_before(self._batch)
         own = _until_planned(self._applied.added) if self.choice is None else self.choice.solution.strategies
-        # All processes must update in the same way, so the one with the largest batch decides.
         size = 0 if self._batch is None else sum(InputSize.of(self._batch.first).elements)
-        plans = self._applied.sync.processes.exchange((size, own, self.choice is not None))
-        _, strategies, is_planned = max(plans, key=lambda each: each[0])
-        if tuple(strategies) != tuple(own) or not is_planned:
+        proposal = Proposal(size, tuple(own), self.choice is not None, self.planner.generation)
+        _, strategies, is_planned, _ = self.agreement.reach(proposal, self._applied.sync.processes)
+        if strategies != tuple(own) or not is_planned:
             self.choice, self._expected = None, None if is_planned else Calls()
         self._use(strategies)
         if self._batch is not None and (self.choice is not None or self._expected is not None):

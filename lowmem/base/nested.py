@@ -15,15 +15,16 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset
 
 _DEEPEST_OBJECT = 4
+_LEAVES = (Tensor, torch.Size, types.NoneType, bool)  # The commonest, which need no slower test.
 _NOT_DATA = (Tensor, enum.Enum, types.ModuleType)
 _NOT_HOLDERS = (*_NOT_DATA, type, types.FunctionType, types.MethodType, nn.Module, Dataset, DataLoader)
 
 
 def children(node: Any) -> list[Any] | None:
     """What a container holds, or None for anything else."""
-    if isinstance(node, Tensor | torch.Size):
+    if isinstance(node, _LEAVES):
         return None
-    if isinstance(node, tuple | list):
+    if isinstance(node, (tuple, list)):
         return list(node)
     if isinstance(node, Mapping):
         return list(node.values())
@@ -35,6 +36,8 @@ def children(node: Any) -> list[Any] | None:
 def rebuild(node: Any, values: list[Any]) -> Any:
     """A new container of `node`'s type, which holds `values` in place of its children."""
     kind: Any = type(node)
+    if kind is dict:
+        return dict(zip(node, values, strict=True))
     if isinstance(node, tuple):
         return kind._make(values) if hasattr(node, "_make") else kind(values)
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
@@ -98,6 +101,8 @@ def copy_structure(node: Any, convert: Callable[[Any, bool], Any]) -> Any:
 
 
 def _copy(value: Any, convert: Callable[[Any, bool], Any], copies: dict[int, Any], depth: int) -> Any:
+    if isinstance(value, _LEAVES):
+        return convert(value, depth > 0)
     if id(value) in copies:
         return copies[id(value)]
     is_collection = isinstance(value, tuple | list | Mapping)

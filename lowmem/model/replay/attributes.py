@@ -44,8 +44,10 @@ class _Watch:
     """Tells whether some collections still hold the same objects. Others must keep those alive."""
 
     def __init__(self, tables: list[dict[str, Any]], collections: list[Any]) -> None:
-        self._all = [*tables, *collections]
-        self._lengths = list(map(len, self._all))
+        # Most are tables of hooks, and empty, which is quicker to see than a length.
+        self._empty = [each for each in (*tables, *collections) if not each]
+        self._filled = list(filter(None, (*tables, *collections)))
+        self._lengths = list(map(len, self._filled))
         mappings = (each for each in collections if isinstance(each, Mapping))
         self._views = [
             *(each.values() for each in chain(tables, mappings) if each),
@@ -58,7 +60,9 @@ class _Watch:
 
     @property
     def has_same_lengths(self) -> bool:
-        return self._ids is not None and list(map(len, self._all)) == self._lengths
+        return (
+            self._ids is not None and not any(self._empty) and list(map(len, self._filled)) == self._lengths
+        )
 
     @property
     def has_same_objects(self) -> bool:
@@ -207,7 +211,7 @@ class Attributes:
             if watch is not None and watch.has_same_lengths:
                 for _, _, (collection, key) in twin.holes:
                     collection[key] = _HOLE
-                if watch.has_same_lengths and watch.has_same_objects:
+                if watch.has_same_objects:
                     self._spare = twin, watch
 
 
@@ -230,7 +234,14 @@ def tensors_near(module: nn.Module) -> list[Tensor]:
     """Its own parameters and buffers, and the tensors in its small attributes."""
     if isinstance(module, ScriptModule):  # Its tables are views of a compiled object.
         return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    return [collection[key] for _, (collection, key), _ in _Copy([vars(module)]).holes]
+    table = vars(module)
+    found = [each for name in (PARAMETERS, BUFFERS) for each in table[name].values() if each is not None]
+    others = {
+        name: value
+        for name, value in table.items()
+        if name not in _BOOKKEEPING and not isinstance(value, _PLAIN_VALUES)
+    }
+    return found + [collection[key] for _, (collection, key), _ in _Copy([others]).holes] if others else found
 
 
 def generators_of(module: nn.Module) -> list[Any]:

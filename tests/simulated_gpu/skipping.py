@@ -3,8 +3,6 @@
 import os
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch._ops import OpOverload
 
 from .clock import CONVOLUTIONS, MATMULS
@@ -19,15 +17,11 @@ def skips(*factors: Any) -> bool:
 
 
 def zeros_for(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Results with the operator's shapes and strides, or None if it must be computed."""
+    """The operator's results, or None if they must be computed. New ones are meta tensors."""
     if not skips(args):
         return None
     if op._opname in MATMULS and (op._opname.endswith("_") or "out" in kwargs):
         return kwargs["out"].zero_() if "out" in kwargs else args[0]
     if op._opname in MATMULS | CONVOLUTIONS:
-        return each_tensor(_zeros, op(*each_tensor(lambda each: each.to("meta"), args), **kwargs))
+        return op(*each_tensor(lambda each: each.to("meta"), args), **kwargs)
     return None
-
-
-def _zeros(layout: Tensor) -> Tensor:
-    return torch.zeros_like(layout, device="cpu")

@@ -2,6 +2,9 @@
 
 import copy
 import gc
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -124,6 +127,31 @@ def test_a_budget_holds_from_the_first_byte_with_or_without_workspaces_in_place(
             assert 0.5 * budget < peak() <= budget
             del model, trainer
             gc.collect()
+
+
+def test_a_plan_stays_while_the_allocator_shows_that_it_fits():
+    """It takes a process of its own, since what earlier tests have left counts in the allocator's peak."""
+    code = "from tests.cuda.test_reports import come_close_to_the_budget as run; run()"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
+
+
+def come_close_to_the_budget():
+    class NotePlans(lowmem.Callback):
+        def on_update(self, trainer):
+            plans.append(trainer.added_strategies)
+
+    def fill_the_budget(*_):
+        if len(plans) == 3:
+            torch.empty(budget - torch.cuda.memory_allocated() - 2 * MIB, dtype=torch.uint8, device="cuda")
+
+    # The allocator adds nothing to state of this size, though the plan leaves room for that.
+    model, plans = nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024), nn.GELU()) for _ in range(12))), []
+    model.register_forward_hook(fill_the_budget)
+    budget = 260 * MIB
+    trainer = lowmem.Trainer(model, forward_fn=squared_output, budget=budget, callbacks=[NotePlans()])
+    trainer.fit([torch.randn(1000, 1024)] * 5)
+    assert budget - 3 * MIB < torch.cuda.max_memory_allocated() <= budget
+    assert plans[2] == plans[4]
 
 
 def test_a_larger_budget_takes_fewer_chunks_of_logits():

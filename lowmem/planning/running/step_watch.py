@@ -14,6 +14,7 @@ from lowmem.planning.running.step_planner import StepPlanner
 
 _WORTH_OBSERVING = 0.5  # A step that is calculated to need less of the limit than this is safe.
 _LARGER = 1.3
+_UNROUNDED = 0.9  # Less than a tenth of the planned state is room for the allocator's rounding.
 _MOST_OBSERVATIONS = 8  # Each costs about as much host time as a step.
 _PASSED_OVER = 0.8  # A penalty that comes every 16 steps is then still seen.
 
@@ -47,7 +48,7 @@ class StepWatch:
         if self._is_due(choice) and can_observe(facts.context.device):
             self._start = _Start(facts.gradient_bytes_now, facts.state_bytes_now, facts.visiting_bytes)
             self._observation, self._count = Observation(facts.context.device), self._count + 1
-        elif facts.context.device.type == "cuda" and self._planner.updates:
+        if facts.context.device.type == "cuda" and self._planner.updates:
             self._counters = _counters(facts.context.device)
 
     def mark(self, note: str) -> None:
@@ -91,6 +92,8 @@ class StepWatch:
         if observed:
             made = max(0, planner.facts.state_bytes_now - self._start.state_bytes)
             peak = held - moved + self._start.gradient_bytes + observed.peak - made
+            if counters and not made:
+                peak = self._at_most(peak, counters[0] + observed.peak, choice)
             planner.chooser.learn(
                 choice, observed._replace(ahead=max(0, observed.ahead - int(moved))), peak, size
             )
@@ -98,8 +101,10 @@ class StepWatch:
         else:
             assert counters is not None
             highest = _counters(planner.facts.context.device)[1]
-            peak = held - moved + highest - counters[0]
-            if highest == counters[1] or peak <= solution.peak:
+            if highest == counters[1]:
+                return
+            peak = self._at_most(held - moved + highest - counters[0], highest, choice)
+            if peak <= solution.peak:
                 return
             planner.chooser.add_excess(problem, peak - solution.peak)
         planner.note_real_peak(choice, peak)
@@ -145,6 +150,11 @@ class StepWatch:
             planner.note_real_peak(choice, needed)
             step = replace(choice.problem.step, between_bytes=planner.between_bytes)
             self._report(choice._replace(problem=choice.problem._replace(step=step)), needed, limit)
+
+    def _at_most(self, peak: float, allocated: int, choice: Choice) -> float:
+        """What a plan holds errs high. Once the optimizer's state is there, the allocator knows better."""
+        planned = choice.solution.step.held["optimizer"]
+        return min(peak, allocated) if self._planner.facts.state_bytes_now >= _UNROUNDED * planned else peak
 
     def _report(self, choice: Choice, peak: int, limit: int) -> None:
         planner = self._planner

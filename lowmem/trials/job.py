@@ -259,11 +259,14 @@ class Stage:
         optimizer = None if job.inference else setup.optimizer
         for member in members_of(optimizer):
             _prepare_optimizer(member, job)
+        originals = set(map(id, setup.weights))
         undo.enter_context(isolation.standing_in(stand_in))
         self.batch = copy_batch(job.batch, StandIns(make_batch or make))
         shared = stand_in.sharing_memory() if moves else []
         stand_in.forget()
         self._leaves: set[int] = {id(weight) for module in setup.modules for weight in module.parameters()}
+        if active_fake_mode() is None:
+            undo.callback(_empty_copies, setup.modules, self._leaves - originals)
         self._leaves.update(map(id, outside))
         for module in setup.modules:
             module.eval() if job.inference else start_training(module)
@@ -339,6 +342,13 @@ class Stage:
                 self._leaves.add(id(leaf))
                 self._undo.callback(setattr, leaf, "grad", leaf.grad)
                 leaf.grad = None
+
+
+def _empty_copies(modules: Sequence[nn.Module], ids: set[int]) -> None:
+    """A cycle that holds a trial's weights would keep their memory, which the next trial needs."""
+    for weight in (weight for module in modules for weight in module.parameters()):
+        if id(weight) in ids and type(weight) is nn.Parameter and weight.layout == torch.strided:
+            weight.grad, weight.data = None, weight.new_empty(0)
 
 
 @contextmanager

@@ -166,6 +166,17 @@ def test_a_larger_budget_takes_fewer_chunks_of_logits():
     assert sizes[0] == 512 > (sizes[1] or 0)
 
 
+@pytest.mark.parametrize("given", [[], [lowmem.Half(torch.bfloat16)]], ids=repr)
+def test_planning_leaves_no_copy_of_the_weights_for_the_collector(without_collecting, given):
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(8)))
+    take_workspaces()
+    before = torch.cuda.memory_allocated()
+    lowmem.plan(
+        model, torch.randn(8, 512), "1GiB", strategies=given, forward_fn=squared_output, device="cuda"
+    )
+    assert torch.cuda.memory_allocated() - before < MIB
+
+
 def test_logged_losses_do_not_stay_on_the_device():
     batch, held = on_cuda(labelled()), []
 

@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Until torch is there, the names load at their first use, so that `lowmem --help` need not wait for it.
 if TYPE_CHECKING or "torch" in sys.modules:

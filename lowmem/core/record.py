@@ -233,6 +233,7 @@ class CallRecord:
         repeats: How many such calls are made before one backward. Smaller ones count in part.
         loss_share: The part that is there at once of what the caller's loss was learned to take.
         loss_doubt: The part of that loss's buffer that is only a margin for running it whole.
+        whole_gradients: The parameters whose gradient is formed whole, even for an update by rows.
     """
 
     timeline: Timeline
@@ -243,6 +244,7 @@ class CallRecord:
     repeats: float = 1.0
     loss_share: float = 1.0
     loss_doubt: float = 0.0
+    whole_gradients: frozenset[str] = frozenset()
 
     def scaled(self, growth: float, longer: float = 1.0) -> "CallRecord":
         """For an input that is `growth` times as large, and whose samples are each `longer` times as long."""

@@ -125,6 +125,7 @@ class _GradientsHeld:
         self._largest, names = np.zeros(blocks), {each.name for each in record.timeline.gradients}
         unadded = (size for name, size in of_later_calls.items() if name in names or not step.accumulates)
         self._base = 0.0 if step.frees_gradients else sum(unadded)
+        by_rows = step.never_whole - (record.whole_gradients - step.parked)
         for each in record.timeline.gradients:
             if each.name in step.never_formed:
                 continue
@@ -135,7 +136,7 @@ class _GradientsHeld:
                 self._largest[each.begun] = max(self._largest[each.begun], each.bytes)
             if (each.name in of_later_calls and not is_freed) or (is_added and not is_repeated):
                 continue
-            is_chunked = each.name in step.never_whole and each.begun == each.complete and not is_repeated
+            is_chunked = each.name in by_rows and each.begun == each.complete and not is_repeated
             totals = self._chunked if is_chunked else self._whole
             totals[0, each.complete + 1 if is_freed and not is_repeated else 0] += each.bytes
             totals[1, blocks - 1 if is_repeated else each.begun + 1] += each.bytes

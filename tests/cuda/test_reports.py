@@ -19,6 +19,7 @@ from lowmem.measuring.allocation_log import Allocation, Overhead
 from lowmem.measuring.cuda_log import CudaLog
 from lowmem.measuring.workspaces import cublas_workspaces, held_by_cublas
 from lowmem.trials import parking
+from tests import architectures
 from tests.cuda.support import MIB, from_nothing, on_cuda, real_only, take_workspaces, workspace_bytes
 from tests.cuda.test_contract import convolutions, language
 from tests.support import assert_same_state, classify, labelled, mlp, peak_of, squared_output, tiny_model
@@ -164,6 +165,18 @@ def test_a_larger_budget_takes_fewer_chunks_of_logits():
         sizes += [each.chunk_size for each in trainer.added_strategies if type(each) is lowmem.ChunkedLoss]
         del model, trainer
     assert sizes[0] == 512 > (sizes[1] or 0)
+
+
+@pytest.mark.parametrize("given", [[], [lowmem.StepInBackward()]], ids=repr)
+def test_the_output_layers_gradient_is_counted_beside_a_chunk_of_logits(given):
+    model = architectures.llama(hidden_size=128, vocab_size=8000, max_position_embeddings=512).cuda()
+    batch = {"input_ids": (ids := torch.randint(8000, (1, 512))), "labels": ids, "use_cache": False}
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    plan = lowmem.plan(model, batch, "1GiB", strategies=given, optimizer=optimizer)
+    chunked = plan.options[1]
+    assert lowmem.ChunkedLoss in map(type, chunked.strategies)
+    real = lowmem.profile(model, batch, chunked.strategies, optimizer=optimizer)
+    assert real.peak_bytes <= chunked.peak_bytes
 
 
 @pytest.mark.parametrize("given", [[], [lowmem.Half(torch.bfloat16)]], ids=repr)

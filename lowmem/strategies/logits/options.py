@@ -60,6 +60,8 @@ class Chunking(Offer):
         table = find_table(model, heads := find_heads(model))
         heads = [each for each in heads if each.weight.is_floating_point()]  # Packed ones have own kernels.
         found = {each.timeline: _find_logits(each, heads, table) for each in situation.records}
+        weights = {each.weight for each in heads}
+        names = frozenset(name for name, each in model.named_parameters() if each in weights)
         large = [
             (round(logits.rows * record.growth), logits.classes)
             for record in situation.records
@@ -76,7 +78,7 @@ class Chunking(Offer):
                 is_doubtful = situation.compiled or not (is_sure or find_teachers(situation.context))
                 yield Setting(
                     ChunkedLoss(size),
-                    record=partial(_chunked, found, size),
+                    record=partial(_chunked, found, names, size),
                     seconds=chunks * _CHUNK_SECONDS,
                     reluctance=Reluctance.DOUBTFUL if is_doubtful else Reluctance.NONE,
                 )
@@ -126,7 +128,9 @@ def _find_logits(record: CallRecord, heads: list[nn.Linear], table: tuple[int, .
     return _Logits(size // classes, classes, family, parts[1:2], is_bare, gradient_bytes, has_teacher)
 
 
-def _chunked(found: dict[Timeline, _Logits | None], size: int | None, record: CallRecord) -> CallRecord:
+def _chunked(
+    found: dict[Timeline, _Logits | None], names: frozenset[str], size: int | None, record: CallRecord
+) -> CallRecord:
     if (logits := found.get(record.timeline)) is None:
         return record
     rows = max(1, round(logits.rows * record.growth))
@@ -138,7 +142,22 @@ def _chunked(found: dict[Timeline, _Logits | None], size: int | None, record: Ca
     sizes = np.where(logits.family, shares * record.sizes, record.sizes)
     sizes[logits.summed] = 0
     if record.timeline.sees_loss:
-        return replace(record, sizes=sizes)
+        sizes = _beside_the_gradient(record.timeline, sizes, logits.family)
+        return replace(record, sizes=sizes, whole_gradients=names)
     working = record.timeline.unseen_loss[0]
     sizes[working] = share * (1 - record.loss_doubt) * sizes[working] + logits.gradient_bytes
     return replace(record, sizes=sizes, loss_share=share * record.loss_share, loss_doubt=0.0)
+
+
+def _beside_the_gradient(timeline: Timeline, sizes: np.ndarray, family: np.ndarray) -> np.ndarray:
+    """Chunks hold the output layer's gradient while they run, so their memory must be counted beside it.
+
+    It all goes to the logits' gradient, which a plain backward holds as it forms that of the layer.
+    """
+    index, first, last = timeline.lives[0][family[timeline.lives[0][:, 0]]].T
+    if first.max() <= timeline.forward_starts[-1]:
+        return sizes
+    at_once = max(sizes[index[(first <= tick) & (tick <= last)]].sum() for tick in first)
+    sizes = np.where(family, 0.0, sizes)
+    sizes[index[first.argmax()]] = at_once
+    return sizes

@@ -280,6 +280,10 @@ class Offer:
         """From the weakest to the strongest. A plan has at most one, and then none of its options."""
         return ()
 
+    def for_trial(self, strategy: Strategy) -> Strategy:
+        """What is rehearsed in its place. A rehearsal lacks the savings of the plan's other strategies."""
+        return strategy
+
     def opening(self, context: Context, limit: int | None) -> Strategy | None:
         """What a job needs before its first plan, as to reach the device at all. "min" has no `limit`."""
         return None

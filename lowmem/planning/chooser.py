@@ -231,9 +231,8 @@ class Chooser:
 
     def passes_trials(self, solution: Solution, scene: Callable[[], Scene], rehearser: Rehearser) -> bool:
         """Rehearse what may not suit the model, once. If it fails, it is ruled out."""
-        pairs = [
-            pair for pair in zip(solution.uses, solution.strategies, strict=True) if pair[0][0].needs_trial
-        ]
+        planned = zip(solution.uses, solution.strategies, strict=True)
+        pairs = [(use, use[0].for_trial(strategy)) for use, strategy in planned if use[0].needs_trial]
         for (offer, setting), strategy in sorted(pairs, key=lambda pair: pair[0][1] is None):
             names = [each.span.name for each in solution.options if each.span and offer in each.offers]
             keys = {(offer, scene().module, name) for name in names or [""]}

@@ -55,6 +55,9 @@ class Chunking(Offer):
             else None
         )
 
+    def for_trial(self, strategy: Strategy) -> Strategy:
+        return ChunkedLoss()
+
     def settings(self, situation: Situation) -> Iterator[Setting]:
         model = situation.context.model
         table = find_table(model, heads := find_heads(model))

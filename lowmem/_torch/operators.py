@@ -28,15 +28,16 @@ def overload_name(operator: Any) -> str:
 
 
 def flop_formulas() -> dict[Any, Any]:
-    """torch's own table leaves out the CPU's attention, whose first arguments are those of the GPU's."""
+    """torch's own table leaves out the CPU's attention, and in an older torch refuses grouped queries."""
     from torch.utils.flop_counter import flop_registry
 
-    name, aten = "_scaled_dot_product_flash_attention", torch.ops.aten
-    return flop_registry | {
-        getattr(aten, f"{name}_for_cpu{suffix}"): flop_registry[getattr(aten, name + suffix)]
-        for suffix in ("", "_backward")
-        if hasattr(aten, f"{name}_for_cpu{suffix}")
-    }
+    names = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+    kernels = (getattr(torch.ops.aten, f"_scaled_dot_product_{name}", None) for name in names)
+    return flop_registry | dict.fromkeys(filter(None, kernels), _attention_flops)
+
+
+def _attention_flops(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    return 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
 
 
 def _named(names: str) -> frozenset[str]:

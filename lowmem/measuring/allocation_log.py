@@ -1,7 +1,7 @@
 """The base of all logs of allocations, and the CPU's log, which comes from torch's profiler."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -71,12 +71,14 @@ class _SharedProfiler:
         self._operations = 0
 
     def start(self) -> None:
-        if profiler_is_running():
-            raise ConfigError(
-                "A CPU's memory is measured through torch's profiler, and another profiler is running; "
-                "they do not nest. Measure outside the `torch.profiler.profile` block."
-            )
-        start_profiler(any(log.with_operations for log in self.logs))
+        if not profiler_is_running():
+            with suppress(RuntimeError):  # An older torch raises it while another profiler is warming up.
+                start_profiler(any(log.with_operations for log in self.logs))
+                return
+        raise ConfigError(
+            "A CPU's memory is measured through torch's profiler, and another profiler is running; "
+            "they do not nest. Measure outside the `torch.profiler.profile` block."
+        )
 
     def stop(self) -> None:
         """Hand the events so far to the logs."""

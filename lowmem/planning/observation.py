@@ -41,9 +41,14 @@ class Observation:
         self._log: AllocationLog = CudaLog(device) if device.type == "cuda" else CpuLog(device)
         self._open, self._offloaded = ExitStack(), 0
         self._counter = self._open.enter_context(counting_offloaded())
-        self._open.enter_context(self._log.recording())
+        self._has_begun = False
+        with suppress(ConfigError):
+            self._open.enter_context(self._log.recording())
+            self._has_begun = True
 
     def mark(self, note: str) -> None:
+        if not self._has_begun:
+            return
         if note == BACKWARD:
             self._offloaded = self._offloaded or self._counter.peak
         self._log.mark(note)
@@ -56,7 +61,7 @@ class Observation:
         """None if the user's own profiler or history got in its way."""
         with suppress(ConfigError, HistoryTooShort):
             self._open.close()
-            return self._read()
+            return self._read() if self._has_begun else None
         return None
 
     def _read(self) -> Observed:

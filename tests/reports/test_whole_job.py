@@ -82,6 +82,7 @@ def test_what_is_shared_or_trained_counts_once(report):
     assert weights_in(report, forward, model=model, optimizer=optimizer) == 2 * WIDE
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="an older Adam may count steps on the meta device")
 def test_a_teacher_on_the_meta_device_is_estimated():
     with torch.device("meta"):
         assert weights_in(lowmem.estimate, distilling(Autoencoder().encoder)) == 2 * WIDE

@@ -122,11 +122,11 @@ class BackwardModel:
             largest = made if largest is None or made.bytes > largest.bytes else largest
         if largest is not None and extra:
             tape.add(extra * largest.bytes, largest.shape, largest.dtype, largest.grows, tape.tick)
-        if (inner := unwrapped(node)) is not node and largest is not None:
+        if graph.kind(node) == "CopySlices" and largest is not None:
             # An in-place change of a view saves its result only after it has renewed the view's node.
             self._ran[sequence + 1] = self._ran[sequence]
             # Autograd copies the view's part of the gradient out and back.
-            shape, dtype = self._specs_of(inner)[0]
+            shape, dtype = self._specs_of(unwrapped(node))[0]
             tape.add(2 * shape.numel() * dtype.itemsize, shape, dtype, largest.grows, tape.tick)
         if scratch := tape.scratch.get(sequence):
             tape.add(scratch, (), torch.uint8, grows=True, last=tape.tick)

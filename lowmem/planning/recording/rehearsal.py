@@ -146,7 +146,8 @@ class Rehearser:
             sees_loss = sees_loss or bool(results and all(each.numel() == 1 for each in results))
             results = [each for each in results if each.numel() == 1 or not sees_loss]
             results = [each for each in results if not isinstance(each, deferred.Deferred)]
-            roots = [(edge.node, edge.output_nr) for edge in map(get_gradient_edge, results)]
+            edges = list(map(get_gradient_edge, results))  # In an older torch, only they keep the graph.
+            roots = [(edge.node, edge.output_nr) for edge in edges]
             unseen = _add_loss_block(tape, [] if sees_loss else list(_main_outputs(output)))
             del output, results, loss
             tape.close()

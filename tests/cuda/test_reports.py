@@ -130,6 +130,7 @@ def test_a_budget_holds_from_the_first_byte_with_or_without_workspaces_in_place(
             gc.collect()
 
 
+@pytest.mark.long
 def test_a_plan_stays_while_the_allocator_shows_that_it_fits():
     """It takes a process of its own, since what earlier tests have left counts in the allocator's peak."""
     code = "from tests.cuda.test_reports import come_close_to_the_budget as run; run()"

@@ -111,6 +111,7 @@ print(torch.cuda.max_memory_allocated(), simulated_gpu.seconds(), y.any().item()
 """
 
 
+@pytest.mark.long
 def test_skipped_products_take_the_same_memory_and_time():
     def run(skips):
         variables = {**os.environ, "SIM_GPU_SKIP_PRODUCTS": skips}

@@ -19,7 +19,7 @@ from lowmem.core.strategy import Strategy
 from lowmem.errors import BlockRefused, BudgetError, ConfigError, DiskError
 from lowmem.model.footprint import bytes_on
 from lowmem.planning.budgets import Budget, opening_strategies, usable_bytes
-from lowmem.planning.chooser import NEAR_THE_MINIMUM, Chooser, Corrections, Problem, is_hopeless
+from lowmem.planning.chooser import MANY_TIMES, NEAR_THE_MINIMUM, Chooser, Corrections, Problem, is_hopeless
 from lowmem.planning.problems import StepBatch, spare_bytes
 from lowmem.planning.recording.recordings import InputSize
 from lowmem.planning.recording.rehearsal import scene_of_batch, scene_with_loss
@@ -108,6 +108,11 @@ class TrialSearch:
 
     def near_the_smallest(self) -> tuple[Confirmed, int]:
         """The fastest plan near the smallest peak, and the limit that this stands for."""
+        solution = self.chooser.nominal(self.problem, "min").solution
+        # A smallest plan that is many times slower is not worth a trial.
+        is_much_faster = self.chooser.smallest(self.problem).solution.seconds >= MANY_TIMES * solution.seconds
+        if is_much_faster and (found := self._confirm(solution)) is not None:
+            return found, int(NEAR_THE_MINIMUM * found.peak)
         smallest = self.smallest()
         limit = int(NEAR_THE_MINIMUM * smallest.peak)
         near = self._confirm(self.chooser.nominal(self.problem, "min").solution)

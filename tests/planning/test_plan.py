@@ -12,6 +12,7 @@ from torch import nn
 from torchvision.models import detection, resnet
 
 import lowmem
+from benchmarks import workloads
 from lowmem import GradientAccumulation
 from lowmem.base.devices import under_container_limits
 from tests import architectures
@@ -256,5 +257,22 @@ def test_the_minimum_covers_a_second_graph_that_the_loss_builds():
 
 
 def test_the_minimum_says_when_a_little_more_memory_is_many_times_faster():
-    plan = planned(lambda: (mlp(3, 64), labelled(256), classify), "min")
+    plan = planned(lambda: (mlp(3, 16), labelled(1000), classify), "min")
     assert re.search(r"smallest plan needs .* times as long as one for", " ".join(str(plan).split()))
+
+
+def test_the_minimum_does_not_take_thousands_of_passes_to_save_next_to_nothing():
+    plan = planned(lambda: (mlp(3, 128), labelled(4000), classify), "min")
+    (split,) = (each for each in plan.strategies if isinstance(each, GradientAccumulation))
+    assert split.micro_batch_size > 50
+    assert plan.peak_bytes <= plan.budget_bytes < 2**20
+
+
+@pytest.mark.long
+def test_the_minimum_does_not_fetch_offloaded_weights_for_each_sample():
+    job = workloads.wide_heads(quick=False)
+    batch = [torch.cat([each] * 3) for each in job.batch]
+    plan = lowmem.plan(job.model, batch, "min", **CPU, **job.options)
+    (split,) = (each for each in plan.strategies if isinstance(each, GradientAccumulation))
+    assert split.micro_batch_size > 20
+    assert plan.peak_bytes < 50 * 2**20

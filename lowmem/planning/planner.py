@@ -91,10 +91,11 @@ class Plan:
 
     def plot(self, path: PlotPath = None) -> "Figure":
         """Time against memory over all budgets. It is saved if `path` is given, as PNG or SVG."""
-        figure, options = new_figure(path, height=4.8), self.options
+        figure, options = new_figure(path, height=6.4), self.options
         axes, (unit, scale) = figure.add_subplot(), unit_for(options[0].peak_bytes)
         points = [(each.peak_bytes / scale, each.slowdown) for each in options]
-        labels = [" + ".join(type(one).__name__ for one in each.strategies) or "plain" for each in options]
+        kinds = [dict.fromkeys(type(one).__name__ for one in each.strategies) for each in options]
+        labels = [" + ".join(each) or "plain" for each in kinds]
         axes.step(*zip(*points, strict=True), where="pre", color="#b5b5b5")
         for label in dict.fromkeys(labels):
             alike = [point for point, name in zip(points, labels, strict=True) if name == label]
@@ -106,7 +107,7 @@ class Plan:
                 self.budget_bytes / scale, color="#c1272d", linewidth=0.8, linestyle=":", label="budget"
             )
         axes.set(xlabel=f"peak {unit}", ylabel="modelled time, against the plain step", xlim=(0, None))
-        axes.legend(frameon=False, fontsize="small")
+        figure.legend(loc="outside lower left", frameon=False, fontsize="small")
         return saved_to(figure, path)
 
     def to_dict(self) -> dict[str, Any]:
@@ -176,8 +177,8 @@ def plan(
     """The fastest strategies whose whole step fits in `budget`. Raises BudgetError if there are none.
 
     Args:
-        budget: Bytes, "8GiB", "auto" for what the device has free, or "min" for the fastest plan within
-            5% of the smallest peak.
+        budget: Bytes, "8GiB", "auto" for what the device has free, or "min" for the fastest plan near
+            the smallest peak.
         strategies: Strategies to keep. The plan adds others to them.
         lossy: Also consider 16-bit precision and quantization.
 

@@ -184,7 +184,8 @@ def test_the_losses_of_trl():
         return preference + divergences + utils.entropy_from_logits(s, 16).mean()
 
     forward_fn = distilling(loss_fn, language_model(width=9))
-    assert_trains_as_plain(language_model(), CHUNKED, [text()] * 2, forward_fn, 1e-10)
+    # TRL computes the divergence in fp32, whatever the model's dtype.
+    assert_trains_as_plain(language_model(), CHUNKED, [text()] * 2, forward_fn, 1e-6)
 
 
 @pytest.mark.cuda

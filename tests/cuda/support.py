@@ -54,6 +54,7 @@ def pinned_bytes():
 @contextmanager
 def counting_waits():
     """Gives a function for how often the host has waited so far: for a stream, and for an event."""
+    gc.collect()  # Freeing an earlier job's pinned memory waits for the device.
     if gpu is not None:
         yield lambda: gpu.counters()[:2]
         return

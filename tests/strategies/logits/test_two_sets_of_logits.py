@@ -177,15 +177,19 @@ def test_the_losses_of_trl():
         patch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
         jsd = pytest.importorskip("trl.experimental.gkd").GKDTrainer.generalized_jsd_loss
 
-    def loss_fn(s, t, y):
+    def preference_and_entropy(s, t, y):
         scores = [utils.selective_log_softmax(x[:, :-1], y[:, 1:].clamp(min=0), 0.7).sum(1) for x in (s, t)]
         preference = -F.logsigmoid(torch.sub(*(scores[0] - scores[1]).chunk(2))).mean()
-        divergences = sum(jsd(s[:, :-1], t[:, :-1], y[:, 1:], beta, 2.0) for beta in (0, 0.3, 1))
-        return preference + divergences + utils.entropy_from_logits(s, 16).mean()
+        return preference + utils.entropy_from_logits(s, 16).mean()
 
-    forward_fn = distilling(loss_fn, language_model(width=9))
+    def with_divergences(s, t, y):
+        divergences = sum(jsd(s[:, :-1], t[:, :-1], y[:, 1:], beta, 2.0) for beta in (0, 0.3, 1))
+        return preference_and_entropy(s, t, y) + divergences
+
     # TRL computes the divergence in fp32, whatever the model's dtype.
-    assert_trains_as_plain(language_model(), CHUNKED, [text()] * 2, forward_fn, 1e-6)
+    for loss_fn, tolerance in ((preference_and_entropy, 1e-10), (with_divergences, 1e-6)):
+        forward_fn = distilling(loss_fn, language_model(width=9))
+        assert_trains_as_plain(language_model(), CHUNKED, [text()] * 2, forward_fn, tolerance)
 
 
 @pytest.mark.cuda

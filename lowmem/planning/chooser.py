@@ -13,12 +13,12 @@ from lowmem.core.options import Offer, Reluctance, Setting, Situation, StepCosts
 from lowmem.core.record import CallRecord
 from lowmem.core.strategy import Context, Strategy
 from lowmem.errors import BlockRefused, BudgetError, LowmemError
+from lowmem.planning.minimum import near_the_minimum
 from lowmem.planning.observation import Observed
 from lowmem.planning.recording.rehearsal import Rehearser, Scene
 from lowmem.planning.solver import RuledOut, Solution, Solver
 
 Limit = int | Literal["min"]
-NEAR_THE_MINIMUM, MANY_TIMES = 1.05, 3.0
 _MARGIN, _MARGIN_ONCE_OBSERVED = 0.08, 0.03
 _CERTAIN_SHARE = 0.8  # A real step takes at least this share of the activations that were calculated.
 # For a step that has not been seen whole: how many such calls to leave room for, and how large a loss.
@@ -26,8 +26,6 @@ _CAUTIONS = ((4.0, 3.0), (2.0, 1.0))
 _USUAL_LOSS = 2  # Beyond the record, an everyday loss takes up to this many times the model's output.
 _MORE_IF_WHOLE = 2  # Run whole, a loss also holds the values that it drops early when it runs in parts.
 _SECOND_GRAPH = 16  # Differentiating a model twice saves about this many times what its forward does.
-_SLIGHTLY_LARGER = 1.25
-_NEGLIGIBLE_SHARE, _NEGLIGIBLE_BYTES = 0.01, 16 * 2**20
 
 
 class Problem(NamedTuple):
@@ -151,7 +149,7 @@ class Chooser:
             solver = self.solver(problem, assumed := self._assumed_for(problem))
             if limit != "min":
                 return Choice(solver.fastest(limit) or solver.smallest(), problem, assumed)
-            return Choice(_near_the_minimum(solver), problem, assumed)
+            return Choice(near_the_minimum(solver), problem, assumed)
 
         return self._that_combines(solve)
 
@@ -304,18 +302,6 @@ class Chooser:
         known = self.known_for(problem)
         self.corrections = replace(known, excess=known.excess + size)
 
-    def slower_than_needed(self, choice: Choice) -> str | None:
-        """For the smallest plan, the words for a slightly larger one that is many times faster."""
-        smallest, solver = choice.solution, self.solver(choice.problem, choice.assumed)
-        larger = solver.fastest(_SLIGHTLY_LARGER * smallest.peak)
-        if larger is None or smallest.seconds < MANY_TIMES * larger.seconds:
-            return None
-        return (
-            f"The smallest plan needs {format_size(smallest.peak)}, and should take "
-            f"{smallest.seconds / larger.seconds:.0f} times as long as one for {format_size(larger.peak)}. "
-            "Give that as the budget, if you have the memory."
-        )
-
     def too_small(self, solution: Solution, limit: int, minimum: int, more: str = "") -> BudgetError:
         strategies = [*self.given, *solution.strategies]
         message = (
@@ -326,18 +312,6 @@ class Chooser:
         if self.ruled_out.failure:
             message += f" Other plans might have fitted, but could not run: {self.ruled_out.failure}"
         return BudgetError(message, minimum)
-
-
-def _near_the_minimum(solver: Solver) -> Solution:
-    """The fastest plan near the smallest peak, unless negligibly more memory makes it many times faster.
-
-    With the weights offloaded, so little is left that a few samples are more than 5% of it.
-    """
-    smallest = solver.smallest()
-    near = solver.fastest(NEAR_THE_MINIMUM * smallest.peak) or smallest
-    negligible = min(_NEGLIGIBLE_SHARE * solver.plain().peak, _NEGLIGIBLE_BYTES)
-    larger = solver.fastest(smallest.peak + negligible)
-    return larger if larger and near.seconds >= MANY_TIMES * larger.seconds else near
 
 
 def _what_to_shrink(solution: Solution) -> str:

@@ -21,7 +21,8 @@ from lowmem.base.sizes import format_size, unit_for
 from lowmem.core.strategy import Strategy
 from lowmem.measuring.calibration import DEFAULT_RATES
 from lowmem.planning.budgets import Budget, parse_budget
-from lowmem.planning.chooser import Choice, describe_breakdown
+from lowmem.planning.chooser import describe_breakdown
+from lowmem.planning.minimum import slower_than_needed
 from lowmem.planning.solver import Solution
 from lowmem.planning.trial_search import Confirmed, TrialSearch
 from lowmem.trials.job import ASSUMED_CARD, Job
@@ -136,10 +137,10 @@ class Plan:
         ]
         cost = f"The step would need {format_size(self._plain.peak)} as it is."
         time = f"It should now take about {self.slowdown:.2f}x the time."
-        chooser, problem = self._search.chooser, self._search.problem
-        choice = Choice(self._found.solution, problem, chooser.known_for(problem))
         with self._search.job.targeting():
-            advice = chooser.slower_than_needed(choice) if self._is_minimum else None
+            advice = (
+                slower_than_needed(self._search.solver, self._found.solution) if self._is_minimum else None
+            )
         text = as_text([f"{summary} {cost} {time}", table, *filter(None, [advice]), *self._caveats()])
         return f"{text}\n\n{printable(self.code)}"
 

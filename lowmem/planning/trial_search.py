@@ -19,13 +19,14 @@ from lowmem.core.strategy import Strategy
 from lowmem.errors import BlockRefused, BudgetError, ConfigError, DiskError
 from lowmem.model.footprint import bytes_on
 from lowmem.planning.budgets import Budget, opening_strategies, usable_bytes
-from lowmem.planning.chooser import MANY_TIMES, NEAR_THE_MINIMUM, Chooser, Corrections, Problem, is_hopeless
+from lowmem.planning.chooser import Chooser, Corrections, Problem, is_hopeless
+from lowmem.planning.minimum import NEAR_THE_MINIMUM, is_much_faster
 from lowmem.planning.problems import StepBatch, spare_bytes
 from lowmem.planning.recording.recordings import InputSize
 from lowmem.planning.recording.rehearsal import scene_of_batch, scene_with_loss
 from lowmem.planning.running.governor import Governor
 from lowmem.planning.solver import Solution, Solver
-from lowmem.trials.job import Job, Stage, staged
+from lowmem.trials.job import Job
 from lowmem.trials.recording import (
     FirstUpdate,
     Untraceable,
@@ -35,6 +36,7 @@ from lowmem.trials.recording import (
     record_real,
     shortened,
 )
+from lowmem.trials.stage import Stage, staged
 from lowmem.trials.stand_ins import borrowing, real_copy
 from lowmem.trials.step_memory import CATEGORIES, BlockChange, Phase, overhead_in, with_blocks
 
@@ -110,11 +112,12 @@ class TrialSearch:
         """The fastest plan near the smallest peak, and the limit that this stands for."""
         solution = self.chooser.nominal(self.problem, "min").solution
         # A smallest plan that is many times slower is not worth a trial.
-        is_much_faster = self.chooser.smallest(self.problem).solution.seconds >= MANY_TIMES * solution.seconds
-        if is_much_faster and (found := self._confirm(solution)) is not None:
+        is_preferred = is_much_faster(solution, self.chooser.smallest(self.problem).solution)
+        if is_preferred and (found := self._confirm(solution)) is not None:
             return found, int(NEAR_THE_MINIMUM * found.peak)
         smallest = self.smallest()
         limit = int(NEAR_THE_MINIMUM * smallest.peak)
+        # The trials may have ruled out a part of the first solution.
         near = self._confirm(self.chooser.nominal(self.problem, "min").solution)
         return (near if near is not None and near.peak <= limit else smallest), limit
 

@@ -19,7 +19,8 @@ from lowmem.errors import ConfigError
 from lowmem.reports.plots import plot_comparison
 from lowmem.reports.profiling import MemoryReport
 from lowmem.reports.verification import Verdict, verify_job
-from lowmem.trials.job import Job, staged
+from lowmem.trials.job import Job
+from lowmem.trials.stage import staged
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -19,7 +19,8 @@ from lowmem.base.samples import count_samples, split_evenly
 from lowmem.chunked_update.update import ChunkedUpdate
 from lowmem.core.strategy import Hooks
 from lowmem.model.compiling import all_eager
-from lowmem.trials.job import Altered, Job, staged
+from lowmem.trials.job import Altered, Job
+from lowmem.trials.stage import staged
 
 _ROW_LENGTH = 256
 

@@ -12,8 +12,9 @@ from lowmem.planning.chooser import Problem
 from lowmem.planning.problems import JobFacts, StepBatch
 from lowmem.planning.recording.rehearsal import Rehearser, Scene, scene_with_loss
 from lowmem.planning.solver import RuledOut, Solution, Solver
-from lowmem.trials.job import Job, staged
+from lowmem.trials.job import Job
 from lowmem.trials.recording import dry_stage
+from lowmem.trials.stage import staged
 from lowmem.trials.step_memory import StepMemory
 
 

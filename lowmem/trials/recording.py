@@ -32,8 +32,9 @@ from lowmem.model.footprint import memory_of
 from lowmem.model.patching import patched
 from lowmem.storage.store import counting_offloaded
 from lowmem.strategies.weights.selection import tensors_to_move
-from lowmem.trials.job import Altered, Job, Stage, Watcher, own_tensors, staged
+from lowmem.trials.job import Altered, Job
 from lowmem.trials.other_modules import OtherModules
+from lowmem.trials.stage import Stage, Watcher, own_tensors, staged
 from lowmem.trials.stand_ins import Borrowed, Make, is_lent, real_copy
 from lowmem.trials.step_memory import Enter, Label, Leave, NodeRuns, Phase, StepMemory, Totals
 

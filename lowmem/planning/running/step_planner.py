@@ -16,6 +16,7 @@ from lowmem.core.strategy import Context, Placement, Strategy
 from lowmem.model.footprint import bytes_on
 from lowmem.planning.budgets import Budget, usable_bytes
 from lowmem.planning.chooser import Choice, Chooser, Limit, Problem, is_hopeless
+from lowmem.planning.minimum import slower_than_needed
 from lowmem.planning.observation import can_observe
 from lowmem.planning.problems import JobFacts, StepBatch
 from lowmem.planning.recording.recordings import Recordings
@@ -268,8 +269,10 @@ class StepPlanner:
         ):
             choice = fitted
         choice = self._choices[key] = choice._replace(key=key, generation=self.generation)
-        if aim == "min" and not self.never_refuses and (advice := self.chooser.slower_than_needed(choice)):
-            self._warn("slow", advice)
+        if aim == "min" and not self.never_refuses:
+            solver = self.chooser.solver(choice.problem, choice.assumed)
+            if advice := slower_than_needed(solver, choice.solution):
+                self._warn("slow", advice)
         return choice
 
     def _first_scene(self, choice: Choice, batch: StepBatch) -> Scene:
